@@ -1,0 +1,100 @@
+"""The one reader: a source's conversations in order, and a summary of what was understood."""
+
+import json
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.prompts.columns import Columns
+from draftsmith.prompts.containers import read_rows
+from draftsmith.prompts.conversation import Conversation
+from draftsmith.prompts.files import open_files
+from draftsmith.prompts.rows import BadFile, BadRow, Rows
+from draftsmith.prompts.shapes import to_conversation
+from draftsmith.prompts.source import Source
+
+logger = logging.getLogger(__name__)
+MAX_SHAPES_SHOWN = 8
+
+
+@dataclass
+class Summary:
+    """What one source held."""
+
+    shapes: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_skipped: dict[str, str] = field(default_factory=dict)
+
+    def log(self, path: str) -> None:
+        logger.info(f"{path}: {self.shapes.total():,} rows read, {self.skipped.total():,} skipped")
+        for shape, count in self.shapes.most_common(MAX_SHAPES_SHOWN):
+            logger.info(f"  {count:,} {shape}")
+        for reason, count in self.skipped.most_common():
+            logger.warning(f"  {count:,} skipped for {reason}; the first is {self.first_skipped[reason]}")
+
+
+def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Conversation]:
+    """Streams the conversations in order, duplicates kept, and logs the summary at the end."""
+    summary = summary or Summary()
+    for name, opened in open_files(source.path):
+        try:
+            with opened as file:
+                yield from _read_file(name, read_rows(name, file, source), source, summary)
+        except BadFile as error:
+            raise DraftsmithError(f"{name}{f':{error.place}' if error.place else ''}: {error}") from None
+        except OSError as error:
+            raise DraftsmithError(f"{name}: cannot be read: {error.strerror or error}") from None
+    if not summary.shapes:
+        raise DraftsmithError(
+            f"every row is broken; the first is {next(iter(summary.first_skipped.values()))}"
+        )
+    summary.log(source.path)
+
+
+def _read_file(name: str, rows: Rows, source: Source, summary: Summary) -> Iterator[Conversation]:
+    place: int | str | None = None
+    counts: Counter[tuple[str, Columns]] = Counter()
+    first: Columns | None = None
+    for place, row in rows:
+        origin = f"{name}:{place}"
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            conversation, shape, columns = to_conversation(row, source.column, origin)
+            first = first or columns
+            # An Alpaca row that lost its instruction must not pass its input off as the prompt.
+            if columns is not first and columns.prompt in (*first.unused, first.companions.get("context")):
+                raise BadRow("no prompt", f"add {first.prompt!r}, which earlier rows have")
+        except BadFile as error:
+            raise BadFile(str(error), place) from None
+        except BadRow as error:
+            if not source.skip_bad_rows:
+                raise BadFile(f"{error}. To leave such rows out, pass --skip-bad-rows", place) from None
+            summary.skipped[error.reason] += 1
+            summary.first_skipped.setdefault(error.reason, f"{origin}: {error}")
+        else:
+            counts[shape, columns] += 1
+            yield conversation
+    if place is None:
+        raise BadFile("it holds no rows: add prompts, or leave the file out")
+    for (shape, columns), count in counts.items():
+        summary.shapes[f"as {shape}: {columns}"] += count
+
+
+def print_prompts(source: Source) -> None:
+    """Writes a JSON line for each conversation to standard output, as UTF-8 whatever the locale."""
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    for conversation in read_prompts(source):
+        row = {
+            "messages": conversation.messages,
+            "category": conversation.category,
+            "tools": conversation.tools,
+        }
+        line = encode({key: value for key, value in row.items() if value})
+        # JSON allows these raw, but many readers of lines would split on them.
+        line = line.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
+        sys.stdout.buffer.write(line.encode() + b"\n")
+    sys.stdout.buffer.flush()
