@@ -1,13 +1,18 @@
 """Recipes as people save and type them: YAML, without its silent surprises."""
 
+import io
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.prompts.encoding import detect_encoding
+from draftsmith.prompts.rows import BadFile
 
+MAX_BYTES = 1_000_000
+MAX_ALIASES = 20  # Each can double the work of whatever walks the recipe.
 # YAML 1.2's rules. PyYAML follows 1.1, where 1e-4 is text, 010 is 8, 1:30 is 90 and `no` is false.
 SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -16,22 +21,27 @@ SCALARS = {
     "float": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.inf",
     "merge": r"<<",
 }
+MENDS = {
+    r"'\\t'": "indent with spaces, not tabs",
+    "'`'": "remove the Markdown code fence",
+    "escape": "put text with backslashes in single quotes",
+    "another document": "keep one recipe in a file",
+}
 
 
 class RecipeLoader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
         for key, _ in node.value:
+            line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(problem="a key must be a plain name", problem_mark=key.start_mark)
-            key.value = key.value.strip()  # Text copied from a web page brings no-break spaces.
+                raise BadFile("a key must be a plain name: put text that has braces in quotes", line)
             if key.value in lines:
-                problem = f"{key.value!r} is already set on line {lines[key.value]}: keep one of the two"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            lines[key.value] = key.start_mark.line + 1
+                raise BadFile(f"{key.value!r} is already set on line {lines[key.value]}: keep one", line)
+            lines[key.value] = line
         return node
 
 
@@ -41,14 +51,70 @@ RecipeLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.v
 
 
 def read_recipe_file(path: Path) -> dict[str, Any]:
+    """The file's settings, not yet checked against the schema."""
     try:
-        return yaml.load(path.read_bytes(), RecipeLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise DraftsmithError(f"{path}: {error}") from None
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise BadFile(f"over the limit of {MAX_BYTES:,} bytes: is it a recipe?")
+        encoding = detect_encoding(str(path), io.BytesIO(content), mend="a copy saved as UTF-8")
+        recipe = _load(_with_plain_spaces(content.decode(encoding, "surrogateescape")))
+        if not isinstance(recipe, dict):
+            raise BadFile("it holds no settings: write lines such as `seed: 0`")
+    except BadFile as error:
+        raise error.within(str(path)) from None
+    except UnicodeError:
+        raise DraftsmithError(f"{path}: its text is damaged: save it again as UTF-8") from None
+    except OSError as error:
+        raise DraftsmithError(f"{path}: cannot be read: {error.strerror}") from None
+    return recipe
 
 
 def parse_value(text: str) -> Any:
+    """The VALUE of `--set KEY=VALUE`. Only quotes and brackets make structure; other text stays whole."""
+    if not text.lstrip().startswith(("[", "{", '"', "'")):
+        is_scalar = any(re.fullmatch(SCALARS[tag], text.strip()) for tag in ("null", "bool", "int", "float"))
+        if not is_scalar:
+            return text
     try:
+        return _load(text)
+    except BadFile as error:
+        raise DraftsmithError(f"--set value {text!r:.80}: {error}") from None
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Mends the tabs and no-break spaces that have one meaning. A tab in indentation has several."""
+    text = re.sub(r"\r\n?", "\n", text)
+    try:
+        blocks = [
+            range(token.start_mark.index, token.end_mark.index)
+            for token in yaml.scan(re.sub("[\t\xa0]", " ", text))
+            if isinstance(token, yaml.ScalarToken)
+        ]
+    except (yaml.YAMLError, ValueError):
+        return text
+    inside = {index for block in blocks for index in block}
+    pattern = r"(?m)^([ \t]*\t[ \t]*(?=[^\s#]))|[\t\xa0]"
+    return re.sub(pattern, lambda found: found[0] if found[1] or found.start() in inside else " ", text)
+
+
+def _load(text: str) -> Any:
+    try:
+        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_ALIASES:
+            raise BadFile(f"over the limit of {MAX_ALIASES} aliases: write the values out")
         return yaml.load(text, RecipeLoader)
-    except yaml.YAMLError as error:
-        raise DraftsmithError(f"{text!r}: {error}") from None
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        mends = (mend for pattern, mend in MENDS.items() if re.search(pattern, problem))
+        mend = next(mends, "check the indentation and brackets, and put text that has `: ` in quotes")
+        # An unclosed quote or bracket is noticed at the end of the file, far from the mistake.
+        opened = error.context_mark if "end of stream" in problem or "<stream end>" in problem else None
+        mark = opened or error.problem_mark
+        raise BadFile(f"{problem}: {mend}", mark.line + 1 if mark else None) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise BadFile("a control character or a broken one: retype the line", line) from None
+    except RecursionError:
+        raise BadFile("nested too deeply: flatten it") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:  # From tags such as `!!int x`.
+        raise BadFile(f"a value does not fit its type ({error!s:.80}): put it in quotes") from None

@@ -87,7 +87,7 @@ def _hub_files(path: str) -> list[str]:
         splits = dict(load_dataset_builder(name, config or None).config.data_files or {})
     except Exception as error:  # The Hub, the network and the data set's card each fail in their own way.
         raise DraftsmithError(
-            f"{path}: {error}\nCheck the name and config in {spelling}; a private data set needs `hf auth login`"
+            f"{path}: {error}\nCheck the name and config in {spelling}; if private, run `hf auth login`"
         ) from None
     split = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:

@@ -44,7 +44,7 @@ def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Con
             with opened as file:
                 yield from _read_file(name, read_rows(name, file, source), source, summary)
         except BadFile as error:
-            raise DraftsmithError(f"{name}{f':{error.place}' if error.place else ''}: {error}") from None
+            raise error.within(name) from None
         except OSError as error:
             raise DraftsmithError(f"{name}: cannot be read: {error.strerror or error}") from None
     if not summary.shapes:

@@ -31,6 +31,9 @@ class BadFile(DraftsmithError):
         super().__init__(message)
         self.place = place
 
+    def within(self, name: str) -> DraftsmithError:
+        return DraftsmithError(f"{name}:{self.place}: {self}" if self.place else f"{name}: {self}")
+
 
 def too_long(place: int | None = None) -> BadFile:
     return BadFile(f"a row is over the limit of {MAX_ROW_CHARACTERS:,} characters: split or remove it", place)
