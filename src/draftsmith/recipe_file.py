@@ -9,7 +9,7 @@ import yaml
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.encoding import detect_encoding
-from draftsmith.prompts.rows import BadFile
+from draftsmith.prompts.rows import MAX_NESTING, BadFile, too_deep
 
 MAX_BYTES = 1_000_000
 MAX_ALIASES = 20  # Each can double the work of whatever walks the recipe.
@@ -21,6 +21,13 @@ SCALARS = {
     "float": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.inf",
     "merge": r"<<",
 }
+OPENERS = (
+    yaml.FlowSequenceStartToken,
+    yaml.FlowMappingStartToken,
+    yaml.BlockSequenceStartToken,
+    yaml.BlockMappingStartToken,
+)
+CLOSERS = (yaml.FlowSequenceEndToken, yaml.FlowMappingEndToken, yaml.BlockEndToken)
 MENDS = {
     r"'\\t'": "indent with spaces, not tabs",
     "'`'": "remove the Markdown code fence",
@@ -86,22 +93,32 @@ def _with_plain_spaces(text: str) -> str:
     """Mends the tabs and no-break spaces that have one meaning. A tab in indentation has several."""
     text = re.sub(r"\r\n?", "\n", text)
     try:
-        blocks = [
-            range(token.start_mark.index, token.end_mark.index)
-            for token in yaml.scan(re.sub("[\t\xa0]", " ", text))
-            if isinstance(token, yaml.ScalarToken)
-        ]
-    except (yaml.YAMLError, ValueError):
+        tokens = _tokens(re.sub("[\t\xa0]", " ", text))
+    except (yaml.YAMLError, ValueError, OverflowError):
         return text
-    inside = {index for block in blocks for index in block}
-    pattern = r"(?m)^([ \t]*\t[ \t]*(?=[^\s#]))|[\t\xa0]"
-    return re.sub(pattern, lambda found: found[0] if found[1] or found.start() in inside else " ", text)
+    values = [token for token in tokens if isinstance(token, yaml.ScalarToken)]
+    inside = {index for token in values for index in range(token.start_mark.index, token.end_mark.index)}
+    indent_or_blank = r"(?m)^( *\t[ \t]*(?=[^\s#]))|[\t\xa0]"
+    return re.sub(indent_or_blank, lambda at: at[0] if at[1] or at.start() in inside else " ", text)
+
+
+def _tokens(text: str) -> list[Any]:
+    """Checks the limits while scanning, which deep nesting would otherwise make very slow."""
+    tokens, depth, aliases = [], 0, 0
+    for token in yaml.scan(text):
+        tokens.append(token)
+        depth += isinstance(token, OPENERS) - isinstance(token, CLOSERS)
+        aliases += isinstance(token, yaml.AliasToken)
+        if depth > MAX_NESTING:
+            raise BadFile(str(too_deep()), token.start_mark.line + 1)
+        if aliases > MAX_ALIASES:
+            raise BadFile(f"over the limit of {MAX_ALIASES} aliases: write the values out")
+    return tokens
 
 
 def _load(text: str) -> Any:
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_ALIASES:
-            raise BadFile(f"over the limit of {MAX_ALIASES} aliases: write the values out")
+        _tokens(text)
         return yaml.load(text, RecipeLoader)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -114,7 +131,5 @@ def _load(text: str) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise BadFile("a control character or a broken one: retype the line", line) from None
-    except RecursionError:
-        raise BadFile("nested too deeply: flatten it") from None
-    except (ValueError, LookupError, TypeError, AttributeError) as error:  # From tags such as `!!int x`.
+    except (ValueError, OverflowError, LookupError, TypeError, AttributeError) as error:  # Such as `!!int x`.
         raise BadFile(f"a value does not fit its type ({error!s:.80}): put it in quotes") from None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from draftsmith.prompts.rows import BadFile, BadRow
 
@@ -14,9 +14,9 @@ PROMPT_RANKS = (
     CONVERSATIONS,
     ("prompt", "instruction", "question", "query", "problem", "user_prompt", "user_message", "user_input"),
     ("prompts", "questions", "queries", "prompt_text", "question_text"),
-    ("input", "inputs", "text", "message", "content"),
     ENVELOPES,
-    ("user", "human"),  # In logs these are often an account, not a prompt.
+    ("input", "inputs", "text", "message", "content"),
+    ("user", "human"),
     ("history", "chosen"),
 )
 RANKS = {name: rank for rank, names in enumerate(PROMPT_RANKS) for name in names}
@@ -34,19 +34,19 @@ COMPANIONS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Columns:
     """The row's own keys for the prompt and for each companion that it has."""
 
     prompt: str
     companions: dict[str, str]
     unused: tuple[str, ...]
+    is_conversation: bool
 
-    def __str__(self) -> str:
-        used = ", ".join(
-            f"{part} from {key!r}" for part, key in {"prompt": self.prompt, **self.companions}.items()
-        )
-        return f"{used} (not used: {list_names(self.unused)})" if self.unused else used
+    @cached_property
+    def description(self) -> str:
+        parts = {"prompt": self.prompt, **self.companions}
+        return ", ".join(f"{part} from {key!r}" for part, key in parts.items())
 
 
 def plain_name(name: str) -> str:
@@ -56,6 +56,11 @@ def plain_name(name: str) -> str:
 def list_names(names: Iterable[str]) -> str:
     shown = [f"{name!r:.40}" for name in names]
     return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "") or "none"
+
+
+@lru_cache(maxsize=256)
+def conversation_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if plain_name(key) in CONVERSATIONS]
 
 
 @lru_cache(maxsize=256)
@@ -84,5 +89,8 @@ def choose_columns(keys: tuple[str, ...], column: str | None) -> Columns:
         takes_part = part != "context" or RANKS.get(names[prompt], 0) > 0
         if takes_part and (present := [others[name] for name in spellings if name in others]):
             companions[part] = present[0]
-    used = {prompt, *companions.values()}
-    return Columns(prompt, companions, tuple(key for key in keys if key not in used))
+    unused = tuple(key for key in keys if key != prompt and key not in companions.values())
+    if column is None and names[prompt] == "user" and unused and "answer" not in companions:
+        mend = f"{prompt!r} may be an account; choose among {list_names(keys)} with --column"
+        raise BadRow("no prompt column", mend)
+    return Columns(prompt, companions, unused, names[prompt] in (*CONVERSATIONS, "history"))

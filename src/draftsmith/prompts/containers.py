@@ -6,7 +6,7 @@ import re
 from typing import IO, TextIO
 
 from draftsmith.prompts.columnar import columnar_rows
-from draftsmith.prompts.delimited import DELIMITERS, delimited_rows, looks_like_table
+from draftsmith.prompts.delimited import DELIMITERS, delimited_rows, looks_like_table, tell_delimited
 from draftsmith.prompts.encoding import detect_encoding, refuse_binary
 from draftsmith.prompts.files import suffix
 from draftsmith.prompts.json_rows import BLANK, json_document_rows, json_lines_rows
@@ -61,11 +61,11 @@ def _text_rows(name: str, text: io.TextIOWrapper, source: Source) -> Rows:
     try:
         head = text.read(HEAD_CHARACTERS)
         text.seek(0)
-        if not head.strip(BLANK) and len(head) < HEAD_CHARACTERS:
-            return
+        if not head.strip(BLANK):
+            raise BadFile("it is empty, or blank for a long way: add prompts, or leave the file out")
         if source.container is None:
             refuse_binary(head)
-        container = source.container or _tell_text(head.lstrip(BLANK), suffix(name), source.column)
+        container = source.container or _tell_text(head, suffix(name), source.column)
         logger.info(f"{name}: {container}, {text.encoding}")
         if container == "jsonl":
             yield from json_lines_rows(text)
@@ -75,9 +75,11 @@ def _text_rows(name: str, text: io.TextIOWrapper, source: Source) -> Rows:
         elif container == "text":
             yield from _plain_rows(text)
         else:
-            yield from delimited_rows(name, text, head, source.column, DELIMITERS.get(container))
+            yield from delimited_rows(name, text, head, source.column, DELIMITERS[container])
     except UnicodeError as error:
         raise BadFile(f"not valid {text.encoding} ({error}): copy it again, or name its --encoding") from None
+    finally:
+        text.close()
 
 
 def _plain_rows(text: TextIO) -> Rows:
@@ -87,32 +89,40 @@ def _plain_rows(text: TextIO) -> Rows:
 
 
 def _tell_text(head: str, ending: str, column: str | None) -> str:
+    start = head.lstrip(BLANK)
     for pattern, fault in NOT_PROMPTS.items():
-        if re.match(pattern, head, re.IGNORECASE):
+        if re.match(pattern, start, re.IGNORECASE):
             raise BadFile(f"{fault}. If each line is a prompt, pass --container text")
-    lines = [line for line in re.split("[\r\n]+", head, maxsplit=8)[:8] if line.strip()] or [""]
-    whole = [line for line in lines if _is_json(line)]
-    if ending in (".json", *JSON_LINES_SUFFIXES):
-        is_json = bool(whole) or head[:1] in '{["' or not looks_like_table(head, column)
-    else:
-        # A quoted line is also a row of CSV, or a prompt that quotes something.
-        quoted = (
-            whole == lines and ending not in (".csv", ".tsv", ".txt") and not looks_like_table(head, column)
-        )
-        objects = sum(line.startswith("{") for line in whole)
-        is_json = STARTS_LIKE_JSON.match(head) is not None or quoted or objects > len(lines) / 2
-    if is_json:
-        # A first line that is broken, or too long to see whole, does not make the rest one document.
-        opens_document = head.startswith("[") or lines[0].rstrip().endswith(("{", "[", ","))
-        by_line = lines[0] in whole or (not opens_document and any(line[0] == "{" for line in whole))
-        if lines[1:]:
-            return "jsonl" if by_line else "json"
-        return "jsonl" if ending in JSON_LINES_SUFFIXES and not head.startswith("[") else "json"
-    if ending in (".csv", ".tsv") or looks_like_table(head, column):
-        return "table"
+    is_table = looks_like_table(head.lstrip("\r\n"), column, least_width=2 if ending == ".txt" else 1)
+    if container := _tell_json(start, ending, is_table):
+        return container
+    if is_table or ending in (".csv", ".tsv"):
+        return tell_delimited(head.lstrip("\r\n"), column)
     if ending in (".xlsx", ".xls", ".parquet", ".arrow", ".yaml", ".yml", ".toml", ".xml", ".html"):
         raise BadFile("its content is not a table or JSON. If each line is a prompt, pass --container text")
     return "text"
+
+
+def _tell_json(start: str, ending: str, is_table: bool) -> str | None:
+    lines = [line for line in re.split("[\r\n]+", start, maxsplit=8)[:8] if line.strip()] or [""]
+    whole = [line for line in lines if _is_json(line)]
+    objects = sum(line.startswith("{") for line in whole)
+    opens_document = lines[0].rstrip().endswith(("{", "[", ",")) or start.startswith("[")
+    if STARTS_LIKE_JSON.match(start):
+        # A prompt in a text file may itself begin with JSON.
+        is_json = ending != ".txt" or not lines[1:] or opens_document or objects >= len(lines) / 2
+    elif ending in (".json", *JSON_LINES_SUFFIXES):
+        is_json = not is_table
+    else:
+        # A quoted line is also a row of CSV, or a prompt that quotes something.
+        quoted = whole == lines and ending not in (".csv", ".tsv", ".txt")
+        is_json = not is_table and (quoted or objects > len(lines) / 2)
+    if not is_json:
+        return None
+    if not lines[1:]:  # The line may be too long to see whole.
+        return "jsonl" if ending in JSON_LINES_SUFFIXES and not opens_document else "json"
+    # A broken first line does not make the rest one document.
+    return "jsonl" if lines[0] in whole or (objects and not opens_document) else "json"
 
 
 def _is_json(line: str) -> bool:

@@ -10,54 +10,58 @@ from typing import TextIO
 from draftsmith.prompts.header import HEADER_SEARCH_ROWS, Records, count_filled, find_header, table_rows
 from draftsmith.prompts.rows import MAX_ROW_CHARACTERS, BadRow, Rows, bounded_lines, too_long
 
-DELIMITERS = {"csv": ",", "semicolon": ";", "tsv": "\t", "pipe": "|"}
 # A table of one column has no delimiter, so its commas are text. Decoding never gives this character.
 NO_DELIMITER = "\ud800"
+DELIMITERS = {"column": NO_DELIMITER, "csv": ",", "semicolon": ";", "tsv": "\t", "pipe": "|"}
 
 
-def delimited_rows(name: str, text: TextIO, head: str, column: str | None, delimiter: str | None) -> Rows:
-    delimiter = delimiter or _choose_delimiter(head, column)
-    rows = _sample(head, delimiter)
-    header = rows[find_header(rows, column) or 0] if rows else []
+def delimited_rows(name: str, text: TextIO, head: str, column: str | None, delimiter: str) -> Rows:
+    rows = _sample(head, delimiter, padded=False)
+    header = rows[find_header(rows, column) or 0]
     # Spaces after the delimiter are padding only if the header has them too.
     padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
     return table_rows(name, _records(text, delimiter, padded), column, delimiter)
 
 
-def looks_like_table(head: str, column: str | None) -> bool:
+def tell_delimited(head: str, column: str | None) -> str:
+    """The container whose delimiter gives the widest header or, failing any header, even rows."""
+    samples = {container: _sample(head, delimiter) for container, delimiter in DELIMITERS.items()}
+    widths = {}
+    for container, rows in samples.items():
+        index = find_header(rows, column)
+        if index is not None and (index == 0 or _evenness(rows[index:]) >= 0.5):
+            widths[container] = len(rows[index])
+    if widths:
+        return max(widths, key=widths.__getitem__)
+    for container in ("tsv", "csv", "semicolon", "pipe"):
+        if len(samples[container][0]) > 1 and _evenness(samples[container]) > 0.8:
+            return container
+    return "column"
+
+
+def looks_like_table(head: str, column: str | None, least_width: int = 1) -> bool:
     """For a file whose name does not say: a header with a known name, or bare words over even rows."""
-    rows = _sample(head, _choose_delimiter(head, column))
+    rows = _sample(head, DELIMITERS[tell_delimited(head, column)])
     index = find_header(rows, column)
-    header, *body = [cells for cells in rows[index or 0 :] if count_filled(cells)] or [[]]
-    if len(header) == 1:
-        return index == 0 and bool(body)
-    even = [len(cells) == len(header) for cells in body]
-    bare_words = all(re.fullmatch(r"\w+", cell) for cell in header)
+    rows = rows[index or 0 :]
+    if len(rows[0]) < 2:
+        return index == 0 and least_width == 1 and len(rows) > 1
+    bare_words = all(re.fullmatch(r"\w+", cell) for cell in rows[0])
     if index is None:
-        return bare_words and bool(even) and all(even)
-    return bare_words or sum(even) > len(even) / 2
+        return bare_words and _evenness(rows) == 1
+    are_names = not any(cell.endswith((".", "?")) for cell in rows[0])
+    return (bare_words and index == 0) or (are_names and _evenness(rows) > 0.5)
 
 
-def _choose_delimiter(head: str, column: str | None) -> str:
-    samples = {delimiter: _sample(head, delimiter) for delimiter in (NO_DELIMITER, *DELIMITERS.values())}
-    headers = {
-        delimiter: len(rows[index])
-        for delimiter, rows in samples.items()
-        if (index := find_header(rows, column)) is not None
-    }
-    if headers:
-        return max(headers, key=headers.__getitem__)
-    # Without a known header: whichever splits most rows into the same number of cells, and the first too.
-    for delimiter in "\t,;|":
-        widths = [len(cells) for cells in samples[delimiter] if cells]
-        if widths and widths[0] > 1 and widths.count(widths[0]) > 0.8 * len(widths):
-            return delimiter
-    return NO_DELIMITER
+def _evenness(rows: list[list[str]]) -> float:
+    """The share of the rows below the first that have as many cells as it."""
+    widths = [len(cells) for cells in rows[1:] if count_filled(cells)]
+    return widths.count(len(rows[0])) / max(1, len(widths))
 
 
-def _sample(head: str, delimiter: str) -> list[list[str]]:
-    records = islice(_records(io.StringIO(head, newline=""), delimiter, padded=False), HEADER_SEARCH_ROWS)
-    return [[] if isinstance(cells, BadRow) else cells for _, cells in records]
+def _sample(head: str, delimiter: str, padded: bool = True) -> list[list[str]]:
+    records = islice(_records(io.StringIO(head, newline=""), delimiter, padded), HEADER_SEARCH_ROWS)
+    return [[] if isinstance(cells, BadRow) else cells for _, cells in records] or [[]]
 
 
 def _records(text: TextIO, delimiter: str, padded: bool) -> Records:

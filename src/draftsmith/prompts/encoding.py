@@ -78,8 +78,8 @@ def _unless_utf8(file: IO[bytes]) -> bytes:
     """Lines that show a code page; none for UTF-8. Reads on to the end, as the first accent may come late."""
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     sample, valid, invalid = b"", 0, 0
-    while len(sample) < SAMPLE_BYTES and (chunk := file.read(SAMPLE_BYTES)):
-        if not (text := decoder.decode(chunk)).isascii():
+    while len(sample) < SAMPLE_BYTES and (chunk := file.read(SAMPLE_BYTES) + file.readline(SAMPLE_BYTES)):
+        if not (text := decoder.decode(chunk, final=len(chunk) < SAMPLE_BYTES)).isascii():
             broken = len(re.findall("[\udc80-\udcff]", text))
             invalid += broken
             valid += len(text) - len(text.encode("ascii", "ignore")) - broken
@@ -96,9 +96,7 @@ def _other_script(sample: bytes) -> str | None:
     if sum(map(len, re.findall(rb"[\x80-\xff]{3,}", sample))) < accents / 3:
         return None
     # Only the foreign words: the keys and English around them mislead the statistics.
-    words = (
-        b" ".join(re.findall(rb"(?:[\x80-\xff][\x40-\x7e]?)+", sample.rsplit(b"\n", 1)[0] or sample)) + b" "
-    )
+    words = b" ".join(re.findall(rb"(?:[\x80-\xff][\x40-\x7e]?)+", sample)) + b" "
     matches = list(from_bytes(words * (1 + 400 // len(words)), cp_isolation=OTHER_SCRIPTS))
     if not matches or (matches[1:] and matches[1].chaos == matches[0].chaos and not matches[0].coherence):
         return None

@@ -10,6 +10,7 @@ from draftsmith.prompts.rows import BadFile, BadRow, Rows
 logger = logging.getLogger(__name__)
 
 HEADER_SEARCH_ROWS = 30
+TITLES = ("prompts", "questions", "queries")  # As likely above a header as in it.
 Records = Iterator[tuple[int, list[str] | BadRow]]
 
 
@@ -25,15 +26,21 @@ def find_header(rows: list[list[str]], column: str | None) -> int | None:
     """The index of the widest row that names a prompt column, with only a title or notes above it."""
     wanted = RANKS if column is None else {plain_name(column), plain_name(column.split(".")[0])}
     widths = [count_filled(cells) for cells in rows]
-    candidates = []
+    candidates: list[tuple[int, bool, int]] = []
     for index, cells in enumerate(rows):
-        names_prompt = any(len(cell) < 200 and plain_name(cell) in wanted for cell in cells)
-        # Below a full row of the same table, "question" is a value in some column, not the name of one.
-        starts_table = index == 0 or widths[index - 1] < max(2, widths[index])
-        after_table = sum(width >= max(3, widths[index]) for width in widths[:index]) > 1
-        if names_prompt and (column is not None or (starts_table and not after_table)):
-            candidates.append((-widths[index], index))
-    return min(candidates)[1] if candidates else None
+        names = [name for cell in cells if len(cell) < 200 and (name := plain_name(cell)) in wanted]
+        if not names:
+            continue
+        # Further down, "question" may be a value in some column rather than the name of one.
+        if above := max(widths[:index], default=0):
+            starts_table = above < max(2 if widths[index - 1] else 3, widths[index])
+            is_data = any(
+                cell.strip().isdecimal() or (column is None and _is_sentence(cell)) for cell in cells
+            )
+            if (is_data and candidates) or (column is None and (is_data or not starts_table)):
+                continue
+        candidates.append((-widths[index], names[0] in TITLES, index))
+    return min(candidates)[-1] if candidates else None
 
 
 def table_rows(
@@ -52,7 +59,7 @@ def table_rows(
         names = _column_names(rows[index], head[index][0])
         if titles := sum(bool(count_filled(cells)) for cells in rows[:index]):
             logger.warning(
-                f"{name}: the header is on line {head[index][0]}; left out above it: {titles} rows"
+                f"{name}: the header is on line {head[index][0]}; rows left out above it: {titles}"
             )
     first_short = None
     for line, cells in chain(head[index + 1 :], records):
@@ -69,6 +76,10 @@ def table_rows(
         logger.warning(
             f"{name}:{first_short}: fewer cells than the header; the missing ones are read as empty"
         )
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split(maxsplit=4)) > 3 or cell.rstrip().endswith(("?", "!", "\u3002", "\uff1f"))
 
 
 def _column_names(cells: list[str], line: int) -> list[str]:
@@ -88,8 +99,7 @@ def _names_without_header(
     if column is not None and column.isdecimal() and 1 <= int(column) <= width:
         return [str(number) for number in range(1, width + 1)]
     widest = max(rows, key=count_filled)
-    is_sentence = len(widest[0].split()) > 3 or widest[0].rstrip().endswith((".", "?", "!"))
-    if column is None and width == 1 and is_sentence and not needs_header:
+    if column is None and width == 1 and _is_sentence(widest[0]) and not needs_header:
         logger.warning(f"{name}: no header; the first row is read as a prompt: {widest[0]!r:.60}")
         return ["prompt"]
     raise NoHeader(

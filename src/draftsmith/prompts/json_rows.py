@@ -160,6 +160,7 @@ class Scanner:
             yield key
 
     def _entries(self, closer: str) -> Iterator[None]:
+        self.peek()
         self.position += 1
         while self.peek() != closer:
             yield

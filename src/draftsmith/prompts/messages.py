@@ -1,5 +1,6 @@
 """The many spellings of messages and tools, turned into the one that chat templates take."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -25,12 +26,16 @@ PAIR_KEYS = {
 
 
 def to_text(value: Any) -> str:
+    if isinstance(value, str):
+        return _checked_text(value)
     if isinstance(value, int | float) and value == value:  # NaN is how pandas writes an empty cell.
         return str(value)
     if value is None or isinstance(value, float):
         return ""
-    if not isinstance(value, str):
-        raise BadRow("not text", f"found {value!r:.60}; name a column of text with --column")
+    raise BadRow("not text", f"found {value!r:.60}; name a column of text with --column")
+
+
+def _checked_text(value: str) -> str:
     if len(value) > MAX_ROW_CHARACTERS:
         raise too_long()
     if not value.isascii():
@@ -94,7 +99,9 @@ def _message(name: str, turn: dict[str, Any]) -> list[Message]:
         content, calls = "", _objects(content, "tool calls")
     if content is None and not calls and not reasoning and ROLES[name] in ("system", "user"):
         raise BadRow("message without content", f'give the {name} message a "content"')
-    if isinstance(content, list | dict):
+    if ROLES[name] == "tool" and isinstance(content, list | dict) and not _has_parts(content):
+        content = to_text(json.dumps(content, ensure_ascii=False))
+    elif isinstance(content, list | dict):
         parts = []
         for part in map(_part, content if isinstance(content, list) else [content]):
             if part["type"] in ("thinking", "reasoning"):
@@ -120,6 +127,14 @@ def _message(name: str, turn: dict[str, Any]) -> list[Message]:
         if turn.get(key):
             message[key] = to_text(turn[key])
     return [*results, message]
+
+
+def _has_parts(content: Any) -> bool:
+    """Whether a tool's result is content parts, as opposed to data of its own."""
+    kinds = ("text", "input_text", "output_text", "image", "image_url")
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in kinds for part in content
+    )
 
 
 def _part(part: Any) -> dict[str, Any]:

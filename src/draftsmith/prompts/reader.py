@@ -8,30 +8,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.columns import Columns
+from draftsmith.prompts.columns import Columns, list_names
 from draftsmith.prompts.containers import read_rows
 from draftsmith.prompts.conversation import Conversation
 from draftsmith.prompts.files import open_files
-from draftsmith.prompts.rows import BadFile, BadRow, Rows
+from draftsmith.prompts.rows import BadFile, BadRow, Rows, too_deep
 from draftsmith.prompts.shapes import to_conversation
 from draftsmith.prompts.source import Source
 
 logger = logging.getLogger(__name__)
-MAX_SHAPES_SHOWN = 8
+MAX_UNUSED_KEPT = 20
 
 
 @dataclass
 class Summary:
     """What one source held."""
 
-    shapes: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    unused: dict[str, None] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
 
     def log(self, path: str) -> None:
-        logger.info(f"{path}: {self.shapes.total():,} rows read, {self.skipped.total():,} skipped")
-        for shape, count in self.shapes.most_common(MAX_SHAPES_SHOWN):
-            logger.info(f"  {count:,} {shape}")
+        logger.info(f"{path}: rows read: {self.shapes.total():,}; skipped: {self.skipped.total():,}")
+        for (shape, columns), count in self.shapes.most_common():
+            logger.info(f"  {count:,} as {shape}: {columns}")
+        if self.unused:
+            logger.info(f"  columns not used: {list_names(self.unused)}")
         for reason, count in self.skipped.most_common():
             logger.warning(f"  {count:,} skipped for {reason}; the first is {self.first_skipped[reason]}")
 
@@ -56,7 +59,6 @@ def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Con
 
 def _read_file(name: str, rows: Rows, source: Source, summary: Summary) -> Iterator[Conversation]:
     place: int | str | None = None
-    counts: Counter[tuple[str, Columns]] = Counter()
     first: Columns | None = None
     for place, row in rows:
         origin = f"{name}:{place}"
@@ -70,18 +72,20 @@ def _read_file(name: str, rows: Rows, source: Source, summary: Summary) -> Itera
                 raise BadRow("no prompt", f"add {first.prompt!r}, which earlier rows have")
         except BadFile as error:
             raise BadFile(str(error), place) from None
+        except RecursionError:
+            raise BadFile(str(too_deep()), place) from None
         except BadRow as error:
             if not source.skip_bad_rows:
                 raise BadFile(f"{error}. To leave such rows out, pass --skip-bad-rows", place) from None
             summary.skipped[error.reason] += 1
             summary.first_skipped.setdefault(error.reason, f"{origin}: {error}")
         else:
-            counts[shape, columns] += 1
+            summary.shapes[shape, columns.description] += 1
+            if columns.unused and len(summary.unused) < MAX_UNUSED_KEPT:
+                summary.unused.update(dict.fromkeys(columns.unused))
             yield conversation
     if place is None:
         raise BadFile("it holds no rows: add prompts, or leave the file out")
-    for (shape, columns), count in counts.items():
-        summary.shapes[f"as {shape}: {columns}"] += count
 
 
 def print_prompts(source: Source) -> None:

@@ -12,6 +12,8 @@ from array import array
 from collections.abc import Collection, Sequence
 from typing import IO, TYPE_CHECKING, overload
 
+from pydantic_core import to_json
+
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.conversation import Conversation
 from draftsmith.prompts.reader import Summary, read_prompts
@@ -61,14 +63,13 @@ def select_prompts(
     excluded = frozenset(exclude)
     counts = dict.fromkeys(["read", "skipped", "duplicates", "evaluation_prompts"], 0)
     digest = hashlib.sha256()
-    encode = json.JSONEncoder(check_circular=False).encode
     offsets, identities, ends, position = array("q"), array("q"), [], 0
     with tempfile.TemporaryFile() as spool:
         for source in sources:
             summary = Summary()
             digest.update(f"weight {source.weight}".encode())
             for conversation in read_prompts(source, summary):
-                content = encode([conversation.messages, conversation.category, conversation.tools]).encode()
+                content = to_json([conversation.messages, conversation.category, conversation.tools])
                 digest.update(content)
                 if (key := conversation.key) in excluded:
                     counts["evaluation_prompts"] += 1

@@ -1,15 +1,27 @@
 """One row, in any of the shapes that data sets use, to one conversation."""
 
+import ast
+import json
 import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
-from draftsmith.prompts.columns import CONVERSATIONS, ENVELOPES, Columns, choose_columns, plain_name
+from draftsmith.prompts.columns import (
+    ENVELOPES,
+    RANKS,
+    Columns,
+    choose_columns,
+    conversation_keys,
+    plain_name,
+)
 from draftsmith.prompts.conversation import Conversation, Message
 from draftsmith.prompts.messages import is_turn, to_messages, to_text, to_tools
 from draftsmith.prompts.rows import BadRow, parse_json
 
 # How a list of messages starts when a table's cell holds it as text.
-MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"')
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
+MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes for each.
 
 
 def to_conversation(row: Any, column: str | None, origin: str) -> tuple[Conversation, str, Columns]:
@@ -17,34 +29,37 @@ def to_conversation(row: Any, column: str | None, origin: str) -> tuple[Conversa
     row, columns = _unwrap(row, column)
     extras = {part: row[key] for part, key in columns.companions.items()}
     prompt = row[columns.prompt]
-    if isinstance(prompt, str) and _is_json_list(prompt, columns.prompt):
-        prompt = parse_json(prompt)
+    if (
+        isinstance(prompt, str)
+        and _is_list(prompt)
+        and (columns.is_conversation or MESSAGES_AS_TEXT.match(prompt))
+    ):
+        try:
+            prompt = _parse_list(prompt)
+        except BadRow:
+            if columns.is_conversation:
+                raise
     if isinstance(prompt, list):
         messages = to_messages(prompt)
         shape = "user turns" if prompt and isinstance(prompt[0], str) else "messages"
     else:
-        text, context = to_text(prompt), _context(extras.get("context"))
-        messages = [{"role": "user", "content": f"{text}\n\n{context}" if text.strip() and context else text}]
-        shape = "text"
+        text = to_text(prompt)
+        if "context" in extras and prompt is not None and (context := _context(extras["context"])):
+            text = f"{text}\n\n{context}" if text else context
+        messages, shape = [{"role": "user", "content": text}], "text"
     if not any(message["role"] == "user" and _has_content(message) for message in messages):
         raise BadRow("no prompt", f"{columns.prompt!r} holds no text from the user; fill it in")
-    if not extras:
-        return Conversation(messages, origin=origin), shape, columns
     if history := extras.get("history"):
-        history = parse_json(history) if isinstance(history, str) else history
+        history = _parse_list(history) if isinstance(history, str) else history
         messages = to_messages(history if isinstance(history, list) else [history]) + messages
     if extras.get("system") and messages[0]["role"] != "system":
         system = to_messages([{"role": "system", "content": extras["system"]}])
         messages = list(filter(_has_content, system)) + messages
-    if messages[-1]["role"] != "assistant":
-        messages += _answer(extras.get("answer"))
-    category = extras.get("category")
-    category = ", ".join(map(to_text, category)) if isinstance(category, list) else _scalar(category)
-    return (
-        Conversation(messages, category.strip() or None, to_tools(extras.get("tools")), origin),
-        shape,
-        columns,
-    )
+    if "answer" in extras and messages[-1]["role"] != "assistant":
+        messages += _answer(extras["answer"])
+    category = _category(extras["category"]) if "category" in extras else None
+    tools = to_tools(extras["tools"]) if "tools" in extras else None
+    return Conversation(messages, category, tools, origin), shape, columns
 
 
 def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
@@ -56,7 +71,13 @@ def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
     rest = None
     if column is not None and column not in row and "." in column:
         column, rest = column.split(".", 1)
-    columns = choose_columns(tuple(row), column)
+    keys = tuple(row)
+    # "turns" may be a count, and "conversation" an id.
+    if column is None and (scalars := [key for key in conversation_keys(keys) if not _is_list(row[key])]):
+        keys = tuple(key for key in keys if key not in scalars)
+        if not any(plain_name(key) in RANKS for key in keys):
+            raise BadRow("not a list of messages", f"make {scalars[0]!r} one, or name the text with --column")
+    columns = choose_columns(keys, column)
     inner = row[columns.prompt]
     is_envelope = rest is not None or (isinstance(inner, dict | str) and columns.prompt.lower() in ENVELOPES)
     if is_envelope and isinstance(inner, str) and inner.startswith('{"'):
@@ -66,10 +87,23 @@ def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
     return row, columns
 
 
-def _is_json_list(text: str, key: str) -> bool:
-    if not text.lstrip().startswith("["):
-        return False
-    return plain_name(key) in (*CONVERSATIONS, "history") or MESSAGES_AS_TEXT.match(text) is not None
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+
+
+def _parse_list(text: str) -> Any:
+    """A list in a cell: JSON, or Python's spelling of it, which is what pandas writes."""
+    try:
+        return parse_json(text)
+    except BadRow:
+        # Python would join the items of a NumPy array, which have no commas between them, into one.
+        if len(text) <= MAX_LITERAL_CHARACTERS and not re.search(r"""['"]\s+['"]""", text):
+            with (
+                suppress(SyntaxError, ValueError, TypeError, MemoryError),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                return json.loads(json.dumps(ast.literal_eval(text.strip())))
+        raise
 
 
 def _context(value: Any) -> str:
@@ -79,6 +113,8 @@ def _context(value: Any) -> str:
 
 def _answer(value: Any) -> list[Message]:
     match value:
+        case str():
+            pass
         case {"body": dict(body)}:
             return _answer(body)
         case {"choices": [{"message": message}, *_]} | [*_, message] if is_turn(message):
@@ -89,6 +125,10 @@ def _answer(value: Any) -> list[Message]:
             return to_messages([value])
     text = _scalar(value)
     return [{"role": "assistant", "content": text}] if text else []
+
+
+def _category(value: Any) -> str | None:
+    return ", ".join(map(_scalar, value if isinstance(value, list) else [value])).strip() or None
 
 
 def _scalar(value: Any) -> str:
