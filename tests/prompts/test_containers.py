@@ -103,6 +103,8 @@ def test_binary_containers_and_compression(files, compress):
         ("a.csv", "prompt\nText, question, answer\nGo\n", ["Text, question, answer", "Go"]),
         ("a.csv", "id;prompt\n1;Text, question, answer\n2;Go\n", ["Text, question, answer", "Go"]),
         ("a.csv", "Prompts\nprompt\nGo\n", ["Go"]),
+        ("a.csv", "Prompts, May\nprompt\nGo\n", ["Go"]),
+        ("a.csv", "\n" * 40 + "question,time to first token\nGo,1\n", ["Go"]),
         ("a.csv", "What is this?\nTell me\n", ["What is this?", "Tell me"]),
         ("a.csv", "prompt,note\nGo\n", ["Go"]),
         ("a.tsv", 'id\tprompt\n1\t"Hamlet" is by whom?\n2\tGo\n', ['"Hamlet" is by whom?', "Go"]),
@@ -120,6 +122,8 @@ def test_typed_files(files, name, content, prompts):
     ("name", "content", "settings"),
     [
         ("a.csv", "id,Anfrage\n1,Q\n", {"column": "anfrage"}),
+        ("export", "What our users asked us in May\n\nid,ask\n1,Q\n", {"column": "ask"}),
+        ("a.csv", "What our users asked us in May\n\nid;ask\n1;Q\n", {"column": "ask"}),
         ("a.csv", "1,Q\n", {"column": "2", "container": "csv"}),
         ("a.csv", "Q\n", {"container": "text"}),
         ("a.json", '{"train": [{"text": "Q"}], "test": [{"text": "R"}]}', {"column": "train"}),
@@ -148,6 +152,7 @@ def test_the_flag_that_a_refusal_names_settles_it(files, name, content, settings
         ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "a.csv:3: unbalanced quotes"),
         ("a.csv", "prompt,prompt\na,b\n", "a.csv:1: two columns are named"),
         ("a.csv", "ask,kind,note\nHi,,\nWhy,question,x\nSo,y,z\n", "a.csv: no prompt column among 'ask'"),
+        ("a.csv", "Why?,question\nGo.,order\n", "a.csv: no prompt column among 'Why?'"),
         ("a.csv", "```csv\nprompt\na\n```\n", "a.csv: it starts with a Markdown code fence"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a.parquet: a Git LFS pointer"),
         ("a.parquet", parquet(ROWS)[:-9], "a.parquet: not a readable parquet file"),
@@ -200,6 +205,22 @@ def test_parquet_adds_no_nulls_to_tools(files):
     tools = [[{"type": "function", "function": {"name": "f", "parameters": {key: 1}}}] for key in "xy"]
     read = files.read("a.parquet", parquet([{"prompt": "Q", "tools": each} for each in tools]))
     assert [each.tools for each in read] == tools
+
+
+def test_a_huge_repeated_parquet_cell_is_refused_before_it_is_copied(files):
+    cells = pa.DictionaryArray.from_arrays([0] * 64, ["a" * 33_000_000])
+    pq.write_table(pa.table({"text": cells}), buffer := io.BytesIO(), compression="zstd", store_schema=False)
+    assert files.refusal("a.parquet", buffer.getvalue()).startswith(
+        "a.parquet:row 1: a row is over the limit"
+    )
+    assert pa.default_memory_pool().max_memory() < 1_000_000_000
+
+
+def test_a_workbook_that_expands_too_far_is_refused(files, monkeypatch):
+    monkeypatch.setattr("draftsmith.prompts.rows.FREE_EXPANSION_BYTES", 1000)
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/workbook.xml", " " * 1_000_000)
+    assert "200 times its size" in files.refusal("a.xlsx", buffer.getvalue())
 
 
 def test_folders_and_globs(files, caplog):

@@ -8,6 +8,7 @@ SENTENCES = [
     ("cp1252", "Não sei a informação, você pode?"),
     ("cp1252", "Wie groß ist die Fläche Österreichs?"),
     ("cp1252", "Crème brûlée with a señor in Tromsø"),
+    ("cp1252", "Did Ørsted know Ampère, or Pérez from Bogotá? " + "Answer in plain English. " * 9),
     ("cp1250", "Jaka jest największa rzeka? Proszę o krótką odpowiedź."),
     ("cp1250", "Napiš báseň o řece a přírodě."),
     ("cp1250", "Írj egy verset a gyönyörű őszről."),

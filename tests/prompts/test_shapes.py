@@ -39,6 +39,10 @@ SHAPES = {
     "dolly": ({"instruction": "Q", "context": "", "response": "A"}, QA),
     "input alone": ({"instruction": "", "input": "Q", "output": "A"}, QA),
     "pandas gaps": ({"instruction": "Q", "input": float("nan"), "system": float("nan"), "output": "A"}, QA),
+    "details of a request": (
+        {"prompt": "Q", "context": {"region": "eu"}, "tools": float("nan")},
+        [user("Q")],
+    ),
     "gsm8k": ({"question": "Q", "answer": "A"}, QA),
     "answer of zero": ({"question": "Q", "answer": 0}, [user("Q"), assistant("0")]),
     "turns": ({"turns": ["Q", "R"], "reference": ["A", "B"]}, [user("Q"), user("R")]),

@@ -5,6 +5,7 @@ from typing import IO, Any
 from draftsmith.prompts.rows import Rows, check_expansion
 
 BATCH_ROWS = 64
+SMALL_BYTES = 1_000_000
 
 
 def columnar_rows(file: IO[bytes], container: str) -> Rows:
@@ -14,8 +15,11 @@ def columnar_rows(file: IO[bytes], container: str) -> Rows:
     if container == "parquet":
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         groups = map(table.metadata.row_group, range(table.num_row_groups))
-        check_expansion(file.seek(0, 2), sum(group.total_byte_size for group in groups))
-        batches = table.iter_batches(BATCH_ROWS, use_threads=False)
+        packed, unpacked = file.seek(0, 2), sum(group.total_byte_size for group in groups)
+        check_expansion(packed, unpacked)
+        # A huge text is stored once however many rows repeat it, and a batch would unpack every copy.
+        may_repeat = unpacked > max(SMALL_BYTES, 20 * packed)
+        batches = table.iter_batches(1 if may_repeat else BATCH_ROWS, use_threads=False)
     else:
         batches = pyarrow.ipc.open_stream(file)
     rows = (row for batch in batches for row in batch.to_pylist())

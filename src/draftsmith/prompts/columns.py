@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from draftsmith.prompts.rows import BadFile, BadRow
@@ -42,6 +42,10 @@ class Columns:
     companions: dict[str, str]
     unused: tuple[str, ...]
     is_conversation: bool
+
+    def without(self, part: str) -> "Columns":
+        companions = dict(self.companions)
+        return replace(self, unused=(*self.unused, companions.pop(part)), companions=companions)
 
     @cached_property
     def description(self) -> str:

@@ -26,15 +26,17 @@ def delimited_rows(name: str, text: TextIO, head: str, column: str | None, delim
 def tell_delimited(head: str, column: str | None) -> str:
     """The container whose delimiter gives the widest header or, failing any header, even rows."""
     samples = {container: _sample(head, delimiter) for container, delimiter in DELIMITERS.items()}
-    widths = {}
+    scores = {}
     for container, rows in samples.items():
-        index = find_header(rows, column)
-        if index is not None and (index == 0 or _evenness(rows[index:]) >= 0.5):
-            widths[container] = len(rows[index])
-    if widths:
-        return max(widths, key=widths.__getitem__)
+        if (index := find_header(rows, column)) is not None:
+            is_even = _evenness(rows[index:]) >= 0.5
+            if is_even or index == 0:
+                scores[container] = (is_even, len(rows[index]))
+    if scores:
+        return max(scores, key=scores.__getitem__)
     for container in ("tsv", "csv", "semicolon", "pipe"):
-        if len(samples[container][0]) > 1 and _evenness(samples[container]) > 0.8:
+        rows = _from_bare_words(samples[container]) or samples[container]
+        if len(rows[0]) > 1 and _evenness(rows) > 0.8:
             return container
     return "column"
 
@@ -42,21 +44,26 @@ def tell_delimited(head: str, column: str | None) -> str:
 def looks_like_table(head: str, column: str | None, least_width: int = 1) -> bool:
     """For a file whose name does not say: a header with a known name, or bare words over even rows."""
     rows = _sample(head, DELIMITERS[tell_delimited(head, column)])
-    index = find_header(rows, column)
-    rows = rows[index or 0 :]
-    if len(rows[0]) < 2:
+    if (index := find_header(rows, column)) is None:
+        return _evenness(_from_bare_words(rows)) == 1
+    if len(rows[index]) < 2:
         return index == 0 and least_width == 1 and len(rows) > 1
-    bare_words = all(re.fullmatch(r"\w+", cell) for cell in rows[0])
-    if index is None:
-        return bare_words and _evenness(rows) == 1
-    are_names = not any(cell.endswith((".", "?")) for cell in rows[0])
-    return (bare_words and index == 0) or (are_names and _evenness(rows) > 0.5)
+    are_names = not any(cell.endswith((".", "?")) for cell in rows[index])
+    return _from_bare_words(rows) == rows or (are_names and _evenness(rows[index:]) > 0.5)
+
+
+def _from_bare_words(rows: list[list[str]]) -> list[list[str]]:
+    """The rows from an early one of several single words, which is what an unknown header looks like."""
+    for index, cells in enumerate(rows[:5]):
+        if len(cells) > 1 and all(re.fullmatch(r"\w*", cell) for cell in cells) and count_filled(cells) > 1:
+            return rows[index:]
+    return []
 
 
 def _evenness(rows: list[list[str]]) -> float:
     """The share of the rows below the first that have as many cells as it."""
-    widths = [len(cells) for cells in rows[1:] if count_filled(cells)]
-    return widths.count(len(rows[0])) / max(1, len(widths))
+    even = [len(cells) == len(rows[0]) for cells in rows[1:] if count_filled(cells)]
+    return sum(even) / max(1, len(even))
 
 
 def _sample(head: str, delimiter: str, padded: bool = True) -> list[list[str]]:
@@ -85,11 +92,8 @@ def _records(text: TextIO, delimiter: str, padded: bool) -> Records:
         except StopIteration:
             return
         except csv.Error as error:
-            if (
-                delimiter in ("\t", NO_DELIMITER)
-                and reader.line_num == start
-                and "expected after" in str(error)
-            ):
+            stray_quote = reader.line_num == start and "expected after" in str(error)
+            if stray_quote and delimiter in ("\t", NO_DELIMITER):
                 # Such files are often written with no quoting at all: "Hamlet" is by whom?
                 yield start, latest.rstrip("\r\n").split(delimiter)
             else:

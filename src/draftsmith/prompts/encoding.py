@@ -112,7 +112,8 @@ def _latin_page(sample: bytes) -> str | None:
         letters = [letter for letter in text if letter > "\xbf" and letter.isalpha()]
         fit = max(sum(letter in each + each.upper() for letter in letters) for each in alphabets)
         # A few loan words from different languages can spell another page's alphabet by chance.
-        credible = not garbled if page == "cp1252" else garbled or len(set(letters)) >= 4
+        is_prose = len(set(letters)) >= (4 if len(letters) > len(text) / 50 else 10)
+        credible = not garbled if page == "cp1252" else garbled or is_prose
         if credible and fit >= 0.97 * len(letters) and not GARBLED.search(text):
             return page
     return None if garbled else "cp1252"

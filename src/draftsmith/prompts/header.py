@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 
 from draftsmith.prompts.columns import RANKS, list_names, plain_name
 from draftsmith.prompts.rows import BadFile, BadRow, Rows
@@ -31,14 +31,14 @@ def find_header(rows: list[list[str]], column: str | None) -> int | None:
         names = [name for cell in cells if len(cell) < 200 and (name := plain_name(cell)) in wanted]
         if not names:
             continue
-        # Further down, "question" may be a value in some column rather than the name of one.
-        if above := max(widths[:index], default=0):
-            starts_table = above < max(2 if widths[index - 1] else 3, widths[index])
-            is_data = any(
-                cell.strip().isdecimal() or (column is None and _is_sentence(cell)) for cell in cells
-            )
-            if (is_data and candidates) or (column is None and (is_data or not starts_table)):
-                continue
+        # "question" may be a value in some column rather than the name of one.
+        above = max(widths[:index], default=0)
+        is_data = above > 0 and any(cell.strip().isdecimal() for cell in cells)
+        if column is None:
+            is_data |= above >= max(2 if widths[index - 1] else 3, widths[index])
+            is_data |= "prompt" not in names and any(map(_is_sentence, cells))
+        if is_data and (candidates or column is None):
+            continue
         candidates.append((-widths[index], names[0] in TITLES, index))
     return min(candidates)[-1] if candidates else None
 
@@ -47,10 +47,12 @@ def table_rows(
     name: str, records: Records, column: str | None, delimiter: str | None = None, needs_header: bool = False
 ) -> Rows:
     """`delimiter` is given for text tables, where a wrong count of cells means that the quoting is wrong."""
+    records = dropwhile(lambda record: isinstance(record[1], list) and not count_filled(record[1]), records)
     head = list(islice(records, HEADER_SEARCH_ROWS))
     rows = [[] if isinstance(cells, BadRow) else cells for _, cells in head]
     if not any(map(count_filled, rows)):
-        yield from ((line, cells) for line, cells in head if isinstance(cells, BadRow))
+        if head:
+            raise BadFile(str(head[0][1]), head[0][0])
         return
     index = find_header(rows, column)
     if index is None:
@@ -58,9 +60,7 @@ def table_rows(
     else:
         names = _column_names(rows[index], head[index][0])
         if titles := sum(bool(count_filled(cells)) for cells in rows[:index]):
-            logger.warning(
-                f"{name}: the header is on line {head[index][0]}; rows left out above it: {titles}"
-            )
+            logger.warning(f"{name}:{head[index][0]}: the header; rows left out above it: {titles}")
     first_short = None
     for line, cells in chain(head[index + 1 :], records):
         if isinstance(cells, BadRow):
@@ -73,13 +73,11 @@ def table_rows(
                 cells = cells + [""] * (len(names) - len(cells))
             yield line, dict(zip(names, cells, strict=False))
     if first_short and delimiter:
-        logger.warning(
-            f"{name}:{first_short}: fewer cells than the header; the missing ones are read as empty"
-        )
+        logger.warning(f"{name}:{first_short}: fewer cells than the header; the rest are read as empty")
 
 
 def _is_sentence(cell: str) -> bool:
-    return len(cell.split(maxsplit=4)) > 3 or cell.rstrip().endswith(("?", "!", "\u3002", "\uff1f"))
+    return len(cell.split(maxsplit=5)) > 4 or cell.rstrip().endswith(("?", "!", "\u3002", "\uff1f"))
 
 
 def _column_names(cells: list[str], line: int) -> list[str]:
@@ -99,7 +97,12 @@ def _names_without_header(
     if column is not None and column.isdecimal() and 1 <= int(column) <= width:
         return [str(number) for number in range(1, width + 1)]
     widest = max(rows, key=count_filled)
-    if column is None and width == 1 and _is_sentence(widest[0]) and not needs_header:
+    if (
+        column is None
+        and width == 1
+        and (_is_sentence(widest[0]) or widest[0].endswith("."))
+        and not needs_header
+    ):
         logger.warning(f"{name}: no header; the first row is read as a prompt: {widest[0]!r:.60}")
         return ["prompt"]
     raise NoHeader(

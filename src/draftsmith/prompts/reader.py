@@ -92,12 +92,7 @@ def print_prompts(source: Source) -> None:
     """Writes a JSON line for each conversation to standard output, as UTF-8 whatever the locale."""
     encode = json.JSONEncoder(ensure_ascii=False).encode
     for conversation in read_prompts(source):
-        row = {
-            "messages": conversation.messages,
-            "category": conversation.category,
-            "tools": conversation.tools,
-        }
-        line = encode({key: value for key, value in row.items() if value})
+        line = encode({key: value for key, value in vars(conversation).items() if value and key != "origin"})
         # JSON allows these raw, but many readers of lines would split on them.
         line = line.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
         sys.stdout.buffer.write(line.encode() + b"\n")

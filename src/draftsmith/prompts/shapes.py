@@ -27,18 +27,12 @@ MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes fo
 def to_conversation(row: Any, column: str | None, origin: str) -> tuple[Conversation, str, Columns]:
     """The conversation, and for the summary the name of its shape and the columns that it came from."""
     row, columns = _unwrap(row, column)
-    extras = {part: row[key] for part, key in columns.companions.items()}
-    prompt = row[columns.prompt]
-    if (
-        isinstance(prompt, str)
-        and _is_list(prompt)
-        and (columns.is_conversation or MESSAGES_AS_TEXT.match(prompt))
-    ):
-        try:
-            prompt = _parse_list(prompt)
-        except BadRow:
-            if columns.is_conversation:
-                raise
+    # NaN, which differs from itself, is how pandas writes an empty cell.
+    extras = {part: row[key] for part, key in columns.companions.items() if row[key] == row[key]}
+    if isinstance(extras.get("context"), dict):  # In a log, that is details of the request.
+        del extras["context"]
+        columns = columns.without("context")
+    prompt = _prompt(row[columns.prompt], columns)
     if isinstance(prompt, list):
         messages = to_messages(prompt)
         shape = "user turns" if prompt and isinstance(prompt[0], str) else "messages"
@@ -85,6 +79,16 @@ def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
     if isinstance(inner, dict) and (is_envelope or column is not None):
         return _unwrap({key: row[key] for key in columns.companions.values()} | inner, rest)
     return row, columns
+
+
+def _prompt(value: Any, columns: Columns) -> Any:
+    """A list that a cell holds as text is unpacked; a prompt that only starts like one stays text."""
+    if isinstance(value, str) and columns.is_conversation and _is_list(value):
+        return _parse_list(value)
+    if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
+        with suppress(BadRow):
+            return _parse_list(value)
+    return value
 
 
 def _is_list(value: Any) -> bool:
