@@ -1,1 +1,15 @@
-"""Train drafters for speculative decoding."""
+"""Train drafters for speculative decoding. The names in `__all__` are public; everything else is internal."""
+
+from draftsmith.api import Generation, build_corpus, evaluate, generate, list_recipes, run, train_drafter
+from draftsmith.errors import DraftsmithError
+
+__all__ = [
+    "DraftsmithError",
+    "Generation",
+    "build_corpus",
+    "evaluate",
+    "generate",
+    "list_recipes",
+    "run",
+    "train_drafter",
+]

@@ -1,43 +1,266 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+"""The commands: flags in, a call to the public functions, results on stdout and all else on stderr."""
 
+import json
+import logging
+import os
+import shlex
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Option
 
+from draftsmith import api
+from draftsmith.config import Decoding, EvalSettings
 from draftsmith.errors import DraftsmithError
+from draftsmith.prompts import Source, print_prompts
+from draftsmith.recipe_book import built_in_recipes
+from draftsmith.recipe_file import parse_value
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Train drafters for speculative decoding, and measure that they are faster and change nothing.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_DEFAULT = Decoding()
+
+Target = Annotated[str | None, Option(metavar="MODEL", help="The model to speed up: a Hub id or a folder.")]
+_DRAFTER = "An exported drafter, any causal language model, lookup or recycling."
+_PROMPTS = "A file, folder, glob, - or hf:OWNER/NAME:CONFIG:SPLIT."
+Column = Annotated[str | None, Option(help="The column that holds the prompts, where that is unclear.")]
+Encoding = Annotated[str | None, Option(help="The prompt file's text encoding, where that is unclear.")]
+Container = Annotated[str | None, Option(help=Source.model_fields["container"].description)]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="Skip and count broken rows instead of stopping.")
+]
+MaxNewTokens = Annotated[int, Option(help="The longest reply.")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this much probability.")]
+TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
+Seed = Annotated[int, Option(help="Fixes sampling, and the choice of prompts.")]
+BatchSize = Annotated[int, Option(help="Rows decoded together.")]
+Policy = Annotated[str | None, Option(help="The proposal's shape, such as chain:4 or tree:32.")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 where it is native.")
+]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N, or spread for all GPUs. Default: a GPU if any.")
+]
+Threads = Annotated[int | None, Option(help="CPU threads. Default: one for each core.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code from a model's repository.")]
+AllowPickle = Annotated[bool, Option("--allow-pickle", help="Load weights that are not safetensors.")]
+
+_READING_FLAGS = ("column", "encoding", "container", "skip_bad_rows")
+_RUNTIME_FLAGS = ("dtype", "device", "threads", "trust_remote_code", "allow_pickle")
 
 
-@app.callback()
-def describe() -> None:
-    """Train drafters for speculative decoding."""
+def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> None:
+    @app.command(name, help=summary)
+    def command(
+        context: typer.Context,
+        recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `draftsmith recipes`.")],
+        target: Target = None,
+        draft: Annotated[str | None, Option(metavar="MODEL", help="The small model to distil.")] = None,
+        prompts: Annotated[
+            list[str] | None, Option(help=f"For the corpus; may be repeated. {_PROMPTS}")
+        ] = None,
+        eval_prompts: Annotated[
+            list[str] | None, Option(help="For the report. Default: the built-in set.")
+        ] = None,
+        corpus: Annotated[Path | None, Option(help="Use this finished corpus where it lies.")] = None,
+        out: Annotated[Path | None, Option(help="The run's folder. Default: runs/RECIPE.")] = None,
+        settings: Annotated[
+            list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
+        ] = None,
+        dry_run: Annotated[
+            bool, Option("--dry-run", help="Check the inputs, print the plan and stop.")
+        ] = False,
+        column: Column = None,
+        encoding: Encoding = None,
+        container: Container = None,
+        skip_bad_rows: SkipBadRows = False,
+        dtype: Dtype = None,
+        device: Device = None,
+        threads: Threads = None,
+        trust_remote_code: TrustRemoteCode = False,
+        allow_pickle: AllowPickle = False,
+    ) -> None:
+        overrides = {f"runtime.{key}": value for key, value in _given(context, _RUNTIME_FLAGS).items()}
+        for setting in settings or ():
+            key, equals, value = setting.partition("=")
+            if not (key and equals):
+                raise DraftsmithError(f"--set {setting}: write KEY=VALUE, such as train.max_steps=100.")
+            overrides[key.strip()] = parse_value(value)
+        folder = function(
+            recipe,
+            target=target,
+            draft=draft,
+            prompts=_sources(context, prompts),
+            eval_prompts=_sources(context, eval_prompts),
+            corpus=corpus,
+            out=out,
+            overrides=overrides,
+            dry_run=dry_run,
+        )
+        if name == "run" and not dry_run:
+            _print_verdict(json.loads((folder / "report" / "report.json").read_bytes()))
+            drafter = shlex.quote(str(folder / "drafter"))
+            print(f"Try it: draftsmith generate --drafter {drafter} --prompt 'Why is the sky blue?'")
+
+
+_add_run_command("run", api.run, "Write a corpus, train and export a drafter, and report on it.")
+_add_run_command("corpus", api.build_corpus, "As run, but stop once the corpus is written.")
+_add_run_command("train", api.train_drafter, "As run, but stop once the drafter is exported.")
 
 
 @app.command()
-def prompts(
-    file: str,
-    column: Annotated[str | None, typer.Option()] = None,
-    encoding: Annotated[str | None, typer.Option()] = None,
-    container: Annotated[str | None, typer.Option()] = None,
-    skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows")] = False,
+def generate(
+    context: typer.Context,
+    target: Target = None,
+    drafter: Annotated[str | None, Option(help=_DRAFTER)] = None,
+    prompt: Annotated[str | None, Option(help="One prompt. Its reply is streamed.")] = None,
+    prompts: Annotated[str | None, Option(help=_PROMPTS)] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each prompt.")] = False,
+    max_new_tokens: MaxNewTokens = _DEFAULT.max_new_tokens,
+    temperature: Temperature = _DEFAULT.temperature,
+    top_p: TopP = _DEFAULT.top_p,
+    top_k: TopK = _DEFAULT.top_k,
+    seed: Seed = 0,
+    batch_size: BatchSize = _DEFAULT.batch_size,
+    policy: Policy = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    container: Container = None,
+    skip_bad_rows: SkipBadRows = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    threads: Threads = None,
+    trust_remote_code: TrustRemoteCode = False,
+    allow_pickle: AllowPickle = False,
 ) -> None:
-    """Show the conversations that Draftsmith reads from a file."""
-    from draftsmith.prompts import Source, print_prompts
+    """Answer prompts, with or without a drafter."""
+    streams = prompt is not None and prompts is None and not as_json
+    generations = api.generate(
+        target,
+        drafter,
+        prompt=prompt,
+        prompts=_sources(context, [prompts])[0] if prompts else None,
+        on_text=(lambda text: print(text, end="", flush=True)) if streams else None,
+        **_decoding(context),
+    )
+    if as_json:
+        print("\n".join(json.dumps(asdict(generation)) for generation in generations))
+    else:
+        print("" if streams else "\n\n".join(generation.text for generation in generations))
 
-    print_prompts(
-        Source(path=file, column=column, encoding=encoding, container=container, skip_bad_rows=skip_bad_rows)
+
+@app.command("eval")
+def evaluate(
+    context: typer.Context,
+    drafter: Annotated[str, Option(help=_DRAFTER)],
+    out: Annotated[Path, Option(help="The folder for report.json and report.md.")],
+    target: Target = None,
+    prompts: Annotated[list[str] | None, Option(help=f"{_PROMPTS} Default: the built-in set.")] = None,
+    rows: Annotated[int | None, Option(help="Measure a seeded sample of this many prompts.")] = None,
+    timed_rows: Annotated[int, Option(help="Time this many of them.")] = EvalSettings().timed_rows,
+    max_new_tokens: MaxNewTokens = _DEFAULT.max_new_tokens,
+    temperature: Temperature = _DEFAULT.temperature,
+    top_p: TopP = _DEFAULT.top_p,
+    top_k: TopK = _DEFAULT.top_k,
+    seed: Seed = 0,
+    batch_size: BatchSize = _DEFAULT.batch_size,
+    policy: Policy = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    container: Container = None,
+    skip_bad_rows: SkipBadRows = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    threads: Threads = None,
+    trust_remote_code: TrustRemoteCode = False,
+    allow_pickle: AllowPickle = False,
+) -> None:
+    """Measure a drafter: how much is accepted, how fast it is, and whether the output is unchanged."""
+    sources = _sources(context, prompts)
+    _print_verdict(
+        api.evaluate(
+            target, drafter, out=out, prompts=sources, rows=rows, timed_rows=timed_rows, **_decoding(context)
+        )
     )
 
 
-def main() -> None:
-    import logging
+@app.command("prompts")
+def show_prompts(
+    context: typer.Context,
+    file: Annotated[str, typer.Argument(help=_PROMPTS)],
+    column: Column = None,
+    encoding: Encoding = None,
+    container: Container = None,
+    skip_bad_rows: SkipBadRows = False,
+) -> None:
+    """Show the conversations that Draftsmith reads from a file, a line of JSON each."""
+    print_prompts(Source(**_sources(context, [file])[0]))
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("draftsmith").setLevel(logging.INFO)
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="Print this one, to copy and edit.")] = None,
+) -> None:
+    """List the built-in recipes."""
+    if name is None:
+        print("\n".join(f"{known:14}{description}" for known, description in api.list_recipes().items()))
+    elif path := built_in_recipes().get(name):
+        print(path.read_text(encoding="utf-8"), end="")
+    else:
+        raise DraftsmithError(
+            f"There is no recipe {name!r}. The built-in ones are {', '.join(built_in_recipes())}."
+        )
+
+
+def _given(context: typer.Context, flags: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        flag: value for flag in flags if (value := context.params[flag]) is not None and value is not False
+    }
+
+
+def _sources(context: typer.Context, paths: list[str] | None) -> list[dict[str, Any]]:
+    return [{"path": path, **_given(context, _READING_FLAGS)} for path in paths or ()]
+
+
+def _decoding(context: typer.Context) -> Any:
+    return _given(context, ("seed", *Decoding.model_fields, *_RUNTIME_FLAGS))
+
+
+def _print_verdict(report: dict[str, Any]) -> None:
+    from draftsmith.eval.report import verdict
+
+    print("\n".join(verdict(report)))
+
+
+class _Stderr(logging.Handler):
+    """Looks up stderr at each message, because a progress bar swaps it for one that keeps the bar whole."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr
+        )
+
+
+def main(*command: str) -> None:
+    """The launch scripts name their command; `draftsmith` takes it from the command line."""
+    logger = logging.getLogger("draftsmith")
+    logger.handlers, logger.level = [_Stderr()], logging.INFO
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app()
+        app([*command, *sys.argv[1:]], prog_name="draftsmith")
     except DraftsmithError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

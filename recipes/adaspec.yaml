@@ -1,0 +1,36 @@
+# AdaSPEC (arXiv 2510.19779): a small model cannot match the target everywhere, so spend it where it can.
+# A reference copy is distilled first. The draft then starts again from its initial weights, and learns
+# only the tokens on which it trails that reference most.
+#
+# Budget: 256 prompts and one pass over them in each stage, about 80,000 tokens. That is sized for a laptop;
+# on a GPU raise corpus.rows a hundredfold, with train.batch_rows at 32.
+description: Distil a reference, then the draft on the tokens where it trails that reference most.
+target: HuggingFaceTB/SmolLM2-360M-Instruct
+draft: HuggingFaceTB/SmolLM2-135M-Instruct
+
+drafter:
+  family: standalone
+
+corpus:
+  # prompts: [my.jsonl]  # without any, the target writes its own
+  rows: 256
+  max_new_tokens: 128
+  temperature: 1.0
+
+train:                   # what the stages share
+  objective: forward_kl  # the paper's selection works poorly with reverse_kl and tvd
+  epochs: 1
+  batch_rows: 4
+  learning_rate: 2e-4
+  heldout_rows: 16
+
+stages:
+  reference: {}
+  draft:
+    reference: reference
+    keep: 0.4            # of each micro-batch's reply tokens
+
+eval:
+  policy: chain:4
+  max_new_tokens: 64
+  timed_rows: 6

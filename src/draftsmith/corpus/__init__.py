@@ -1,0 +1,1 @@
+"""The target's answers: writing them, and reading them back for training."""

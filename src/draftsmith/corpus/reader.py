@@ -1,0 +1,42 @@
+"""A finished corpus, read where it lies and a shard at a time, so that memory does not grow with it."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import pyarrow as pa
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.formats.corpus import MANIFEST, Manifest, read_shard, shard_path
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        """`folder` is a corpus, or the run that holds one."""
+        self.folder = folder / "corpus" if (folder / "corpus" / MANIFEST).exists() else folder
+        if not (self.folder / MANIFEST).is_file():
+            raise DraftsmithError(f"{folder} holds no corpus. Write one with `draftsmith corpus`.")
+        self.manifest = Manifest.read(self.folder / MANIFEST)
+        if self.manifest.shard_sizes is None:
+            raise DraftsmithError(
+                f"The corpus in {folder} is unfinished. Run the command that began it again."
+            )
+        self.shard_sizes: list[int] = self.manifest.shard_sizes
+        if not (counts := self.manifest.counts).get("reply_tokens"):
+            raise DraftsmithError(
+                f"Nothing to learn: the corpus in {self.folder} has no reply ({counts.get('too_long', 0)} prompts "
+                "were over corpus.max_prompt_tokens). Mend that or the prompts, and pass another --out."
+            )
+
+    def __len__(self) -> int:
+        return sum(self.shard_sizes)
+
+    def shard(self, index: int) -> pa.Table:
+        return read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key"])
+
+    def holds(self, keys: Collection[int]) -> set[int]:
+        """Those of these prompts that the corpus answers."""
+        found: set[int] = set()
+        for index in range(len(self.shard_sizes)):
+            column = read_shard(shard_path(self.folder, index), ["prompt_key"])["prompt_key"]
+            found.update(set(column.to_pylist()).intersection(keys))
+        return found

@@ -1,0 +1,1 @@
+"""Draft policies, verification, and the one engine."""

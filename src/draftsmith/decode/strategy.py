@@ -1,0 +1,170 @@
+"""From a `--policy` string to a policy and the verifier that is exact for it."""
+
+import itertools
+import logging
+import math
+import re
+from dataclasses import dataclass
+
+from draftsmith.config import Sampling
+from draftsmith.decode import verifiers
+from draftsmith.decode.policies import Chains, DynamicTree, FixedTree, Path, Policy, SlotQueue, WithLookup
+from draftsmith.decode.proposal import Choice
+from draftsmith.drafters.base import Drafter
+from draftsmith.errors import DraftsmithError
+
+logger = logging.getLogger(__name__)
+
+MAX_NODES = 1024
+
+_NUMBER = r"[1-9]\d*"
+_RANKS = r"\d+(\.\d+)*"
+# For each kind: the pattern of its size, an example, and its options besides `verifier`.
+_KINDS = {
+    "chain": (_NUMBER, "chain:4", {"confidence", "lookup"}),
+    "chains": (f"{_NUMBER}x{_NUMBER}", "chains:3x4", set()),
+    "tree": (_NUMBER, "tree:32", {"depth", "width", "confidence", "lookup"}),
+    "dyspec": (_NUMBER, "dyspec:16", {"depth", "lookup"}),
+    "fixed": (f"{_NUMBER}(x{_NUMBER})+", "fixed:4x2x1", {"lookup"}),
+    "paths": (f"{_RANKS}(/{_RANKS})*", "paths:0/1/0.0", {"lookup"}),
+    "searched": (_NUMBER, "searched:16", {"depth", "lookup"}),
+}
+_OPTIONS = {
+    "confidence": (r"0?\.\d+|0", "a number from 0 to below 1"),
+    "verifier": ("greedy|match|standard|block|rsd|kseq", "greedy, match, standard, block, rsd or kseq"),
+    **dict.fromkeys(("depth", "width", "lookup"), (_NUMBER, "a whole number from 1")),
+}
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """`KIND:SIZE[,OPTION=VALUE]...`, which can be checked before any model loads."""
+
+    kind: str
+    size: str
+    options: dict[str, str]
+
+    @classmethod
+    def parse(cls, text: str) -> "PolicySpec":
+        shape, *settings = text.replace(" ", "").split(",")
+        kind, _, size = shape.partition(":")
+        if kind not in _KINDS or not re.fullmatch(_KINDS[kind][0], size):
+            examples = ", ".join(example for _, example, _ in _KINDS.values())
+            raise DraftsmithError(f"Cannot read the policy {text!r}. Write it like one of: {examples}.")
+        options = {name: value for name, _, value in (setting.partition("=") for setting in settings)}
+        for name, value in options.items():
+            if name not in (allowed := {"verifier", *_KINDS[kind][2]}):
+                raise DraftsmithError(
+                    f"Policy {text}: {kind} takes {', '.join(sorted(allowed))}; not {name!r}."
+                )
+            if not re.fullmatch(_OPTIONS[name][0], value):
+                raise DraftsmithError(f"Policy {text}: {name} must be {_OPTIONS[name][1]}.")
+        spec = cls(kind, size, options)
+        if max(spec._nodes(), spec.option("width", 0)) + spec.option("lookup", 0) > MAX_NODES:
+            raise DraftsmithError(f"Policy {text} is too large: a proposal holds at most {MAX_NODES} drafts.")
+        if kind == "paths":
+            _check_connected(spec.paths(), text)
+        return spec
+
+    def __str__(self) -> str:
+        return ",".join([f"{self.kind}:{self.size}", *(f"{k}={v}" for k, v in self.options.items())])
+
+    def option(self, name: str, default: int) -> int:
+        return int(self.options.get(name, default))
+
+    def numbers(self) -> list[int]:
+        return [int(number) for number in self.size.split("x")]
+
+    def paths(self) -> list[Path]:
+        if self.kind == "paths":
+            return [tuple(map(int, path.split("."))) for path in self.size.split("/")]
+        ranks = [range(count) for count in self.numbers()]
+        return [path for depth in range(len(ranks)) for path in itertools.product(*ranks[: depth + 1])]
+
+    def _nodes(self) -> int:
+        if self.kind == "paths":
+            return self.size.count("/") + 1
+        if self.kind == "fixed":
+            return sum(itertools.accumulate(self.numbers(), lambda total, count: total * count))
+        return math.prod(self.numbers())
+
+
+@dataclass(frozen=True)
+class Strategy:
+    sampling: Sampling
+    policy: Policy
+    verify: verifiers.Verifier
+    name: str  # the policy as it could be passed again
+    verifier_name: str
+
+
+def plain_strategy(sampling: Sampling) -> Strategy:
+    """Plain decoding is the proposal that holds only its root."""
+    return _with_verifier(sampling, Chains(0), "none", None)
+
+
+def choose_strategy(spec: PolicySpec, drafter: Drafter, sampling: Sampling) -> Strategy:
+    """Drafts are sampled wherever that is exact and asked for, since sampled drafts are accepted more."""
+    asked = spec.options.get("verifier")
+    can_sample = drafter.has_probabilities and not sampling.greedy and "lookup" not in spec.options
+    sampled = can_sample and asked != "match"
+    confidence = float(spec.options.get("confidence", 0))
+    if spec.kind in ("chains", "dyspec") and not drafter.has_probabilities:
+        raise DraftsmithError(f"Policy {spec} needs probabilities, which {drafter.family} lacks. Use tree:N.")
+
+    def clamp(depth: int) -> int:
+        if drafter.max_depth is None or depth <= drafter.max_depth:
+            return depth
+        logger.warning(
+            "Policy %s: this drafter reaches %d tokens ahead, so it stops there.", spec, drafter.max_depth
+        )
+        return drafter.max_depth
+
+    policy: Policy
+    if spec.kind == "chain":
+        policy = Chains(clamp(int(spec.size)), Choice.CHAIN if sampled else Choice.RANKED, 1, confidence)
+    elif spec.kind == "chains":
+        count, depth = spec.numbers()
+        policy = Chains(clamp(depth), Choice.INDEPENDENT, count)
+    elif spec.kind in ("tree", "dyspec"):
+        nodes = int(spec.size)
+        depth = clamp(min(nodes, spec.option("depth", default_depth(nodes, drafter))))
+        if spec.kind == "tree":
+            width = min(nodes, spec.option("width", min(10, math.isqrt(2 * nodes))))
+            policy = DynamicTree(nodes, depth, width, confidence)
+        else:
+            policy = SlotQueue(nodes, depth, Choice.DISTINCT if sampled else Choice.RANKED)
+    else:
+        depth = clamp(max(map(len, spec.paths())))
+        paths = [path for path in spec.paths() if len(path) <= depth]
+        policy = FixedTree(paths, Choice.DISTINCT if sampled else Choice.RANKED)
+    if length := spec.option("lookup", 0):
+        policy = WithLookup(policy, length)
+    return _with_verifier(sampling, policy, str(spec), asked)
+
+
+def default_depth(nodes: int, drafter: Drafter) -> int:
+    return min(nodes, nodes.bit_length() + 1, drafter.max_depth or nodes)
+
+
+def _with_verifier(sampling: Sampling, policy: Policy, name: str, asked: str | None) -> Strategy:
+    if sampling.greedy:  # the limit of every rule as the temperature falls
+        return Strategy(sampling, policy, verifiers.greedy, name, "greedy")
+    exact = verifiers.EXACT[policy.choice]
+    chosen = asked or next(iter(exact))
+    if chosen not in exact:
+        raise DraftsmithError(
+            f"Policy {name}: its drafts are {policy.choice.value}, so verifier={chosen} would change the "
+            f"output. Use {' or '.join(exact)}."
+        )
+    return Strategy(sampling, policy, exact[chosen], name, chosen)
+
+
+def _check_connected(paths: list[Path], text: str) -> None:
+    known = {(), *paths}
+    for path in paths:
+        needed = (*path[:-1], path[-1] - 1) if path[-1] else path[:-1]
+        if needed not in known:
+            raise DraftsmithError(
+                f"Policy {text}: add the path {'.'.join(map(str, needed))}, which another needs."
+            )

@@ -1,0 +1,77 @@
+"""Answers conversations turn by turn, each turn seeing the target's own earlier answers."""
+
+from collections.abc import Callable, Generator, Sequence
+
+from draftsmith.decode.engine import Engine, Reply, Request
+from draftsmith.decode.sampling import derive_seed
+from draftsmith.errors import DraftsmithError
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat, Message
+
+# Yields the history before each answer, with the file's own answer if it has one. Is sent the new answer.
+Turns = Generator[tuple[list[Message], Message | None], str | None, None]
+
+
+def turns(conversation: Conversation, keep_earlier_answers: bool = False) -> Turns:
+    messages, history = list(conversation.messages), []
+    while messages:
+        history.append(message := messages.pop(0))
+        following = messages[0]["role"] if messages else None
+        if message["role"] not in ("user", "tool") or following == "tool":
+            continue
+        given = messages.pop(0) if following == "assistant" else None
+        is_earlier = any(later["role"] in ("user", "tool") for later in messages)
+        text = None if given and is_earlier and keep_earlier_answers else (yield list(history), given)
+        # The tool results that follow answer the file's calls, so those calls must stay.
+        if given and (text is None or given.get("tool_calls")):
+            history.append(given)
+        else:
+            history.append({"role": "assistant", "content": text or ""})
+
+
+def first_history(conversation: Conversation, keep_earlier_answers: bool = False) -> list[Message]:
+    return next(turns(conversation, keep_earlier_answers))[0]
+
+
+def answer(
+    engine: Engine,
+    chat: Chat,
+    conversations: Sequence[Conversation],
+    seeds: Sequence[int],
+    max_new_tokens: int,
+    keep_earlier_answers: bool = False,
+    on_tokens: Callable[[Reply], None] = lambda reply: None,
+    advance: Callable[[float], None] = lambda conversations: None,
+) -> list[list[Reply]]:
+    """Each conversation's replies. One that outgrows the context ends there, its last `finish` saying so."""
+    scripts = [turns(conversation, keep_earlier_answers) for conversation in conversations]
+    replies: list[list[Reply]] = [[] for _ in conversations]
+    prompts = {row: chat.encode(conversations[row], next(script)[0]) for row, script in enumerate(scripts)}
+    for row, prompt in prompts.items():
+        if not prompt:
+            raise DraftsmithError(f"{conversations[row].origin}: the prompt is empty. Give it some text.")
+    # Rows of a batch finish together, so counting only finished ones would give no useful time left.
+    turn_counts = [len(list(turns(conversation, keep_earlier_answers))) for conversation in conversations]
+    shares = [0.0] * len(conversations)
+    while prompts:
+        rows = list(prompts)
+        requests = [
+            Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], len(replies[row])))
+            for row in rows
+        ]
+        for reply in engine.stream(requests):
+            on_tokens(reply)
+            row = rows[reply.index]
+            share = (len(replies[row]) + len(reply.token_ids) / max_new_tokens) / turn_counts[row]
+            if reply.finish:
+                replies[row].append(reply)
+                if len(replies[row]) < turn_counts[row]:
+                    history, _ = scripts[row].send(chat.decode(reply.token_ids))
+                    if len(prompt := chat.encode(conversations[row], history)) < chat.context:
+                        prompts[row] = prompt
+                    else:
+                        reply.finish = "context"
+                share = share if row in prompts else 1.0
+            advance(share - shares[row])
+            shares[row] = share
+    return replies

@@ -1,0 +1,1 @@
+"""Measurement: acceptance, speed, exactness, and the report."""

@@ -1,0 +1,1 @@
+"""Each layout on disk, in both directions. Every one carries a format version."""

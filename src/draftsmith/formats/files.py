@@ -1,0 +1,124 @@
+"""Writes that appear whole or not at all, and records that say which inputs made them."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from draftsmith.errors import DraftsmithError
+
+PARTIAL = ".partial"
+
+
+class Record(BaseModel):
+    """A JSON file with a format version."""
+
+    format_version: int = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            newest = cls.model_fields["format_version"].default
+            if (version := content["format_version"]) > newest:
+                raise DraftsmithError(
+                    f"{path} has format version {version}, and this Draftsmith reads up to {newest}. Upgrade it."
+                )
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise DraftsmithError(
+                f"{path} is damaged, or is not Draftsmith's. Restore it, or remove its folder."
+            ) from error
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_or_absent(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """Gives a place to write a file or folder, which takes the name `path` once it is on the disk."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    _remove(partial)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for file in [partial, *partial.rglob("*")]:
+            if file.is_file():
+                with file.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+        partial.replace(path)
+    except Exception as error:
+        # torch and safetensors report a full disk in exceptions of their own.
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or free_disk(path) < 2**20
+        if full:
+            raise DraftsmithError(
+                f"The disk is full: {path} could not be written. Finished work is kept. "
+                "Free some space and run the same command again."
+            ) from error
+        if isinstance(error, OSError):
+            raise DraftsmithError(
+                f"Cannot write {path}: {error.strerror or error}. Choose another --out."
+            ) from error
+        raise
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """The system holds this lock, so it ends with its process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise DraftsmithError(
+            f"Another run is writing to {folder}. Wait for it, or pass another --out."
+        ) from error
+    except OSError as error:
+        raise DraftsmithError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
+    with held:
+        yield
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
+
+
+def fingerprint(inputs: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def refuse_if_stale(
+    folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], mend: str = ""
+) -> None:
+    """Work made from other inputs is never reused, and never deleted."""
+    changes = [
+        f"{key} was {stored.get(key)!r}, is {value!r}"
+        for key, value in wanted.items()
+        if stored.get(key) != value
+    ]
+    if changes:
+        raise DraftsmithError(
+            f"{folder} holds work of another run ({'; '.join(changes[:4])}). "
+            f"Pass another --out{mend}, or delete that folder to redo it."
+        )
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()

@@ -1,0 +1,94 @@
+"""Finds a recipe, applies the user's overrides, and explains what the schema refuses."""
+
+import difflib
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from draftsmith.config import Recipe
+from draftsmith.errors import DraftsmithError
+from draftsmith.recipe_file import read_recipe_file
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # The wheel holds the checkout's `recipes/` inside the package.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parents[1] / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
+    """`name` is a built-in recipe or a file. `overrides` maps dotted keys to values."""
+    known = built_in_recipes()
+    if not (path := known.get(str(name), Path(name))).is_file():
+        raise DraftsmithError(
+            f"--recipe {name}: no such file or built-in recipe.{_nearest(str(name), list(known))} "
+            f"The built-in ones are {', '.join(known)}."
+        )
+    content = {"name": path.stem} | read_recipe_file(path)
+    for key, value in overrides.items():
+        *sections, last = key.split(".")
+        place = content
+        for section in sections:
+            # A copy, because YAML aliases share one mapping between sections.
+            place[section] = dict(place[section]) if isinstance(place.get(section), dict) else {}
+            place = place[section]
+        place[last] = value
+    return validated(Recipe, content, f"Recipe {name}: ")
+
+
+def validated(schema: type[Model], content: Mapping[str, Any], prefix: str = "") -> Model:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        problems = error.errors()
+    # A misspelt key also leaves the right one missing, and the misspelling is the cause.
+    problem = min(problems, key=lambda found: found["type"] != "extra_forbidden")
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        *section, last = key.split(".")
+        siblings = [".".join([*section, name]) for name in _section_at(schema, section).model_fields]
+        elsewhere = [known for known in _keys(schema) if known.rpartition(".")[2] == last]
+        hint = _nearest(key, siblings, len(key) - len(last)) or _nearest(
+            key, elsewhere or list(_keys(schema)), cutoff=0
+        )
+        raise DraftsmithError(f"{prefix}unknown key {key}.{hint}")
+    if problem["type"] == "missing":
+        raise DraftsmithError(f"{prefix}{key} is missing. Add it.")
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    raise DraftsmithError(
+        f"{prefix}{key} is {problem['input']!r}, but {message}." if key else f"{prefix}{message}."
+    )
+
+
+def _nearest(word: str, choices: list[str], shared: int = 0, cutoff: float = 0.6) -> str:
+    """Compares what follows the first `shared` characters, which would make everything look close."""
+    close = difflib.get_close_matches(word[shared:], [choice[shared:] for choice in choices], 1, cutoff)
+    return f" Did you mean {word[:shared]}{close[0]}?" if close else ""
+
+
+def _section_of(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_of, typing.get_args(annotation))), None)
+
+
+def _section_at(schema: type[BaseModel], path: list[str]) -> type[BaseModel]:
+    for part in path:  # a stage's name or a list's index is no field, and changes nothing
+        if field := schema.model_fields.get(part):
+            schema = _section_of(field.annotation) or schema
+    return schema
+
+
+def _keys(schema: type[BaseModel]) -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield name
+        if typing.get_origin(field.annotation) not in (list, dict) and (
+            section := _section_of(field.annotation)
+        ):
+            yield from (f"{name}.{key}" for key in _keys(section))

@@ -1,0 +1,1 @@
+"""The only code that knows transformers' internals: loading, templates, the cache and attention."""

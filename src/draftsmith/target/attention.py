@@ -1,0 +1,75 @@
+"""Our attention function, which transformers' own model classes call in place of theirs."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from draftsmith.target.cache import AttentionShape
+
+IMPLEMENTATION = "draftsmith"
+
+
+class Visibility(NamedTuple):
+    """Where a pass writes its tokens and what each sees. Layers of one shape share it."""
+
+    rows: Tensor  # [rows, 1]
+    slots: Tensor  # [rows, width]
+    bias: Tensor  # [rows, 1, group * width, span]: 0 or -inf
+
+
+def visibility(start: Tensor, ancestors: Tensor, span: int, shape: AttentionShape) -> Visibility:
+    """New tokens see their row's first `start` slots and, of the nodes after those, their ancestors.
+
+    `ancestors` is [rows, width, nodes]. The new tokens are the last `width` nodes.
+    """
+    start, ancestors = start.to(shape.device), ancestors.to(shape.device)
+    rows, width, nodes = ancestors.shape
+    columns = torch.arange(span, device=shape.device)
+    slots = start[:, None] + columns[:nodes]
+    visible = (columns < start[:, None, None]).repeat(1, width, 1)
+    visible.scatter_(2, slots[:, None].expand(-1, width, -1), ancestors)
+    if shape.window and shape.window < span:
+        # A node's slot is not its position. Counting along what a token sees gives true distances.
+        positions = visible.cumsum(-1)
+        visible &= positions[..., -1:] - positions < shape.window
+    bias = torch.zeros_like(visible, dtype=shape.dtype).masked_fill_(~visible, -torch.inf)
+    row_index = torch.arange(rows, device=shape.device)[:, None]
+    return Visibility(row_index, slots[:, -width:], bias.repeat(1, shape.group, 1)[:, None])
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    entries: Tensor,
+    visible: Visibility,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Writes this pass into `entries` [rows, heads, capacity, key + value], then attends over them.
+
+    The layer's cache comes in as an argument, so compiled code serves every layer.
+    """
+    rows, query_heads, width, key_width = query.shape
+    entries[visible.rows, :, visible.slots] = torch.cat([key, value], -1).transpose(1, 2).to(entries.dtype)
+    seen = entries[:, :, : visible.bias.shape[-1]]
+    keys, values = seen[..., :key_width], seen[..., key_width:]
+    # Query heads that share a key head become more queries of that head, and nothing is copied.
+    query = query.reshape(rows, key.shape[1], -1, key_width).to(entries.dtype)
+    if softcap:
+        scores = query @ keys.mT * (scaling or key_width**-0.5)
+        scores = torch.tanh(scores / softcap) * softcap + visible.bias
+        output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    else:
+        output = F.scaled_dot_product_attention(query, keys, values, visible.bias, scale=scaling)
+    return output.reshape(rows, query_heads, width, -1).transpose(1, 2), None
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)

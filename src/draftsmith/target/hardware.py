@@ -1,0 +1,95 @@
+"""Device, dtype and threads, chosen by what the machine does well."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from draftsmith.config import Runtime
+from draftsmith.errors import DraftsmithError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    runtime: Runtime
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def spread(self) -> bool:
+        return self.runtime.device == "spread"
+
+    @property
+    def graphs(self) -> bool:
+        """A CUDA graph cannot span devices."""
+        return self.runtime.graphs and self.device.type == "cuda" and not self.spread
+
+    @property
+    def compile(self) -> bool:
+        return self.graphs if self.runtime.compile is None else self.runtime.compile
+
+    def describe(self) -> dict[str, str | int]:
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+        }
+
+
+def choose_hardware(runtime: Runtime) -> Hardware:
+    """Resolves the `auto` settings, and sets this process's thread count."""
+    name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
+    device = torch.device(name.get(runtime.device, runtime.device))
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        if device.index >= (count := torch.cuda.device_count()):
+            raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
+        torch.cuda.set_device(device)
+    torch.set_num_threads(runtime.threads or _default_threads())
+    native = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    return Hardware(runtime, device, native if runtime.dtype == "auto" else getattr(torch, runtime.dtype))
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Many devices accept bfloat16 but emulate it, several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _default_threads() -> int:
+    # `accelerate launch` sets OMP_NUM_THREADS=1 even for a lone process, so there 1 is not the user's wish.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
+        return int(asked)
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if (container := Path("/sys/fs/cgroup/cpu.max")).exists():
+        quota, period = container.read_text().split()
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _cpu_name() -> str:
+    return (
+        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
+    )

@@ -1,0 +1,164 @@
+"""A stock transformers model, run over our cache with our attention. Targets and standalone drafts are both."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.target import anatomy
+from draftsmith.target.attention import IMPLEMENTATION, visibility
+from draftsmith.target.cache import Cache
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.hardware import Hardware
+from draftsmith.target.head import Head
+from draftsmith.target.packing import pack_linears
+
+logger = logging.getLogger(__name__)
+
+
+def causal(rows: int, width: int, device: torch.device) -> Tensor:
+    """The `ancestors` of plain text."""
+    return torch.ones(width, width, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)
+
+
+class LanguageModel:
+    """Not an `nn.Module`, so a drafter can hold its target without owning the weights.
+
+    A `frozen` model's weights are packed or compiled for speed, and must not change afterwards.
+    """
+
+    def __init__(self, model: Any, hardware: Hardware, name: str = "the model", frozen: bool = True) -> None:
+        self.model, self.hardware, self.name = model, hardware, name
+        self._decoder = model.get_decoder()
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.vocab_size: int = model.get_output_embeddings().out_features
+        self.context, clamp_reason = anatomy.context_length(self._decoder.config)
+        if clamp_reason:
+            logger.warning("%s is limited to %d tokens: %s.", name, self.context, clamp_reason)
+        if frozen:
+            model.eval().requires_grad_(False)
+        try:
+            with torch.no_grad(), anatomy.overridden((part, "training", False) for part in model.modules()):
+                self._prepare(frozen)
+                self._check_against_plain_forward()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a foreign architecture can fail in any way
+            known = isinstance(error, anatomy.UnsupportedModelError)
+            reason = error if known else f"it does not run on transformers' attention interface ({error!r})"
+            raise DraftsmithError(f"Cannot decode with {name}: {reason}.") from error
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "LanguageModel":
+        return cls(checkpoint.load(spread=checkpoint.hardware.spread), checkpoint.hardware, checkpoint.name)
+
+    @property
+    def head(self) -> Head:
+        return Head.of(self.model)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """On the first device: where the model is spread, the others hold a like share."""
+        return sum(shape.bytes_per_token for shape in self.shapes if shape.device == self.shapes[0].device)
+
+    def step(
+        self,
+        cache: Cache,
+        rows: slice,
+        span: int,
+        tokens: Tensor,
+        start: Tensor,
+        ancestors: Tensor,
+        feature_layers: Sequence[int] = (),
+        compiled: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Reads `tokens` [rows, width], the last nodes of a tree that follows `start` cached tokens.
+
+        `ancestors` is [rows, width, nodes], and `span` bounds `start + nodes`. Returns the last hidden
+        states and the features: the inputs of `feature_layers`, side by side.
+        """
+        # A node past the context is never emitted, but must not index past a table of positions.
+        positions = (start[:, None] + ancestors.sum(-1) - 1).clamp(max=self.context - 1)
+        visible = {shape: visibility(start, ancestors, span, shape) for shape in self._distinct_shapes}
+        inputs: dict[int, Tensor] = {}
+
+        def run_layer(index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kw: Any) -> Any:
+            if index in feature_layers:
+                inputs[index] = hidden.to(self.device)
+            entries = cache.layers[index][rows]
+            return forward(hidden, *args, entries=entries, visible=visible[self.shapes[index]], **kw)
+
+        compiled = compiled and bool(self._compiled_forwards)
+        forwards = self._compiled_forwards if compiled else self._forwards
+        routes = [
+            (layer, "forward", partial(run_layer, index, forward))
+            for index, (layer, forward) in enumerate(zip(self._layers, forwards, strict=True))
+        ]
+        limit = torch._dynamo.config.patch(recompile_limit=64) if compiled else nullcontext()
+        with anatomy.overridden(self._overrides + routes), limit:
+            output = self._decoder(input_ids=tokens, position_ids=positions, use_cache=False)
+        hidden = output.last_hidden_state.to(self.device)
+        return hidden, _side_by_side([inputs[index] for index in feature_layers], hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head.finish(self._project(hidden)).to(self.device)
+
+    def read(self, tokens: Tensor, feature_layers: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """As `step`, for whole right-padded rows, by the model's own forward. Gradients flow."""
+        output = self._decoder(input_ids=tokens, use_cache=False, output_hidden_states=bool(feature_layers))
+        hidden = output.last_hidden_state.to(self.device)
+        features = [output.hidden_states[index].to(self.device) for index in feature_layers]
+        return hidden, _side_by_side(features, hidden)
+
+    @torch.no_grad()
+    def plain_logits(self, tokens: Sequence[int], last: int) -> Tensor:
+        """[last, vocab], with none of our code in the way: the oracle for every check of exactness."""
+        ids = torch.tensor([tokens], device=self.device)
+        return self.model(ids, use_cache=False, logits_to_keep=last).logits[0, -last:].float().to(self.device)
+
+    def _prepare(self, frozen: bool) -> None:
+        self._layers = anatomy.find_layers(self._decoder)
+        probe = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        self.shapes = anatomy.observe_attention(self._decoder, probe)
+        self._distinct_shapes = set(self.shapes)
+        self._forwards = [layer.forward for layer in self._layers]
+        compiles = frozen and self.hardware.compile
+        self._compiled_forwards = [torch.compile(forward) for forward in self._forwards if compiles]
+        packed = pack_linears(self.model) if frozen and not compiles else {}
+        self._head = self.head
+        self._project = packed.pop(self.model.get_output_embeddings(), self._head.project)
+        self._overrides: list[anatomy.Override] = [anatomy.attention_override(self._decoder, IMPLEMENTATION)]
+        for module in self._decoder.modules():
+            if module in packed:
+                self._overrides.append((module, "forward", packed[module]))
+            # Within `context` these never rescale, and asking whether to would sync with the host.
+            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+                self._overrides.append((module, "rope_type", "default"))
+
+    def _check_against_plain_forward(self) -> None:
+        """Reads five tokens, then a tree whose path of three more passes by a decoy."""
+        text = [(37 * index + 11) % self.vocab_size for index in range(8)]
+        decoy = (text[6] + 1) % self.vocab_size
+        tensor = partial(torch.tensor, device=self.device)
+        ancestors = tensor([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]]).bool()
+        step = partial(self.step, Cache(self.shapes, 1, 16), slice(0, 1), 16)
+        prompt, _ = step(tensor([text[:5]]), tensor([0]), causal(1, 5, self.device))
+        tree, _ = step(tensor([[text[5], decoy, *text[6:]]]), tensor([5]), ancestors)
+        ours = self.logits(torch.cat([prompt[0], tree[0, [0, 2, 3]]]))
+        plain = self.plain_logits(text, len(text))
+        errors = (ours - plain).norm(dim=-1) / plain.norm(dim=-1).clamp(min=1e-6)
+        # In half precision, rounding alone can send a token to another expert.
+        error, limit = (errors.max(), 5e-4) if prompt.dtype == torch.float32 else (errors.median(), 0.1)
+        if not error <= limit:
+            raise anatomy.UnsupportedModelError(
+                f"in the self-check, its logits on our cache and attention were {error:.2%} off its own"
+            )
+
+
+def _side_by_side(features: list[Tensor], hidden: Tensor) -> Tensor:
+    return torch.cat(features, -1) if features else hidden[..., :0]

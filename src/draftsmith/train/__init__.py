@@ -1,0 +1,1 @@
+"""Objectives, the one loss and the one trainer."""

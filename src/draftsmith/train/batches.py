@@ -1,0 +1,102 @@
+"""Which rows each step trains on: a pure function of the corpus, the seed and the step."""
+
+import bisect
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from draftsmith.corpus.reader import Corpus
+from draftsmith.formats.corpus import Row
+
+_WINDOW_ROWS = 8192  # shuffled together, and so held in memory together
+_STEPS_SORTED_TOGETHER = 32
+
+
+class _Window(NamedTuple):
+    epoch: int
+    index: int
+    rows: pa.Table
+    steps: list[np.ndarray]
+
+
+def heldout_count(rows: int, asked: int) -> int:
+    return min(asked, rows // 10)
+
+
+class Batches:
+    """An epoch visits windows of shards in a seeded order. In a window, rows of like length share a step."""
+
+    def __init__(self, corpus: Corpus, batch_rows: int, heldout_rows: int, seed: int) -> None:
+        self.corpus, self.batch_rows, self.seed = corpus, batch_rows, seed
+        sizes = corpus.shard_sizes
+        starts = [0, *itertools.accumulate(sizes)]
+        count = heldout_count(min(len(corpus), corpus.manifest.counts["conversations"]), heldout_rows)
+        self._heldout: list[list[int]] = [[] for _ in sizes]
+        for row in sorted(
+            np.random.default_rng([seed, 0]).choice(len(corpus), count, replace=False).tolist()
+        ):
+            shard = bisect.bisect_right(starts, row) - 1
+            self._heldout[shard].append(row - starts[shard])
+        shards = np.random.default_rng([seed, 1]).permutation(len(sizes)).tolist()
+        together = max(1, _WINDOW_ROWS // max(sizes))
+        self._windows = [shards[first : first + together] for first in range(0, len(shards), together)]
+        self._window_steps = [
+            math.ceil(sum(sizes[shard] - len(self._heldout[shard]) for shard in window) / batch_rows)
+            for window in self._windows
+        ]
+        self.steps_per_epoch = sum(self._window_steps)
+        self._loaded: _Window | None = None
+
+    def heldout(self) -> list[Row]:
+        tables = (self.corpus.shard(shard).take(rows) for shard, rows in enumerate(self._heldout) if rows)
+        return sorted((row for table in tables for row in _rows(table)), key=lambda row: len(row.token_ids))
+
+    def rows(self, step: int) -> list[Row]:
+        """Shortest first, so that consecutive rows pad well together."""
+        epoch, step = divmod(step, self.steps_per_epoch)
+        for index in np.random.default_rng([self.seed, 2, epoch]).permutation(len(self._windows)).tolist():
+            if step < self._window_steps[index]:
+                break
+            step -= self._window_steps[index]
+        if not self._loaded or self._loaded[:2] != (epoch, index):
+            self._loaded = self._load(epoch, index)
+        return _rows(self._loaded.rows.take(self._loaded.steps[step]))
+
+    def _load(self, epoch: int, index: int) -> _Window:
+        tables = []
+        for shard in self._windows[index]:
+            table = self.corpus.shard(shard)
+            tables.append(table.take(np.delete(np.arange(len(table)), self._heldout[shard])))
+        table = pa.concat_tables(tables).combine_chunks()
+        lengths = pc.list_value_length(table["token_ids"]).to_numpy()
+        random = np.random.default_rng([self.seed, 3, epoch, index])
+        steps = []
+        for group in _split(random.permutation(len(table)), self.batch_rows * _STEPS_SORTED_TOGETHER):
+            steps += _split(group[np.argsort(lengths[group], kind="stable")], self.batch_rows)
+        return _Window(epoch, index, table, [steps[place] for place in random.permutation(len(steps))])
+
+
+def collate(rows: list[Row]) -> dict[str, Tensor]:
+    """Pads on the right, where causal attention needs no mask and no pad token."""
+    rows = rows or [Row([0], [False])]
+    longest = max(len(row.token_ids) for row in rows)
+    return {
+        "tokens": torch.tensor([row.token_ids + [0] * (longest - len(row.token_ids)) for row in rows]),
+        "reply_mask": torch.tensor(
+            [row.reply_mask + [False] * (longest - len(row.reply_mask)) for row in rows]
+        ),
+    }
+
+
+def _rows(table: pa.Table) -> list[Row]:
+    return [Row(**row) for row in table.to_pylist()]
+
+
+def _split(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[first : first + size] for first in range(0, len(rows), size)]

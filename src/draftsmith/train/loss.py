@@ -1,0 +1,156 @@
+"""The one loss: hidden states and a head in, a chunk of logits at a time.
+
+Each chunk's gradient is formed while its logits exist, so no logits are kept or computed twice.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftsmith.target.head import Head
+from draftsmith.train.objectives import Objective
+
+# Logits in a chunk. A GPU needs large matmuls; a CPU holds several float32 copies between its kernels.
+_CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**23}
+
+
+class States(NamedTuple):
+    hidden: Tensor  # [tokens, width]
+    head: Head
+
+    def where(self, mask: Tensor) -> "States":
+        return States(self.hidden[mask], self.head)
+
+
+class TokenScores(NamedTuple):
+    """Detached, each [tokens]."""
+
+    loss: Tensor
+    acceptance: Tensor  # the chance that a sampled draft is accepted: the sum of min(p, q)
+    agreement: Tensor  # 1 where a greedy draft is accepted
+
+
+def distillation_loss(
+    student: States, teacher: States, labels: Tensor, objective: Objective
+) -> tuple[Tensor, TokenScores]:
+    """The loss summed over tokens, and each token's scores. Gradients reach the student alone."""
+    head = student.head
+    total, *scores = _ChunkedLoss.apply(
+        student.hidden, head.weight, head.bias, head, teacher, labels, objective
+    )
+    return total, TokenScores(*scores)
+
+
+@torch.no_grad()
+def score_tokens(
+    students: Sequence[States], teacher: States, labels: Tensor, objective: Objective
+) -> list[TokenScores]:
+    """Scores without gradients. The students share each chunk of the teacher's logits."""
+    heads = [_in_compute_dtype(student.head) for student in students]
+    score = _fused(_score_chunk, labels.device.type)
+    chunks = []
+    for chunk in _chunks(labels, teacher.head):
+        lesson = _project_teacher(teacher, chunk, labels.device)
+        chunks.append(
+            [
+                score(
+                    head.project(student.hidden[chunk]), head, lesson, teacher.head, labels[chunk], objective
+                )[1]
+                for student, head in zip(students, heads, strict=True)
+            ]
+        )
+    return [TokenScores(*torch.cat(parts, 1)) for parts in zip(*chunks, strict=True)]
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        teacher: States,
+        labels: Tensor,
+        objective: Objective,
+    ) -> tuple[Tensor, ...]:
+        head, differentiate = _in_compute_dtype(head), _fused(_differentiate_chunk, labels.device.type)
+        hidden_grad, weight_grad, bias_grad = (
+            torch.zeros_like(tensor) if needed and tensor is not None else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        )
+        scores = []
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in _chunks(labels, head):
+                inputs, lesson = (
+                    hidden[chunk].to(head.weight.dtype),
+                    _project_teacher(teacher, chunk, labels.device),
+                )
+                gradient, chunk_scores = differentiate(
+                    head.project(inputs), head, lesson, teacher.head, labels[chunk], objective
+                )
+                scores.append(chunk_scores)
+                if hidden_grad is not None:
+                    hidden_grad[chunk] = gradient @ head.weight
+                if weight_grad is not None and weight_grad.dtype == gradient.dtype:
+                    weight_grad.addmm_(gradient.T, inputs)
+                elif weight_grad is not None:
+                    weight_grad += gradient.T @ inputs
+                if bias_grad is not None:
+                    bias_grad += gradient.sum(0)
+                del gradient, lesson  # before the next chunk's are made
+        ctx.gradients = hidden_grad, weight_grad, bias_grad
+        per_token = torch.cat(scores, 1).unbind()
+        ctx.mark_non_differentiable(*per_token)
+        return per_token[0].sum(), *per_token
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        # In place, since the head's gradient is the largest tensor here. Backward can thus run only once.
+        gradients = vars(ctx).pop("gradients")
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4
+
+
+def _score_chunk(
+    projected: Tensor, head: Head, lesson: Tensor, teacher_head: Head, labels: Tensor, objective: Objective
+) -> tuple[Tensor, Tensor]:
+    log_q, log_p = head.finish(projected).log_softmax(-1), teacher_head.finish(lesson).log_softmax(-1)
+    losses = objective(log_p, log_q, labels)
+    log_q = log_q.detach()
+    acceptance = torch.minimum(log_p, log_q).exp().sum(-1)
+    agreement = log_p.max(-1).indices == log_q.max(-1).indices
+    return losses.sum(), torch.stack([losses.detach(), acceptance, agreement])
+
+
+def _differentiate_chunk(projected: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return torch.func.grad(_score_chunk, has_aux=True)(projected, *others)
+
+
+@cache
+def _fused(
+    function: Callable[..., tuple[Tensor, Tensor]], device_type: str
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """On a GPU the passes over the logits would cost as much as the matmuls, unless compiled into a few."""
+    return torch.compile(function) if device_type == "cuda" else function
+
+
+def _chunks(labels: Tensor, head: Head) -> list[slice]:
+    size = max(64, _CHUNK_LOGITS[labels.device.type] // len(head.weight) // 64 * 64)
+    return [slice(first, first + size) for first in range(0, max(len(labels), 1), size)]
+
+
+def _project_teacher(teacher: States, chunk: slice, device: torch.device) -> Tensor:
+    with torch.autocast(device.type, enabled=False):
+        return teacher.head.project(teacher.hidden[chunk]).to(device)
+
+
+def _in_compute_dtype(head: Head) -> Head:
+    """Under autocast, casts the weight once for all chunks."""
+    device = head.weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    bias = None if head.bias is None else head.bias.detach().to(dtype)
+    return replace(head, weight=head.weight.detach().to(dtype), bias=bias)

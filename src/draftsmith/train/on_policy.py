@@ -1,0 +1,48 @@
+"""On-policy data: the draft, as it is now, rewrites the last reply of some of a step's rows."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from draftsmith.config import Sampling
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.sampling import derive_seed
+from draftsmith.decode.strategy import plain_strategy
+from draftsmith.formats.corpus import Row
+from draftsmith.target.model import LanguageModel
+
+
+@dataclass
+class OnPolicy:
+    draft: LanguageModel
+    stop_ids: Collection[int]
+    share: float
+    max_new_tokens: int
+    context: int  # the target's, which must read what the draft writes
+    seed: int
+
+    def rewrite(self, rows: list[Row], step: int) -> list[Row]:
+        requests = {}
+        for index, row in enumerate(rows):
+            start = _last_reply_start(row)
+            if (
+                derive_seed(self.seed, "on-policy", step, index) < self.share * 2**63
+                and start < self.draft.context
+            ):
+                limit = min(self.max_new_tokens, self.context - start)
+                requests[index] = Request(
+                    row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index)
+                )
+        # DistillSpec samples at temperature 1.
+        engine = Engine(
+            self.draft, self.stop_ids, plain_strategy(Sampling(temperature=1)), batch_size=len(rows)
+        )
+        rows = list(rows)
+        for index, reply in zip(requests, engine.generate(list(requests.values())), strict=True):
+            prompt, row = reply.request.prompt, rows[index]
+            mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
+            rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask)
+        return sorted(rows, key=lambda row: len(row.token_ids))
+
+
+def _last_reply_start(row: Row) -> int:
+    return len(row.reply_mask) - row.reply_mask[::-1].index(False)

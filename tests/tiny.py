@@ -1,0 +1,107 @@
+"""Tiny random models and tokenizers, made without a network."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from draftsmith.config import Runtime, Sampling
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.drafters.standalone import Standalone
+from draftsmith.target.hardware import choose_hardware
+from draftsmith.target.model import LanguageModel
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+BOS, START, END = 0, 1, 2
+VOCAB = 100
+GREEDY = Sampling()
+
+
+def hardware(**settings):
+    return choose_hardware(Runtime(**{"device": "cpu", "dtype": "float32", "threads": 1} | settings))
+
+
+def tokenizer(template=CHATML, reverse=False):
+    """One token for each printable ASCII character; it adds BOS unless told not to."""
+    characters = [chr(code) for code in range(32, 127)] + ["\n"]
+    tokens = ["<|bos|>", "<|start|>", "<|end|>", "<|unk|>", *(characters[::-1] if reverse else characters)]
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<|unk|>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<|bos|>",
+        eos_token="<|end|>",
+        unk_token="<|unk|>",
+        extra_special_tokens=["<|start|>"],
+        chat_template=template,
+    )
+
+
+def model(family="llama", seed=0, **settings):
+    """Its weights are large enough that the output depends on the context."""
+    defaults = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **defaults | settings)).eval()
+
+
+def noisy_copy(original, noise=0.02):
+    """A draft that is often right and often wrong."""
+    copy = AutoModelForCausalLM.from_config(type(original.config).from_dict(original.config.to_dict()))
+    torch.manual_seed(1)
+    copy.load_state_dict(
+        {k: v.cpu() + noise * torch.randn(v.shape) for k, v in original.state_dict().items()}
+    )
+    return copy.to(original.device).eval()
+
+
+def wrap(stock, **settings):
+    return LanguageModel(stock, hardware(**settings))
+
+
+def standalone(stock, **settings):
+    return Standalone(wrap(stock, **settings))
+
+
+def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, stop_ids=()):
+    strategy = (
+        choose_strategy(PolicySpec.parse(policy), drafter, sampling) if drafter else plain_strategy(sampling)
+    )
+    return Engine(target, stop_ids, strategy, drafter, batch_size)
+
+
+def stock_greedy(stock, prompt, count, stop_ids=None):
+    ids = torch.tensor([prompt], device=stock.device)
+    output = stock.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=stop_ids
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def save(folder, template=CHATML, reverse=False, **settings):
+    model(**settings).save_pretrained(folder)
+    tokenizer(template, reverse).save_pretrained(folder)
+    return str(folder)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
