@@ -24,16 +24,12 @@ from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
 
 
-def flops_per_token(
-    target: Checkpoint, draft: Checkpoint, reply_share: float, keep: float
-) -> tuple[float, float]:
+def flops_per_token(target: Checkpoint, draft: Checkpoint, reply_share: float, keep: float) -> tuple[float, float]:
     """For plain distillation and for AdaSPEC's second stage. A weight costs 2 forward and 4 backward."""
 
     def body_and_head(model: Checkpoint) -> tuple[int, float]:
         head = model.config.vocab_size * model.config.hidden_size
-        return model.parameter_count - head * (
-            1 if model.config.tie_word_embeddings else 2
-        ), head * reply_share
+        return model.parameter_count - head * (1 if model.config.tie_word_embeddings else 2), head * reply_share
 
     (target_body, target_head), (draft_body, draft_head) = body_and_head(target), body_and_head(draft)
     bodies, loss = 2 * target_body + 6 * draft_body, 2 * target_head + 6 * draft_head
@@ -89,9 +85,7 @@ def main() -> None:
         value, (low, high) = length_gain(per_prompt(ours), per_prompt(theirs)).values()
         return f"{value:+.2f} [{low:+.2f}, {high:+.2f}]"
 
-    print(
-        f"{hardware.describe()}; corpus of {counts['reply_tokens']:,} reply tokens; {args.test_rows} test prompts"
-    )
+    print(f"{hardware.describe()}; corpus of {counts['reply_tokens']:,} reply tokens; {args.test_rows} test prompts")
     print("| Draft | Steps | Accepted length | Gain over undistilled |\n|---|---|---|---|")
     print(f"| Undistilled | | {report['overall']['accepted_length']:.2f} | |")
     for name, shown in (("distillspec", steps["distillspec"]), ("adaspec", f"{args.steps} + {args.steps}")):

@@ -67,9 +67,7 @@ def noisy_copy(original, noise=0.02):
     """A draft that is often right and often wrong."""
     copy = AutoModelForCausalLM.from_config(type(original.config).from_dict(original.config.to_dict()))
     torch.manual_seed(1)
-    copy.load_state_dict(
-        {k: v.cpu() + noise * torch.randn(v.shape) for k, v in original.state_dict().items()}
-    )
+    copy.load_state_dict({k: v.cpu() + noise * torch.randn(v.shape) for k, v in original.state_dict().items()})
     return copy.to(original.device).eval()
 
 
@@ -82,9 +80,7 @@ def standalone(stock, **settings):
 
 
 def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, stop_ids=()):
-    strategy = (
-        choose_strategy(PolicySpec.parse(policy), drafter, sampling) if drafter else plain_strategy(sampling)
-    )
+    strategy = choose_strategy(PolicySpec.parse(policy), drafter, sampling) if drafter else plain_strategy(sampling)
     return Engine(target, stop_ids, strategy, drafter, batch_size)
 
 
@@ -105,3 +101,59 @@ def save(folder, template=CHATML, reverse=False, **settings):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def _rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **settings}}
+
+
+_WINDOW = {"sliding_window": 6}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], **_WINDOW}
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 16}
+
+# Windows and original RoPE lengths are short, so that every test decodes past them.
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "llama-linear": ("llama", _rope("linear", factor=4.0)),
+    "llama-llama3": ("llama", _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_SCALED)),
+    "llama-yarn": ("llama", _rope("yarn", **_SCALED) | {"max_position_embeddings": 64}),
+    "llama-dynamic": ("llama", _rope("dynamic", factor=2.0)),
+    "mistral": ("mistral", _WINDOW),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "gemma2": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, **_MIXED}),
+    "gemma3": ("gemma3_text", {"head_dim": 8, **_MIXED}),
+    "gpt-neox": ("gpt_neox", {}),
+    "gpt2": ("gpt2", {}),
+    # The source names none of these.
+    "cohere": ("cohere", {"logit_scale": 0.5}),
+    "granite": ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.3}),
+    "olmo2": ("olmo2", {}),
+    "phi3": ("phi3", _WINDOW),
+    "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2}),
+}
+
+POLICIES = [
+    "chain:1",
+    "chain:4",
+    "chain:6,confidence=0.08",
+    "chains:3x2",
+    "fixed:3x2x1",
+    "paths:0/1/2/0.0/1.0/1.1/1.1.0",
+    "tree:12",
+    "tree:8,confidence=0.02",
+    "dyspec:6",
+    "tree:6,lookup=3",
+    "chain:2,lookup=4",
+]
+
+
+def architecture(name):
+    family, settings = ARCHITECTURES[name]
+    return model(family, **settings)
+
+
+def ragged_prompts(lengths=(1, 3, 19, 8, 12), vocab=VOCAB):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]

@@ -96,9 +96,7 @@ def generate(
     from draftsmith.inference import Inference
 
     answers = Inference(target, drafter, runtime, settings).generate(conversations, seed, on_text)
-    return [
-        Generation(text, reply.token_ids, len(reply.rounds), str(reply.finish)) for text, reply in answers
-    ]
+    return [Generation(text, reply.token_ids, len(reply.rounds), str(reply.finish)) for text, reply in answers]
 
 
 def evaluate(
@@ -154,9 +152,7 @@ def _run(
 def _sources(prompts: Prompts | Sequence[Prompts]) -> list[dict[str, Any]]:
     entries = [prompts] if isinstance(prompts, str | Path | Mapping) else prompts
     mappings = [entry if isinstance(entry, Mapping) else {"path": entry} for entry in entries]
-    return [
-        {key: str(value) if isinstance(value, Path) else value for key, value in m.items()} for m in mappings
-    ]
+    return [{key: str(value) if isinstance(value, Path) else value for key, value in m.items()} for m in mappings]
 
 
 def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings, Runtime, int]:

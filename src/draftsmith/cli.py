@@ -36,9 +36,7 @@ _PROMPTS = "A file, folder, glob, - or hf:OWNER/NAME:CONFIG:SPLIT."
 Column = Annotated[str | None, Option(help="The column that holds the prompts, where that is unclear.")]
 Encoding = Annotated[str | None, Option(help="The prompt file's text encoding, where that is unclear.")]
 Container = Annotated[str | None, Option(help=Source.model_fields["container"].description)]
-SkipBadRows = Annotated[
-    bool, Option("--skip-bad-rows", help="Skip and count broken rows instead of stopping.")
-]
+SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Skip and count broken rows instead of stopping.")]
 MaxNewTokens = Annotated[int, Option(help="The longest reply.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this much probability.")]
@@ -46,12 +44,8 @@ TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
 Seed = Annotated[int, Option(help="Fixes sampling, and the choice of prompts.")]
 BatchSize = Annotated[int, Option(help="Rows decoded together.")]
 Policy = Annotated[str | None, Option(help="The proposal's shape, such as chain:4 or tree:32.")]
-Dtype = Annotated[
-    str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 where it is native.")
-]
-Device = Annotated[
-    str | None, Option(help="cpu, cuda, cuda:N, or spread for all GPUs. Default: a GPU if any.")
-]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 where it is native.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N, or spread for all GPUs. Default: a GPU if any.")]
 Threads = Annotated[int | None, Option(help="CPU threads. Default: one for each core.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code from a model's repository.")]
 AllowPickle = Annotated[bool, Option("--allow-pickle", help="Load weights that are not safetensors.")]
@@ -67,20 +61,14 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> 
         recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `draftsmith recipes`.")],
         target: Target = None,
         draft: Annotated[str | None, Option(metavar="MODEL", help="The small model to distil.")] = None,
-        prompts: Annotated[
-            list[str] | None, Option(help=f"For the corpus; may be repeated. {_PROMPTS}")
-        ] = None,
-        eval_prompts: Annotated[
-            list[str] | None, Option(help="For the report. Default: the built-in set.")
-        ] = None,
+        prompts: Annotated[list[str] | None, Option(help=f"For the corpus; may be repeated. {_PROMPTS}")] = None,
+        eval_prompts: Annotated[list[str] | None, Option(help="For the report. Default: the built-in set.")] = None,
         corpus: Annotated[Path | None, Option(help="Use this finished corpus where it lies.")] = None,
         out: Annotated[Path | None, Option(help="The run's folder. Default: runs/RECIPE.")] = None,
         settings: Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
         ] = None,
-        dry_run: Annotated[
-            bool, Option("--dry-run", help="Check the inputs, print the plan and stop.")
-        ] = False,
+        dry_run: Annotated[bool, Option("--dry-run", help="Check the inputs, print the plan and stop.")] = False,
         column: Column = None,
         encoding: Encoding = None,
         container: Container = None,
@@ -97,6 +85,11 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> 
             if not (key and equals):
                 raise DraftsmithError(f"--set {setting}: write KEY=VALUE, such as train.max_steps=100.")
             overrides[key.strip()] = parse_value(value)
+        if (reading := _given(context, _READING_FLAGS)) and not (prompts or eval_prompts):
+            raise DraftsmithError(
+                f"--{min(reading).replace('_', '-')} applies to --prompts and --eval-prompts. For a file that the "
+                f"recipe names, write {{path: FILE, {min(reading)}: ...}} in its place there."
+            )
         folder = function(
             recipe,
             target=target,
@@ -189,9 +182,7 @@ def evaluate(
     """Measure a drafter: how much is accepted, how fast it is, and whether the output is unchanged."""
     sources = _sources(context, prompts)
     _print_verdict(
-        api.evaluate(
-            target, drafter, out=out, prompts=sources, rows=rows, timed_rows=timed_rows, **_decoding(context)
-        )
+        api.evaluate(target, drafter, out=out, prompts=sources, rows=rows, timed_rows=timed_rows, **_decoding(context))
     )
 
 
@@ -218,15 +209,11 @@ def recipes(
     elif path := built_in_recipes().get(name):
         print(path.read_text(encoding="utf-8"), end="")
     else:
-        raise DraftsmithError(
-            f"There is no recipe {name!r}. The built-in ones are {', '.join(built_in_recipes())}."
-        )
+        raise DraftsmithError(f"There is no recipe {name!r}. The built-in ones are {', '.join(built_in_recipes())}.")
 
 
 def _given(context: typer.Context, flags: tuple[str, ...]) -> dict[str, Any]:
-    return {
-        flag: value for flag in flags if (value := context.params[flag]) is not None and value is not False
-    }
+    return {flag: value for flag in flags if (value := context.params[flag]) is not None and value is not False}
 
 
 def _sources(context: typer.Context, paths: list[str] | None) -> list[dict[str, Any]]:
@@ -247,15 +234,14 @@ class _Stderr(logging.Handler):
     """Looks up stderr at each message, because a progress bar swaps it for one that keeps the bar whole."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr
-        )
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
 def main(*command: str) -> None:
     """The launch scripts name their command; `draftsmith` takes it from the command line."""
     logger = logging.getLogger("draftsmith")
-    logger.handlers, logger.level = [_Stderr()], logging.INFO
+    logger.handlers = [_Stderr()]
+    logger.setLevel(logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -23,9 +23,9 @@ class Section(BaseModel):
 
 
 class Runtime(Section):
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
     compile: bool | None = None
     graphs: bool = True
     trust_remote_code: bool = False
@@ -33,9 +33,9 @@ class Runtime(Section):
 
 
 class Sampling(Section):
-    temperature: float = Field(0.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
 
     @property
     def greedy(self) -> bool:
@@ -48,25 +48,25 @@ class Template(Section):
 
 
 class Decoding(Sampling):
-    max_new_tokens: int = Field(128, ge=1)
-    batch_size: int = Field(1, ge=1)
+    max_new_tokens: int = Field(default=128, ge=1)
+    batch_size: int = Field(default=1, ge=1)
     policy: str | None = None
 
 
 class CorpusSettings(Sampling):
     prompts: Sources = []
-    rows: int = Field(1024, ge=1)
-    temperature: float = Field(1.0, ge=0)
-    max_new_tokens: int = Field(256, ge=1)
-    max_prompt_tokens: int | None = Field(None, ge=1)
-    given_answers: float = Field(0.0, ge=0, le=1)
-    batch_size: int = Field(128, ge=1)
-    shard_rows: int = Field(512, ge=1)
+    rows: int = Field(default=1024, ge=1)
+    temperature: float = Field(default=1.0, ge=0)
+    max_new_tokens: int = Field(default=256, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    given_answers: float = Field(default=0.0, ge=0, le=1)
+    batch_size: int = Field(default=128, ge=1)
+    shard_rows: int = Field(default=512, ge=1)
 
 
 class Lora(Section):
-    rank: int = Field(16, ge=1)
-    alpha: float = Field(32.0, gt=0)
+    rank: int = Field(default=16, ge=1)
+    alpha: int = Field(default=32, ge=1)
     modules: list[str] | Literal["all-linear"] = "all-linear"
 
 
@@ -77,32 +77,32 @@ class DrafterSettings(Section):
 
 class TrainSettings(Section):
     objective: Objective = "forward_kl"
-    jsd_weight: float = Field(0.5, gt=0, lt=1)
-    on_policy: float = Field(0.0, ge=0, le=1)
+    jsd_weight: float = Field(default=0.5, gt=0, lt=1)
+    on_policy: float = Field(default=0.0, ge=0, le=1)
     reference: str | None = None
-    keep: float = Field(0.4, gt=0, le=1)
-    epochs: float = Field(1.0, gt=0)
-    max_steps: int | None = Field(None, ge=1)
-    batch_rows: int = Field(8, ge=1)
-    micro_batch_rows: int = Field(8, ge=1)
-    learning_rate: float = Field(3e-4, gt=0)
+    keep: float = Field(default=0.4, gt=0, le=1)
+    epochs: float = Field(default=1.0, gt=0)
+    max_steps: int | None = Field(default=None, ge=1)
+    batch_rows: int = Field(default=8, ge=1)
+    micro_batch_rows: int = Field(default=8, ge=1)
+    learning_rate: float = Field(default=3e-4, gt=0)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup: float = Field(0.05, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
-    max_grad_norm: float = Field(1.0, gt=0)
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     gradient_checkpointing: bool = False
-    heldout_rows: int = Field(32, ge=0)
-    eval_steps: int = Field(100, ge=1)
-    log_steps: int = Field(10, ge=1)
-    save_steps: int = Field(100, ge=1)
+    heldout_rows: int = Field(default=32, ge=0)
+    eval_steps: int = Field(default=100, ge=1)
+    log_steps: int = Field(default=10, ge=1)
+    save_steps: int = Field(default=100, ge=1)
     trackers: list[str] = []
 
 
 class EvalSettings(Decoding):
     prompts: Sources = []
-    rows: int | None = Field(None, ge=1)
-    timed_rows: int = Field(12, ge=0)
-    untimed_batch_size: int = Field(32, ge=1)
+    rows: int | None = Field(default=None, ge=1)
+    timed_rows: int = Field(default=12, ge=0)
+    untimed_batch_size: int = Field(default=32, ge=1)
 
 
 class Recipe(Section):
@@ -111,14 +111,14 @@ class Recipe(Section):
     description: str = ""
     target: str
     draft: str | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     runtime: Runtime = Runtime()
     template: Template = Template()
     drafter: DrafterSettings = DrafterSettings()
     corpus: CorpusSettings = CorpusSettings()
     train: TrainSettings = TrainSettings()
     stages: dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], TrainSettings] = Field(
-        {"draft": TrainSettings()}, min_length=1
+        default={"draft": TrainSettings()}, min_length=1
     )
     eval: EvalSettings = EvalSettings()
 
@@ -127,9 +127,11 @@ class Recipe(Section):
         return self.train.model_copy(update=self.stages[name].model_dump(exclude_unset=True))
 
     @model_validator(mode="after")
-    def _references_come_first(self) -> Self:
+    def _stages_lead_to_the_last(self) -> Self:
         names = list(self.stages)
         for index, name in enumerate(names):
             if (reference := self.stage(name).reference) not in (None, *names[:index]):
                 raise ValueError(f"stages.{name}.reference is {reference!r}, which is not an earlier stage")
+        if unused := set(names[:-1]) - {self.stage(name).reference for name in names}:
+            raise ValueError(f"stages.{min(unused)} would go unused: only the last stage and references count")
         return self

@@ -36,10 +36,8 @@ class Inference:
         if settings.policy:
             PolicySpec.parse(settings.policy)
         record = read_record(self.drafter_name) if drafter else None
-        if not (target := target or (record and record.target)):
-            raise DraftsmithError(
-                "Pass --target MODEL. It can be left out only for a drafter that Draftsmith trained."
-            )
+        if not (target := target or (record.target if record else None)):
+            raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that Draftsmith trained.")
         self.checkpoint = Checkpoint(str(target), choose_hardware(runtime))
         self.chat = Chat(self.checkpoint, record.template if record else Template())
         if drafter:
@@ -56,9 +54,7 @@ class Inference:
         strategy = strategy_for(drafter, settings, target, chat) if drafter else plain_strategy(settings)
         engine = Engine(target, chat.stop_ids, strategy, drafter, settings.batch_size)
         seeds = [derive_seed(seed, row) for row in range(len(conversations))]
-        ask = partial(
-            answer, engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True
-        )
+        ask = partial(answer, engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
         if on_text:
             answers = ask(on_tokens=_streaming(chat, on_text))
         else:
@@ -66,9 +62,7 @@ class Inference:
                 answers = ask(advance=advance)
         replies = [turns[-1] for turns in answers]
         if cut := sum(reply.finish == "context" for reply in replies):
-            logger.warning(
-                "%d of the replies stopped at the end of the context, %d tokens.", cut, chat.context
-            )
+            logger.warning("%d of the replies stopped at the end of the context, %d tokens.", cut, chat.context)
         return [(chat.decode(reply.token_ids), reply) for reply in replies]
 
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path) -> dict[str, Any]:
@@ -79,9 +73,7 @@ class Inference:
             target = LanguageModel.load(self.checkpoint)
             evaluation = Evaluation(target, self.chat, conversations, self.settings, seed)
             content = evaluation.measure(load_drafter(self.drafter_name, target), {})
-            report = write_report(
-                out, {"target": self.checkpoint.name, "drafter": self.drafter_name, **content}
-            )
+            report = write_report(out, {"target": self.checkpoint.name, "drafter": self.drafter_name, **content})
         logger.info("The report is in %s.", out / "report.md")
         return report
 

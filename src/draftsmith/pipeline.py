@@ -1,7 +1,6 @@
 """A run: corpus, training stages, export and report, in order. Running it again skips what is done."""
 
 import logging
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ import yaml
 from draftsmith.config import Recipe
 from draftsmith.corpus.build import CorpusBuild
 from draftsmith.corpus.reader import Corpus
-from draftsmith.decode.strategy import PolicySpec
+from draftsmith.decode.strategy import PolicySpec, choose_strategy
 from draftsmith.decode.turns import first_history
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import TrainedDrafter
@@ -19,13 +18,13 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation, evaluation_prompts
 from draftsmith.eval.report import read_report, write_report
 from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, save_drafter
-from draftsmith.formats.files import fingerprint, free_disk, refuse_if_stale, sole_writer, write_text
+from draftsmith.formats.files import fingerprint, refuse_if_stale, sole_writer, write_text
+from draftsmith.plan import Plan
 from draftsmith.prompts import select_prompts
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
-from draftsmith.train.checkpoints import checkpoints
 from draftsmith.train.stages import Stage
 
 logger = logging.getLogger(__name__)
@@ -57,9 +56,7 @@ class Run:
             self._check_borrowed_corpus()
             manifest, self.rows = self.corpus.manifest, len(self.corpus)
         else:
-            self.build = CorpusBuild(
-                self.corpus_folder, recipe, self.checkpoint, self.chat, prompts, excluded
-            )
+            self.build = CorpusBuild(self.corpus_folder, recipe, self.checkpoint, self.chat, prompts, excluded)
             manifest, self.rows = self.build.manifest, recipe.corpus.rows if prompts is None else len(prompts)
         self.stages: dict[str, Stage] = {}
         if goal != "corpus":
@@ -71,13 +68,9 @@ class Run:
             return
         with sole_writer(self.out):
             # Stages keep only their own keys, so the file is a recipe that repeats this run.
-            stages = {
-                name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()
-            }
+            stages = {name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()}
             resolved = self.recipe.model_dump() | {"stages": stages}
-            write_text(
-                self.out / "recipe.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True)
-            )
+            write_text(self.out / "recipe.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
             if self.build:
                 self.build.run(lambda: self.target)
             logger.info("The corpus is in %s.", self.corpus.folder)
@@ -100,18 +93,16 @@ class Run:
                 f"drafter.family is {self.recipe.drafter.family!r}. Use one of: {', '.join(FAMILIES)}."
             )
         if self.recipe.eval.policy:
-            PolicySpec.parse(self.recipe.eval.policy)
-        if self.out.is_dir() and any(self.out.glob("[!.]*")) and not (self.out / "recipe.yaml").exists():
-            raise DraftsmithError(
-                f"{self.out} holds files that are not a run's. Pass a new or empty folder as --out."
+            choose_strategy(
+                PolicySpec.parse(self.recipe.eval.policy), FAMILIES[self.recipe.drafter.family], self.recipe.eval
             )
+        if self.out.is_dir() and any(self.out.glob("[!.]*")) and not (self.out / "recipe.yaml").exists():
+            raise DraftsmithError(f"{self.out} holds files that are not a run's. Pass a new or empty folder as --out.")
 
     def _choose_draft(self) -> Checkpoint | None:
         if not self.recipe.draft:
             if FAMILIES[self.recipe.drafter.family].starts_from_draft:
-                raise DraftsmithError(
-                    "This recipe distils a small model, and names none. Pass --draft MODEL."
-                )
+                raise DraftsmithError("This recipe distils a small model, and names none. Pass --draft MODEL.")
             return None
         draft = Checkpoint(self.recipe.draft, self.hardware)
         if not self.checkpoint.shares_tokenizer(draft):
@@ -158,57 +149,16 @@ class Run:
             refuse_if_stale(self.out / "drafter", {"fingerprint": stored}, {"fingerprint": self.fingerprint})
 
     def _state_plan(self) -> None:
-        """Prints what is about to happen, and refuses if the disk cannot hold it."""
-        recipe, hardware = self.recipe, self.hardware.describe()
-        lines = [
-            f"Plan for {recipe.name}, in {self.out}",
-            f"  target   {recipe.target}, on {hardware['device']} in {hardware['dtype']} with {hardware['threads']} threads",
-        ]
-        disk = 0.0
-        if self.build and not self.build.is_finished:
-            origin = ", ".join(source.path for source in recipe.corpus.prompts) or "the target itself"
-            lines.append(
-                f"  corpus   {self.rows:,} prompts from {origin}; replies of up to {recipe.corpus.max_new_tokens} tokens"
-            )
-            disk += self.rows * recipe.corpus.max_new_tokens * 4
-        else:
-            lines.append(f"  corpus   {self.rows:,} rows, already in {self.corpus_folder}")
-        weights = self.draft.parameter_count if self.draft else 0
-        for name, stage in self.stages.items():
-            settings, steps = stage.settings, stage.planned_steps(self.rows)
-            if stage.record.result:
-                lines.append(f"  train    {name}: done")
-                continue
-            selection = (
-                f", on the {settings.keep:.0%} of tokens furthest behind {settings.reference}"
-                if settings.reference
-                else ""
-            )
-            lines.append(
-                f"  train    {name}: {steps:,} steps of {settings.batch_rows} rows, {settings.objective}{selection}"
-            )
-            # Weights and AdamW's two moments; two checkpoints are kept while a third is written.
-            to_come = min(3, math.ceil(steps / settings.save_steps)) - len(checkpoints(stage.folder))
-            disk += max(1, to_come) * 12 * weights * (0.05 if recipe.drafter.lora else 1)
-        if self.stages and not self.is_exported:
-            lines.append(
-                f"  export   {recipe.draft or recipe.drafter.family}, trained, to {self.out / 'drafter'}"
-            )
-            disk += weights * self.hardware.dtype.itemsize
+        plan = Plan(self.recipe, self.out, self.hardware)
+        plan.add_corpus(self.rows, self.corpus_folder, is_finished=not self.build or self.build.is_finished)
+        if self.goal != "corpus":
+            parameters = self.draft.parameter_count if self.draft else 0
+            for stage in self.stages.values():
+                plan.add_stage(stage, self.rows, parameters)
+            plan.add_export(parameters, self.is_exported)
         if self.goal == "report":
-            timed = min(recipe.eval.timed_rows, len(self.eval_prompts))
-            lines.append(
-                f"  report   {len(self.eval_prompts)} prompts, {timed} timed; replies of up to {recipe.eval.max_new_tokens} tokens"
-            )
-        free = free_disk(self.out)
-        logger.info(
-            "\n".join([*lines, f"  disk     about {disk / 1e9:.2f} GB more, of {free / 1e9:.1f} GB free"])
-        )
-        if disk > free:
-            raise DraftsmithError(
-                f"The disk is too full: this run needs about {disk / 1e6:,.0f} MB in {self.out}, and {free / 1e6:,.0f} MB "
-                "is free. Free some space, or pass another --out."
-            )
+            plan.add_report(len(self.eval_prompts))
+        plan.state()
 
     def _create_drafter(self) -> TrainedDrafter:
         return FAMILIES[self.recipe.drafter.family].create(self.target, self.recipe.drafter, self.draft)
@@ -244,9 +194,7 @@ class Run:
         if not (prompts := [prompt for prompt in self.eval_prompts if prompt.key not in seen]):
             raise DraftsmithError("Every evaluation prompt is in the corpus. Pass other --eval-prompts.")
         if seen:
-            logger.warning(
-                "%d evaluation prompts are in the corpus, so the report leaves them out.", len(seen)
-            )
+            logger.warning("%d evaluation prompts are in the corpus, so the report leaves them out.", len(seen))
         inputs = {
             "drafter": self.fingerprint,
             "prompts": [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts],
@@ -261,13 +209,9 @@ class Run:
             content = {
                 "target": recipe.target,
                 "drafter": recipe.name,
-                **Evaluation(self.target, self.chat, prompts, recipe.eval, recipe.seed).measure(
-                    drafter, rivals
-                ),
+                **Evaluation(self.target, self.chat, prompts, recipe.eval, recipe.seed).measure(drafter, rivals),
                 "corpus": self.corpus.manifest.counts,
-                "training": {
-                    name: stage.record.result for name, stage in self.stages.items() if stage.record.result
-                },
+                "training": {name: stage.record.result for name, stage in self.stages.items() if stage.record.result},
                 "fingerprint": fingerprint(inputs),
             }
             write_report(folder, content)

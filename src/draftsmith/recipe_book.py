@@ -30,7 +30,7 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
             f"--recipe {name}: no such file or built-in recipe.{_nearest(str(name), list(known))} "
             f"The built-in ones are {', '.join(known)}."
         )
-    content = {"name": path.stem} | read_recipe_file(path)
+    content: dict[str, Any] = {"name": path.stem} | read_recipe_file(path)
     for key, value in overrides.items():
         *sections, last = key.split(".")
         place = content
@@ -61,9 +61,7 @@ def validated(schema: type[Model], content: Mapping[str, Any], prefix: str = "")
     if problem["type"] == "missing":
         raise DraftsmithError(f"{prefix}{key} is missing. Add it.")
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    raise DraftsmithError(
-        f"{prefix}{key} is {problem['input']!r}, but {message}." if key else f"{prefix}{message}."
-    )
+    raise DraftsmithError(f"{prefix}{key} is {problem['input']!r}, but {message}." if key else f"{prefix}{message}.")
 
 
 def _nearest(word: str, choices: list[str], shared: int = 0, cutoff: float = 0.6) -> str:
@@ -88,7 +86,5 @@ def _section_at(schema: type[BaseModel], path: list[str]) -> type[BaseModel]:
 def _keys(schema: type[BaseModel]) -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield name
-        if typing.get_origin(field.annotation) not in (list, dict) and (
-            section := _section_of(field.annotation)
-        ):
+        if typing.get_origin(field.annotation) not in (list, dict) and (section := _section_of(field.annotation)):
             yield from (f"{name}.{key}" for key in _keys(section))

@@ -85,9 +85,7 @@ def test_content_outranks_the_name(files, layout, name):
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
 def test_binary_containers_and_compression(files, compress):
-    sheet = saved(
-        workbook(Data=[["Title"], [], [None, " Prompt", "response"], *([None, *row] for row in EXPECTED)])
-    )
+    sheet = saved(workbook(Data=[["Title"], [], [None, " Prompt", "response"], *([None, *row] for row in EXPECTED)]))
     for content in [LINES.encode(), TABLE.encode("utf-16"), sheet, parquet(ROWS), arrow(ROWS)]:
         assert files.texts("export", compress(content)) == EXPECTED
 
@@ -187,9 +185,7 @@ def test_workbook_cells_read_as_shown(files):
 
 
 def test_every_sheet_is_read_or_named(files, caplog):
-    book = workbook(
-        Notes=[["These are our prompts"]], A=[["prompt"], ["a"]], B=[["text"], ["b"]], C=[["text"], ["c"]]
-    )
+    book = workbook(Notes=[["These are our prompts"]], A=[["prompt"], ["a"]], B=[["text"], ["b"]], C=[["text"], ["c"]])
     book["C"].sheet_state = "hidden"
     assert files.texts("a.xlsx", saved(book)) == [["a"], ["b"]]
     assert "'Notes': left out" in caplog.text and "'C': left out" in caplog.text
@@ -210,9 +206,7 @@ def test_parquet_adds_no_nulls_to_tools(files):
 def test_a_huge_repeated_parquet_cell_is_refused_before_it_is_copied(files):
     cells = pa.DictionaryArray.from_arrays([0] * 64, ["a" * 33_000_000])
     pq.write_table(pa.table({"text": cells}), buffer := io.BytesIO(), compression="zstd", store_schema=False)
-    assert files.refusal("a.parquet", buffer.getvalue()).startswith(
-        "a.parquet:row 1: a row is over the limit"
-    )
+    assert files.refusal("a.parquet", buffer.getvalue()).startswith("a.parquet:row 1: a row is over the limit")
     assert pa.default_memory_pool().max_memory() < 1_000_000_000
 
 

@@ -38,9 +38,7 @@ AWKWARD = [
 ]
 # Text that is mostly control characters is refused as binary, and xlsx cannot hold them.
 CHARACTERS = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufffe\uffff")
-TEXTS = (
-    st.lists(st.sampled_from(AWKWARD) | CHARACTERS, min_size=1, max_size=12).map("".join).filter(str.strip)
-)
+TEXTS = st.lists(st.sampled_from(AWKWARD) | CHARACTERS, min_size=1, max_size=12).map("".join).filter(str.strip)
 
 
 def as_table(rows, delimiter):

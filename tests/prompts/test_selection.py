@@ -9,9 +9,7 @@ from draftsmith.prompts import Conversation, Source, select_prompts
 
 
 def numbered(files, letter, count, **settings):
-    return Source(
-        path=files.save(f"{letter}.txt", "\n".join(f"{letter} {n}" for n in range(count))), **settings
-    )
+    return Source(path=files.save(f"{letter}.txt", "\n".join(f"{letter} {n}" for n in range(count))), **settings)
 
 
 def prompts(selection):
@@ -25,9 +23,7 @@ def asking(*turns):
 def test_key_follows_the_user_turns_alone():
     # printf 'a b' | b2sum -l 64
     assert asking(" a\n b").key == int.from_bytes(bytes.fromhex("bb37dea5c027f928"), signed=True)
-    assert (
-        Conversation([{"role": "system", "content": "S"}, *asking("a b").messages]).key == asking("a b").key
-    )
+    assert Conversation([{"role": "system", "content": "S"}, *asking("a b").messages]).key == asking("a b").key
     assert asking("a", "b").key != asking("a b").key
     assert asking("caf\xe9").key == asking("cafe\u0301").key
 

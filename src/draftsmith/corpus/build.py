@@ -69,9 +69,7 @@ class CorpusBuild:
         # A fixed set is only tokenized.
         engine = None
         if settings.given_answers < 1:
-            engine = Engine(
-                load_target(), self.chat.stop_ids, plain_strategy(settings), batch_size=settings.batch_size
-            )
+            engine = Engine(load_target(), self.chat.stop_ids, plain_strategy(settings), batch_size=settings.batch_size)
         self.manifest.shard_sizes = None
         self.manifest.write(self.folder / MANIFEST)
         if prompts is None:
@@ -102,9 +100,7 @@ class CorpusBuild:
         self.manifest.shard_sizes = sizes
         self.manifest.counts = {**prompts.counts, "conversations": len(prompts), **totals}
         self.manifest.write(self.folder / MANIFEST)
-        logger.info(
-            "Corpus: %s.", ", ".join(f"{key} {count:,}" for key, count in self.manifest.counts.items())
-        )
+        logger.info("Corpus: %s.", ", ".join(f"{key} {count:,}" for key, count in self.manifest.counts.items()))
 
     def _continue_from(self, stored: Manifest) -> None:
         mend = f" (with --corpus {self.folder} to use this corpus as it is)"
@@ -112,17 +108,13 @@ class CorpusBuild:
         shards = range(len(stored.shard_sizes or ()))
         self.is_finished = bool(shards) and all(shard_path(self.folder, index).exists() for index in shards)
         if not self.is_finished:  # other evaluation prompts would shift the rows of the shards still to come
-            refuse_if_stale(
-                self.folder, {"eval.prompts": stored.excluded}, {"eval.prompts": self.manifest.excluded}
-            )
+            refuse_if_stale(self.folder, {"eval.prompts": stored.excluded}, {"eval.prompts": self.manifest.excluded})
         self.manifest = stored
 
     def _check_prompts(self) -> None:
         settings, prompts = self.settings, self.prompts
         if prompts is not None and not prompts:
-            raise DraftsmithError(
-                "Nothing to learn: every prompt is also an evaluation prompt. Pass other --prompts."
-            )
+            raise DraftsmithError("Nothing to learn: every prompt is also an evaluation prompt. Pass other --prompts.")
         if settings.given_answers and not any(_has_answer(conversation) for conversation in prompts or ()):
             raise DraftsmithError(
                 "Nothing to learn: corpus.given_answers asks for the prompts' own answers, and they have none. "
@@ -160,9 +152,7 @@ class CorpusBuild:
         advance(len(conversations) - len(asked))
         if engine:
             seeds = [derive_seed(self.seed, "corpus", row) for row in asked]
-            answers = answer(
-                engine, self.chat, list(asked.values()), seeds, settings.max_new_tokens, advance=advance
-            )
+            answers = answer(engine, self.chat, list(asked.values()), seeds, settings.max_new_tokens, advance=advance)
             for row, replies in zip(asked, answers, strict=True):
                 exchanges[row] = [(reply.request.prompt, reply.token_ids) for reply in replies]
         rows = []

@@ -17,9 +17,7 @@ class Corpus:
             raise DraftsmithError(f"{folder} holds no corpus. Write one with `draftsmith corpus`.")
         self.manifest = Manifest.read(self.folder / MANIFEST)
         if self.manifest.shard_sizes is None:
-            raise DraftsmithError(
-                f"The corpus in {folder} is unfinished. Run the command that began it again."
-            )
+            raise DraftsmithError(f"The corpus in {folder} is unfinished. Run the command that began it again.")
         self.shard_sizes: list[int] = self.manifest.shard_sizes
         if not (counts := self.manifest.counts).get("reply_tokens"):
             raise DraftsmithError(

@@ -83,9 +83,7 @@ class Batch:
         def verify(*tensors: Tensor) -> tuple[Tensor]:
             distributions = dict(zip(drafted.distributions, tensors[4:], strict=True))
             round = self._begin(live, span, self._lengths[live].clone(), static=True)
-            return self._verify(
-                Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round
-            )
+            return self._verify(Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round)
 
         inputs = *vars(drafted.tree).values(), *drafted.distributions.values()
         return self.graphs.run((rows, span, drafted.depth), verify, *inputs)[0].tolist()
@@ -125,9 +123,7 @@ class Batch:
             self._cache.keep_path(rows, start, path)
         tokens = torch.cat([tree.tokens.gather(1, path), follower[:, None]], 1)
         tokens.scatter_(1, count[:, None], follower[:, None])
-        context.history.scatter_(
-            1, start[:, None] + torch.arange(tokens.shape[1], device=path.device), tokens
-        )
+        context.history.scatter_(1, start[:, None] + torch.arange(tokens.shape[1], device=path.device), tokens)
         self._lengths[rows] = (start + count) * self._is_live[rows]
         states = pick(hidden, path), pick(features, path)
         self.session.read(Reading(rows, span, start, count, tokens, *states, is_own_chain=is_chain))

@@ -57,6 +57,7 @@ class Engine:
         self.target, self.stop_ids, self.strategy = target, stop_ids, strategy
         self.drafter, self.batch_size = drafter, batch_size
         self._batch: Batch | None = None
+        self._asked_rows = 0  # more than the batch has, if memory was short
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
         finished = [reply for reply in self.stream(requests) if reply.finish]
@@ -111,9 +112,7 @@ class Engine:
         rows, span = len(live), max(reply.length for reply in live) + self.strategy.policy.slots
         if batch.static:
             rows, span = min(bucket(rows), batch.rows), min(bucket(span, 256), batch.capacity)
-        for reply, (accepted, judged, drafted, node, *tokens) in zip(
-            live, batch.round(rows, span), strict=False
-        ):
+        for reply, (accepted, judged, drafted, node, *tokens) in zip(live, batch.round(rows, span), strict=False):
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
             reply.rounds.append(RoundCounts(accepted, judged, drafted, node))
@@ -140,9 +139,7 @@ class Engine:
                 raise DraftsmithError(
                     f"A prompt has {len(request.prompt)} tokens; {self.target.name} takes 1 to {context - 1}."
                 )
-        needed = (
-            min(context, max(len(request.prompt) + request.max_new_tokens for request in requests)) + slots
-        )
+        needed = min(context, max(len(request.prompt) + request.max_new_tokens for request in requests)) + slots
         rows = min(self.batch_size, len(requests))
         if not self._batch or self._batch.capacity < needed or self._asked_rows < rows:
             self._batch, self._asked_rows = None, rows
@@ -154,9 +151,7 @@ class Engine:
 
     def _rows_that_fit(self, rows: int, capacity: int) -> int:
         slots, group = self.strategy.policy.slots, self.target.shapes[0].group
-        caches = self.target.cache_bytes_per_token + (
-            self.drafter.cache_bytes_per_token if self.drafter else 0
-        )
+        caches = self.target.cache_bytes_per_token + (self.drafter.cache_bytes_per_token if self.drafter else 0)
         # Each node also takes a row of the mask, and a few float32 vectors over the vocabulary.
         row_bytes = capacity * caches + 4 * slots * (group * capacity + 6 * self.target.vocab_size)
         free = free_memory(self.target.device)
@@ -167,7 +162,5 @@ class Engine:
                 f"and {free / 2**30:.1f} GiB is free. Use a smaller policy, or fewer new tokens."
             )
         if fitting < rows:
-            logger.warning(
-                "Memory holds %d rows of %d tokens, so the batch is that, not %d.", fitting, capacity, rows
-            )
+            logger.warning("Memory holds %d rows of %d tokens, so the batch is that, not %d.", fitting, capacity, rows)
         return min(rows, fitting)

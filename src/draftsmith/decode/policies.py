@@ -49,7 +49,8 @@ class Chains(Policy):
         return 1 + self.count * self.depth
 
     def propose(self, session: Session, round: Round) -> Proposal:
-        tree, distributions = round.root(), {}
+        tree = round.root()
+        distributions: dict[int, Tensor] = {}
         going = tree.live
         for _ in range(self.depth):
             width = min(self.count, tree.size)
@@ -62,7 +63,7 @@ class Chains(Policy):
             else:
                 drafts = _draft_distribution(guesses, round)
                 distributions |= dict(enumerate(drafts.unbind(1), tree.size - width))
-                tokens = draw(drafts.expand(-1, self.count, -1), round.dice.fresh(self.count))
+                tokens = draw(drafts.expand(-1, self.count, -1), round.dice.for_drafts(self.count))
             parents = torch.arange(tree.size - width, tree.size, device=tokens.device)
             tree = tree.grow(tokens, parents.expand_as(tokens), going.expand_as(tokens))
             if self.stops_early:
@@ -85,7 +86,8 @@ class FixedTree(Policy):
         return len(self.paths)
 
     def propose(self, session: Session, round: Round) -> Proposal:
-        tree, distributions = round.root(), {}
+        tree = round.root()
+        distributions: dict[int, Tensor] = {}
         rows, device = len(tree.tokens), tree.tokens.device
         if device not in self._plans:
             self._plans[device] = [self._plan(depth, device) for depth in range(self.depth)]
@@ -184,7 +186,8 @@ class SlotQueue(Policy):
         return 1 + self.nodes
 
     def propose(self, session: Session, round: Round) -> Proposal:
-        tree, distributions = round.root(), {}
+        tree = round.root()
+        distributions: dict[int, Tensor] = {}
         rows = torch.arange(len(tree.tokens), device=tree.tokens.device)
         # Every node has one open slot, for its next child: what is left to draw, and the chance it is tried.
         reach = torch.zeros(len(rows), self.slots, device=rows.device)
@@ -197,7 +200,7 @@ class SlotQueue(Policy):
             value, parent = reach.max(-1)
             left = undrawn[rows, parent]
             ranked = self.choice is Choice.RANKED
-            token = left.argmax(-1) if ranked else draw(left, round.dice.fresh(1)[:, 0])
+            token = left.argmax(-1) if ranked else draw(left, round.dice.for_drafts(1)[:, 0])
             tree = tree.grow(token[:, None], parent[:, None], value[:, None] > 0)
             reach[:, newest + 1] = value * pick(left, token) * (tree.depths[:, -1] < self.depth)
             left = left.scatter(1, token[:, None], 0.0)
@@ -246,7 +249,7 @@ def _draw_distinct(drafts: Tensor, count: int, round: Round) -> tuple[Tensor, Te
     tokens, live = [], []
     for _ in range(count):
         live.append(drafts.sum(-1) > 0)
-        tokens.append(draw(drafts, round.dice.fresh(drafts.shape[1])))
+        tokens.append(draw(drafts, round.dice.for_drafts(drafts.shape[1])))
         drafts = drafts.scatter(-1, tokens[-1][..., None], 0.0)
     return torch.stack(tokens, -1), torch.stack(live, -1)
 

@@ -54,17 +54,24 @@ class Dice:
 
     def __init__(self, seeds: Tensor, positions: Tensor) -> None:
         self._seeds, self._positions = seeds[:, None], positions[:, None]
-        self._used = 0
+        self._streams = {"drafts": 1, "verifier": 1 << 23}
 
     def for_target(self, count: int) -> Tensor:
         """[rows, count]: the numbers with which plain decoding would draw its next tokens."""
         ahead = torch.arange(count, device=self._seeds.device)
         return _hash_to_uniform(self._seeds, (self._positions + ahead) << 24)
 
-    def fresh(self, count: int) -> Tensor:
-        """[rows, count]: numbers that nothing else uses."""
-        streams = torch.arange(self._used + 1, self._used + 1 + count, device=self._seeds.device)
-        self._used += count
+    def for_drafts(self, count: int) -> Tensor:
+        """[rows, count]: new numbers at each call."""
+        return self._next("drafts", count)
+
+    def for_verifier(self, count: int) -> Tensor:
+        """[rows, count]: new numbers at each call, which no draft uses."""
+        return self._next("verifier", count)
+
+    def _next(self, purpose: str, count: int) -> Tensor:
+        streams = self._streams[purpose] + torch.arange(count, device=self._seeds.device)
+        self._streams[purpose] += count
         return _hash_to_uniform(self._seeds, (self._positions << 24) + streams)
 
 

@@ -54,9 +54,7 @@ class PolicySpec:
         options = {name: value for name, _, value in (setting.partition("=") for setting in settings)}
         for name, value in options.items():
             if name not in (allowed := {"verifier", *_KINDS[kind][2]}):
-                raise DraftsmithError(
-                    f"Policy {text}: {kind} takes {', '.join(sorted(allowed))}; not {name!r}."
-                )
+                raise DraftsmithError(f"Policy {text}: {kind} takes {', '.join(sorted(allowed))}; not {name!r}.")
             if not re.fullmatch(_OPTIONS[name][0], value):
                 raise DraftsmithError(f"Policy {text}: {name} must be {_OPTIONS[name][1]}.")
         spec = cls(kind, size, options)
@@ -103,7 +101,7 @@ def plain_strategy(sampling: Sampling) -> Strategy:
     return _with_verifier(sampling, Chains(0), "none", None)
 
 
-def choose_strategy(spec: PolicySpec, drafter: Drafter, sampling: Sampling) -> Strategy:
+def choose_strategy(spec: PolicySpec, drafter: Drafter | type[Drafter], sampling: Sampling) -> Strategy:
     """Drafts are sampled wherever that is exact and asked for, since sampled drafts are accepted more."""
     asked = spec.options.get("verifier")
     can_sample = drafter.has_probabilities and not sampling.greedy and "lookup" not in spec.options
@@ -115,9 +113,7 @@ def choose_strategy(spec: PolicySpec, drafter: Drafter, sampling: Sampling) -> S
     def clamp(depth: int) -> int:
         if drafter.max_depth is None or depth <= drafter.max_depth:
             return depth
-        logger.warning(
-            "Policy %s: this drafter reaches %d tokens ahead, so it stops there.", spec, drafter.max_depth
-        )
+        logger.warning("Policy %s: this drafter reaches %d tokens ahead, so it stops there.", spec, drafter.max_depth)
         return drafter.max_depth
 
     policy: Policy
@@ -143,7 +139,7 @@ def choose_strategy(spec: PolicySpec, drafter: Drafter, sampling: Sampling) -> S
     return _with_verifier(sampling, policy, str(spec), asked)
 
 
-def default_depth(nodes: int, drafter: Drafter) -> int:
+def default_depth(nodes: int, drafter: Drafter | type[Drafter]) -> int:
     return min(nodes, nodes.bit_length() + 1, drafter.max_depth or nodes)
 
 
@@ -165,6 +161,4 @@ def _check_connected(paths: list[Path], text: str) -> None:
     for path in paths:
         needed = (*path[:-1], path[-1] - 1) if path[-1] else path[:-1]
         if needed not in known:
-            raise DraftsmithError(
-                f"Policy {text}: add the path {'.'.join(map(str, needed))}, which another needs."
-            )
+            raise DraftsmithError(f"Policy {text}: add the path {'.'.join(map(str, needed))}, which another needs.")

@@ -56,8 +56,7 @@ def answer(
     while prompts:
         rows = list(prompts)
         requests = [
-            Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], len(replies[row])))
-            for row in rows
+            Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], len(replies[row]))) for row in rows
         ]
         for reply in engine.stream(requests):
             on_tokens(reply)

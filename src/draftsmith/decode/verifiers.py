@@ -46,7 +46,7 @@ def sample_and_match(proposal: Proposal, logits: Tensor, round: Round) -> tuple[
 
 def recursive_rejection(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Tensor]:
     """Tries siblings in the order they were drawn (RSD, arXiv 2402.14160). On a chain, the standard rule."""
-    tree, uniforms = proposal.tree, round.dice.fresh(proposal.tree.size)
+    tree, uniforms = proposal.tree, round.dice.for_verifier(proposal.tree.size)
     node = torch.zeros_like(tree.parents[:, 0])
     target = distribution(logits[:, 0], round.sampling)
     draft = proposal.distributions[0]
@@ -67,7 +67,7 @@ def recursive_rejection(proposal: Proposal, logits: Tensor, round: Round) -> tup
 
 def block(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Tensor]:
     """Judges a chain as a whole, so a likely token can redeem an unlikely one before it (arXiv 2403.10444)."""
-    tree, uniforms = proposal.tree, round.dice.fresh(proposal.tree.size)
+    tree, uniforms = proposal.tree, round.dice.for_verifier(proposal.tree.size)
     node = torch.zeros_like(tree.parents[:, 0])
     weight = torch.ones_like(logits[:, 0, :1])
     follower = logits[:, 0]
@@ -102,7 +102,7 @@ def k_seq(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Ten
         if round.none(walking):
             break
         damping, leftover = _k_seq_terms(target, draft, agreeing.sum(-1, keepdim=True).clamp(min=1))
-        thresholds = round.dice.fresh(chains) * damping * draft.gather(1, tokens)
+        thresholds = round.dice.for_verifier(chains) * damping * draft.gather(1, tokens)
         passes = agreeing & (thresholds < target.gather(1, tokens))
         accepted, winner = passes.any(-1), passes.byte().argmax(-1)
         agreeing = agreeing & accepted[:, None] & (tokens == pick(tokens, winner)[:, None])
@@ -111,7 +111,7 @@ def k_seq(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Ten
         target = torch.where(accepted[:, None], distribution(pick(logits, node), round.sampling), target)
         if first in proposal.distributions:
             draft = pick(torch.stack([proposal.distributions[first + k] for k in range(chains)], 1), winner)
-    return node, draw(target, round.dice.fresh(1)[:, 0])
+    return node, draw(target, round.dice.for_verifier(1)[:, 0])
 
 
 def _k_seq_terms(target: Tensor, draft: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:

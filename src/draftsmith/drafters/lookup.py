@@ -40,9 +40,7 @@ class LookupSession(Session):
         matched = torch.zeros_like(matching, dtype=torch.float32)
         for back in range(_LONGEST_NGRAM):
             in_tree = node > 0
-            token = torch.where(
-                in_tree, tree.tokens.gather(1, node), history.gather(1, position.clamp(min=0))
-            )
+            token = torch.where(in_tree, tree.tokens.gather(1, node), history.gather(1, position.clamp(min=0)))
             matching = matching & (earlier.narrow(2, _LONGEST_NGRAM - back, span) == token[..., None])
             matched += matching
             node, position = tree.parents.gather(1, node), torch.where(in_tree, position, position - 1)

@@ -43,9 +43,7 @@ class Standalone(TrainedDrafter):
             except ValueError as error:
                 raise DraftsmithError(f"drafter.lora.modules: {error}") from error
             if hasattr(model.get_output_embeddings(), "base_layer"):
-                raise DraftsmithError(
-                    "drafter.lora.modules: LoRA cannot adapt the output head. Leave it out."
-                )
+                raise DraftsmithError("drafter.lora.modules: LoRA cannot adapt the output head. Leave it out.")
         return cls(LanguageModel(model, target.hardware, draft.name, frozen=False), adapted)
 
     @classmethod
@@ -112,9 +110,7 @@ class _Session(Session):
 
         def step(*inputs: Tensor) -> tuple[Tensor]:
             tokens, start, ancestors = inputs
-            hidden, _ = self.draft.step(
-                self.cache, context.rows, context.span, tokens, start, ancestors, compiled=True
-            )
+            hidden, _ = self.draft.step(self.cache, context.rows, context.span, tokens, start, ancestors, compiled=True)
             return (self.draft.logits(hidden),)
 
         inputs = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]

@@ -1,5 +1,7 @@
 """Measures drafters side by side on one set of prompts, and assembles the report's content."""
 
+import json
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -18,24 +20,35 @@ from draftsmith.eval.statistics import DEFINITIONS, PromptCounts, Timing, by_pos
 from draftsmith.eval.timing import time_engines, timed_batches
 from draftsmith.eval.tree_search import search_tree
 from draftsmith.progress import progress
-from draftsmith.prompts import Conversation, Source, select_prompts
+from draftsmith.prompts import Conversation, select_prompts
 from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 
-BUILT_IN_PROMPTS = Path(__file__).with_name("evaluation_prompts.jsonl")
+_BUILT_IN_PROMPTS = Path(__file__).with_name("evaluation_prompts.jsonl")
 
 
 def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversation], set[int]]:
     """A seeded sample of `rows` prompts, and the keys of all that it was drawn from."""
-    every = select_prompts(settings.prompts or [Source(path=str(BUILT_IN_PROMPTS))], None, seed)
-    return every[: settings.rows], {prompt.key for prompt in every}
+    every: Sequence[Conversation]
+    if settings.prompts:
+        every = select_prompts(settings.prompts, None, seed)
+    else:
+        rows = map(json.loads, _BUILT_IN_PROMPTS.read_text(encoding="utf-8").splitlines())
+        every = [
+            Conversation(
+                [{"role": "user", "content": turn} for turn in row["turns"]],
+                row["category"],
+                origin="a built-in evaluation prompt",
+            )
+            for row in rows
+        ]
+        random.Random(seed).shuffle(every)
+    return list(every[: settings.rows]), {prompt.key for prompt in every}
 
 
 def strategy_for(drafter: Drafter, settings: Decoding, target: LanguageModel, chat: Chat) -> Strategy:
     """The policy asked for, or else the drafter's own, or else one that suits the device."""
-    spec = PolicySpec.parse(
-        settings.policy or drafter.policy or drafter.default_policy(target.device.type == "cuda")
-    )
+    spec = PolicySpec.parse(settings.policy or drafter.policy or drafter.default_policy(target.device.type == "cuda"))
     if spec.kind == "searched":
         spec = search_tree(spec, target, chat, drafter, settings)
     return choose_strategy(spec, drafter, settings)
@@ -63,15 +76,11 @@ class Evaluation:
                 lookup,
             )
 
-        answers = {
-            name: self._answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()
-        }
+        answers = {name: self._answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
         greedy = answers["drafter"]
         if not settings.greedy:
             spec = PolicySpec.parse(strategy.name)
-            greedy = self._answer_all(
-                "Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter
-            )
+            greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
         lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
 
         categories = [prompt.category or "uncategorised" for prompt in self.prompts]
@@ -101,9 +110,7 @@ class Evaluation:
             "prompts": [source.path for source in settings.prompts] or ["built-in (model-written)"],
             **results.pop("drafter"),
             "lossless": lossless,
-            "rivals": {
-                name: length_gain(counts["drafter"], counts[name]) | rival for name, rival in results.items()
-            },
+            "rivals": {name: length_gain(counts["drafter"], counts[name]) | rival for name, rival in results.items()},
             "baseline_timings": [asdict(timing) for timing in timings["plain"]],
             "baseline_warm_up_seconds": warm_up["plain"],
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
@@ -115,9 +122,7 @@ class Evaluation:
     def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         with progress(title, len(self.prompts)) as advance:
-            return self._answer(
-                engine, range(len(self.prompts)), self.settings.max_new_tokens, advance=advance
-            )
+            return self._answer(engine, range(len(self.prompts)), self.settings.max_new_tokens, advance=advance)
 
     def _count_new_tokens(self, engine: Engine, rows: Sequence[int], limit: int) -> int:
         return sum(len(reply.token_ids) for replies in self._answer(engine, rows, limit) for reply in replies)

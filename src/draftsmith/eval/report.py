@@ -20,9 +20,7 @@ def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     report = {"format_version": FORMAT_VERSION, **content}
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": _as_text, "figure": _figure}
-    template = environment.from_string(
-        Path(__file__).with_name("report.md.jinja").read_text(encoding="utf-8")
-    )
+    template = environment.from_string(Path(__file__).with_name("report.md.jinja").read_text(encoding="utf-8"))
     page = template.render(report=report, verdict=verdict(report))
     if (folder / "report.json").exists():
         _set_aside(folder)
@@ -59,11 +57,11 @@ def verdict(report: dict[str, Any]) -> list[str]:
     output = f"Output: unchanged. {tally}."
     if lossless["mismatches"]:
         gap = max(difference["logit_gap"] for difference in lossless["differences"])
-        output = (
-            f"Output: CHANGED in {lossless['mismatches']} replies, at logit gaps of up to {gap:.2g}. {tally}."
-        )
+        output = f"Output: CHANGED in {lossless['mismatches']} replies, at logit gaps of up to {gap:.2g}. {tally}."
     elif lossless["ties"]:
-        output = f"Output: unchanged but for rounding. {tally}; the other {lossless['ties']} differ at half-precision ties."
+        output = (
+            f"Output: unchanged but for rounding. {tally}; the other {lossless['ties']} differ at half-precision ties."
+        )
     return [accepted, speed, output]
 
 
@@ -80,9 +78,7 @@ def _figure(figures: dict[str, Any], name: str, unit: str = "", digits: int = 2)
     if (value := figures.get(name)) is None:
         return "-"
     interval = figures.get(f"{name}_ci")
-    return f"{value:.{digits}f}{unit}" + (
-        f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else ""
-    )
+    return f"{value:.{digits}f}{unit}" + (f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else "")
 
 
 def _as_text(value: object) -> str:

@@ -37,9 +37,7 @@ class PromptCounts:
     @classmethod
     def of(cls, prompt_key: int, category: str, replies: Sequence[Reply]) -> "PromptCounts":
         rounds = [counts for reply in replies for counts in reply.rounds]
-        totals = (
-            sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted")
-        )
+        totals = (sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted"))
         return cls(
             prompt_key,
             category,
@@ -60,9 +58,7 @@ class Timing:
     seconds: float
 
 
-def summarise(
-    counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: Sequence[Timing]
-) -> dict[str, Any]:
+def summarise(counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
     """A figure that the counts cannot give, such as a speed where nothing was timed, is None."""
     names = ("replies", "new_tokens", "rounds", "accepted", "judged", "drafted")
     totals = {name: sum(getattr(prompt, name) for prompt in counts) for name in names}
@@ -119,28 +115,20 @@ def _ratio(top: np.ndarray, bottom: np.ndarray, axis: int = -1) -> np.ndarray:
     return top.sum(axis) / bottom.sum(axis)
 
 
-def _ratio_of_ratios(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1
-) -> np.ndarray:
+def _ratio_of_ratios(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1) -> np.ndarray:
     return _ratio(a, b, axis) / _ratio(c, d, axis)
 
 
-def _difference_of_ratios(
-    a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1
-) -> np.ndarray:
+def _difference_of_ratios(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1) -> np.ndarray:
     return _ratio(a, b, axis) - _ratio(c, d, axis)
 
 
-def _estimate(
-    statistic: Callable[..., np.ndarray], *samples: np.ndarray
-) -> tuple[float | None, list[float] | None]:
+def _estimate(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> tuple[float | None, list[float] | None]:
     with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings(action="ignore"):
         if not np.isfinite(value := statistic(*samples)):
             return None, None
         if len(samples[0]) < 2:
             return float(value), None
-        result = bootstrap(
-            samples, statistic, paired=True, method="percentile", n_resamples=4000, batch=200, rng=0
-        )
+        result = bootstrap(samples, statistic, paired=True, method="percentile", n_resamples=4000, batch=200, rng=0)
     # A resample can hold only replies that ended in the prefill, and then has no rounds to divide by.
     return float(value), np.nanpercentile(result.bootstrap_distribution, [2.5, 97.5]).tolist()

@@ -32,12 +32,8 @@ def search_tree(
     comb = [(*[0] * level, rank) for level in range(depth) for rank in range(min(_RANKS, nodes))]
     probe = _as_spec(comb, {"verifier": "match"} if "lookup" in options else options)
     lines = FilePath(__file__).with_name("calibration_prompts.txt").read_text(encoding="utf-8").splitlines()
-    prompts = [
-        Conversation([{"role": "user", "content": line}]) for line in lines if not line.startswith("#")
-    ]
-    engine = Engine(
-        target, chat.stop_ids, choose_strategy(probe, drafter, sampling), drafter, batch_size=len(prompts)
-    )
+    prompts = [Conversation([{"role": "user", "content": line}]) for line in lines if not line.startswith("#")]
+    engine = Engine(target, chat.stop_ids, choose_strategy(probe, drafter, sampling), drafter, batch_size=len(prompts))
     answers = answer(engine, chat, prompts, range(len(prompts)), _REPLY_TOKENS)
     ends = [[(), *comb][counts.node] for (reply,) in answers for counts in reply.rounds]
     found = _as_spec(best_tree(acceptance_by_rank(ends, depth, min(_RANKS, nodes)), nodes), options)
@@ -53,9 +49,7 @@ def acceptance_by_rank(ends: Sequence[Path], depth: int, ranks: int) -> list[lis
         counts = [sum(end[level : level + 1] == (rank,) for end in arrived) for rank in range(ranks)]
         # Few rounds get deep, so each level leans a little on the one above.
         prior = rates[-1] if rates else [0.5**rank / 4 for rank in range(ranks)]
-        rates.append(
-            [(count + 4 * guess) / (len(arrived) + 4) for count, guess in zip(counts, prior, strict=True)]
-        )
+        rates.append([(count + 4 * guess) / (len(arrived) + 4) for count, guess in zip(counts, prior, strict=True)])
     # A rank cannot be drafted without those before it, and it is only noise that makes it look better.
     return [sorted(level, reverse=True) for level in rates]
 
@@ -70,9 +64,7 @@ def best_tree(rates: Sequence[Sequence[float]], nodes: int) -> list[Path]:
         if (level := len(path)) < len(rates):
             heapq.heappush(candidates, (negated * rates[level][0], (*path, 0), -negated))
         if (rank := path[-1] + 1) < len(rates[level - 1]):
-            heapq.heappush(
-                candidates, (-parent_worth * rates[level - 1][rank], (*path[:-1], rank), parent_worth)
-            )
+            heapq.heappush(candidates, (-parent_worth * rates[level - 1][rank], (*path[:-1], rank), parent_worth))
     return paths
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.files import Record, whole_or_absent
@@ -37,7 +38,7 @@ class Manifest(Record):
     excluded: str  # a digest of the evaluation prompts that were kept out
     # Both are set when the last shard is written.
     shard_sizes: list[int] | None = None
-    counts: dict[str, int] = {}
+    counts: dict[str, int] = Field(default_factory=dict)
 
 
 def shard_path(folder: Path, index: int) -> Path:

@@ -27,9 +27,7 @@ class DrafterRecord(Record):
     fingerprint: str
 
 
-def save_drafter(
-    drafter: TrainedDrafter, folder: Path, record: DrafterRecord, target: Checkpoint, depth: int
-) -> None:
+def save_drafter(drafter: TrainedDrafter, folder: Path, record: DrafterRecord, target: Checkpoint, depth: int) -> None:
     with whole_or_absent(folder) as partial:
         drafter.save(partial, target, depth)
         record.write(partial / RECORD)
@@ -40,9 +38,7 @@ def read_record(name: str) -> DrafterRecord | None:
     path = None if name in TRAINING_FREE else find_file(name, RECORD)
     record = DrafterRecord.read(path) if path else None
     if record and record.family not in FAMILIES:
-        raise DraftsmithError(
-            f"{name} is a {record.family} drafter, which this Draftsmith lacks. Upgrade it."
-        )
+        raise DraftsmithError(f"{name} is a {record.family} drafter, which this Draftsmith lacks. Upgrade it.")
     return record
 
 
@@ -56,9 +52,7 @@ def check_drafter(name: str, target: Checkpoint) -> None:
             "Use a small model of the target's own family."
         )
     if (record := read_record(name)) and record.target_revision != target.revision:
-        logger.warning(
-            "%s was trained for other weights (%s), so it may be accepted less.", name, record.target
-        )
+        logger.warning("%s was trained for other weights (%s), so it may be accepted less.", name, record.target)
 
 
 def load_drafter(name: str, target: LanguageModel) -> Drafter:

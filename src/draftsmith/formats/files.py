@@ -69,9 +69,7 @@ def whole_or_absent(path: Path) -> Iterator[Path]:
                 "Free some space and run the same command again."
             ) from error
         if isinstance(error, OSError):
-            raise DraftsmithError(
-                f"Cannot write {path}: {error.strerror or error}. Choose another --out."
-            ) from error
+            raise DraftsmithError(f"Cannot write {path}: {error.strerror or error}. Choose another --out.") from error
         raise
     finally:
         _remove(partial)
@@ -84,9 +82,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout as error:
-        raise DraftsmithError(
-            f"Another run is writing to {folder}. Wait for it, or pass another --out."
-        ) from error
+        raise DraftsmithError(f"Another run is writing to {folder}. Wait for it, or pass another --out.") from error
     except OSError as error:
         raise DraftsmithError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
     with held:
@@ -101,14 +97,10 @@ def fingerprint(inputs: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def refuse_if_stale(
-    folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], mend: str = ""
-) -> None:
+def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], mend: str = "") -> None:
     """Work made from other inputs is never reused, and never deleted."""
     changes = [
-        f"{key} was {stored.get(key)!r}, is {value!r}"
-        for key, value in wanted.items()
-        if stored.get(key) != value
+        f"{key} was {stored.get(key)!r}, is {value!r}" for key, value in wanted.items() if stored.get(key) != value
     ]
     if changes:
         raise DraftsmithError(

@@ -48,9 +48,7 @@ def read_rows(name: str, file: IO[bytes], source: Source) -> Rows:
 def _binary_rows(name: str, file: IO[bytes], container: str, column: str | None) -> Rows:
     logger.info(f"{name}: {container}")
     try:
-        yield from (
-            workbook_rows(name, file, column) if container == "xlsx" else columnar_rows(file, container)
-        )
+        yield from (workbook_rows(name, file, column) if container == "xlsx" else columnar_rows(file, container))
     except BadFile:
         raise
     except Exception as error:  # Damage surfaces from zip, XML and Arrow code as a dozen unrelated types.

@@ -48,11 +48,7 @@ def detect_encoding(name: str, file: IO[bytes], stated: str | None = None, mend:
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 40 + 4 * min(even, odd):
         encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if (
-            len(head) % 2 == 0
-            and b"\0\0\0" not in head
-            and re.search("[ \n]", head.decode(encoding, "ignore"))
-        ):
+        if len(head) % 2 == 0 and b"\0\0\0" not in head and re.search("[ \n]", head.decode(encoding, "ignore")):
             return encoding
     refuse_binary(head.decode("latin-1"))
     sample = _unless_utf8(file)

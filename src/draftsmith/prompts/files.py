@@ -30,9 +30,7 @@ DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow"}
 # Hidden files, Excel's locks, and what Spark and `datasets` write beside their data.
-NOT_DATA = re.compile(
-    r"[._~]|(readme|licen[cs]e)\b|(dataset_infos?|dataset_dict|state)\.json$", re.IGNORECASE
-)
+NOT_DATA = re.compile(r"[._~]|(readme|licen[cs]e)\b|(dataset_infos?|dataset_dict|state)\.json$", re.IGNORECASE)
 
 
 def suffix(name: str) -> str:
@@ -64,8 +62,7 @@ def _local_files(path: str) -> list[str]:
     names = [
         name
         for name in found
-        if not NOT_DATA.match(os.path.basename(name))
-        and (suffix(name) in DATA_SUFFIXES or pattern[-1] != "*")
+        if not NOT_DATA.match(os.path.basename(name)) and (suffix(name) in DATA_SUFFIXES or pattern[-1] != "*")
     ]
     if left_out := sorted(set(found) - set(names)):
         logger.warning(f"{path}: left out as not prompt files: {list_names(map(os.path.basename, left_out))}")
@@ -91,9 +88,7 @@ def _hub_files(path: str) -> list[str]:
         ) from None
     split = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
-        raise DraftsmithError(
-            f"{path}: no split {split!r}: put one of {list_names(map(str, splits))} in {spelling}"
-        )
+        raise DraftsmithError(f"{path}: no split {split!r}: put one of {list_names(map(str, splits))} in {spelling}")
     return list(splits[split])
 
 

@@ -90,19 +90,12 @@ def _column_names(cells: list[str], line: int) -> list[str]:
     return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
-def _names_without_header(
-    name: str, rows: list[list[str]], column: str | None, needs_header: bool
-) -> list[str]:
+def _names_without_header(name: str, rows: list[list[str]], column: str | None, needs_header: bool) -> list[str]:
     width = max(map(len, rows))
     if column is not None and column.isdecimal() and 1 <= int(column) <= width:
         return [str(number) for number in range(1, width + 1)]
     widest = max(rows, key=count_filled)
-    if (
-        column is None
-        and width == 1
-        and (_is_sentence(widest[0]) or widest[0].endswith("."))
-        and not needs_header
-    ):
+    if column is None and width == 1 and (_is_sentence(widest[0]) or widest[0].endswith(".")) and not needs_header:
         logger.warning(f"{name}: no header; the first row is read as a prompt: {widest[0]!r:.60}")
         return ["prompt"]
     raise NoHeader(

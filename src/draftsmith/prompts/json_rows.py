@@ -170,9 +170,7 @@ class Scanner:
 
     def _expect(self, wanted: str) -> None:
         if (found := self.peek()) != wanted:
-            fault = (
-                f"add the {wanted!r} before {found!r}" if found else "the file is cut off; close its brackets"
-            )
+            fault = f"add the {wanted!r} before {found!r}" if found else "the file is cut off; close its brackets"
             raise BadFile(f"invalid JSON: {fault}", self.line)
         self.position += 1
 

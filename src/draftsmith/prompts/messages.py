@@ -80,9 +80,7 @@ def to_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = []
     for tool in _objects(value, "tools"):
         if "name" in tool and tool.get("type", "function") == "function":
-            fields = {
-                "parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"
-            }
+            fields = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
             tool = {"type": "function", "function": fields}
         tools.append(_checked(tool))
     return tools or None
@@ -132,9 +130,7 @@ def _message(name: str, turn: dict[str, Any]) -> list[Message]:
 def _has_parts(content: Any) -> bool:
     """Whether a tool's result is content parts, as opposed to data of its own."""
     kinds = ("text", "input_text", "output_text", "image", "image_url")
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in kinds for part in content
-    )
+    return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
 def _part(part: Any) -> dict[str, Any]:

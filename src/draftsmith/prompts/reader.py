@@ -51,9 +51,7 @@ def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Con
         except OSError as error:
             raise DraftsmithError(f"{name}: cannot be read: {error.strerror or error}") from None
     if not summary.shapes:
-        raise DraftsmithError(
-            f"every row is broken; the first is {next(iter(summary.first_skipped.values()))}"
-        )
+        raise DraftsmithError(f"every row is broken; the first is {next(iter(summary.first_skipped.values()))}")
     summary.log(source.path)
 
 

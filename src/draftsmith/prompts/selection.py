@@ -54,9 +54,7 @@ class Selection(Sequence[Conversation]):
         return Conversation(messages, category, tools, origin.decode(errors="surrogatepass"))
 
 
-def select_prompts(
-    sources: Sequence[Source], rows: int | None, seed: int, exclude: Collection[int] = ()
-) -> Selection:
+def select_prompts(sources: Sequence[Source], rows: int | None, seed: int, exclude: Collection[int] = ()) -> Selection:
     """Reads every source to its end, drops duplicates and keys in `exclude`, then samples and shuffles."""
     import numpy as np
 
@@ -88,9 +86,7 @@ def select_prompts(
         keep = _first_occurrences(np.frombuffer(identities, np.int64))
         del identities
         counts["duplicates"] = len(keep) - int(keep.sum())
-        per_source = zip(
-            np.split(np.frombuffer(offsets, np.int64), ends[:-1]), np.split(keep, ends[:-1]), strict=True
-        )
+        per_source = zip(np.split(np.frombuffer(offsets, np.int64), ends[:-1]), np.split(keep, ends[:-1]), strict=True)
         pools = [starts[kept] for starts, kept in per_source]
         del offsets, per_source
 

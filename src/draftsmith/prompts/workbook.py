@@ -61,9 +61,7 @@ def _shown(cell: Any) -> str:
         return str(value).upper()
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, int | float) and (
-        digits := re.fullmatch(r"(0+(?:\.(0+))?)(%?)", cell.number_format)
-    ):
+    if isinstance(value, int | float) and (digits := re.fullmatch(r"(0+(?:\.(0+))?)(%?)", cell.number_format)):
         padded, decimals, percent = digits.groups("")
         return f"{value * (100 if percent else 1):0{len(padded)}.{len(decimals)}f}{percent}"
     return str(value)

@@ -55,7 +55,7 @@ def find_layers(decoder: Any) -> list[nn.Module]:
 def observe_attention(decoder: Any, tokens: Tensor) -> list[AttentionShape]:
     shapes: list[AttentionShape] = []
     with overridden([attention_override(decoder, _PROBE)]):
-        decoder(input_ids=tokens, use_cache=False, observed=shapes)
+        decoder(input_ids=tokens, use_cache=False, observe=shapes.append)
     if len(shapes) != decoder.config.num_hidden_layers:
         raise UnsupportedModelError("its layers do not each call transformers' attention interface once")
     return shapes
@@ -85,7 +85,7 @@ def _record(
 ) -> tuple[Tensor, None]:
     group, width = query.shape[1] // key.shape[1], key.shape[-1] + value.shape[-1]
     window = int(attention_mask) or None
-    options["observed"].append(AttentionShape(key.shape[1], group, width, window, value.dtype, key.device))
+    options["observe"](AttentionShape(key.shape[1], group, width, window, value.dtype, key.device))
     return value.repeat_interleave(group, 1).transpose(1, 2), None
 
 

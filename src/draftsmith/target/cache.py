@@ -31,9 +31,7 @@ class Cache:
         # Like layers share a tensor, so that one kernel moves the entries of them all.
         # Zeros, because a masked NaN would still poison the softmax.
         blocks = {
-            shape: torch.zeros(
-                count, rows, shape.heads, capacity, shape.width, dtype=shape.dtype, device=shape.device
-            )
+            shape: torch.zeros(count, rows, shape.heads, capacity, shape.width, dtype=shape.dtype, device=shape.device)
             for shape, count in Counter(shapes).items()
         }
         unused = {shape: iter(block) for shape, block in blocks.items()}

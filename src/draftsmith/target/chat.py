@@ -62,10 +62,7 @@ class Chat:
 
     def check_fits(self, conversation: Conversation, history: list[Message], mend: str = "") -> None:
         # A token is at least a byte, so most prompts need no tokenizing to be known short enough.
-        if (
-            len(json.dumps([history, conversation.tools, self.template.system])) + _ROOM_FOR_TEMPLATE
-            < self.context
-        ):
+        if len(json.dumps([history, conversation.tools, self.template.system])) + _ROOM_FOR_TEMPLATE < self.context:
             return
         if (length := len(self.encode(conversation, history))) >= self.context:
             raise DraftsmithError(
@@ -77,9 +74,7 @@ class Chat:
         # A template writes BOS itself.
         return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template, verbose=False)
 
-    def _render(
-        self, conversation: Conversation, history: list[Message], add_generation_prompt: bool = True
-    ) -> str:
+    def _render(self, conversation: Conversation, history: list[Message], add_generation_prompt: bool = True) -> str:
         messages = [message | {"content": _text(message)} for message in history]
         if self.template.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.template.system})
@@ -107,16 +102,12 @@ class Chat:
             if what not in self._checked:
                 self._checked.add(what)
                 if not without or self._render(*without) == self._render(conversation, history):
-                    logger.warning(
-                        "The target will not see the %s in %s, or in later rows.", what, conversation.origin
-                    )
+                    logger.warning("The target will not see the %s in %s, or in later rows.", what, conversation.origin)
 
         if conversation.tools:
             warn_once("tools", (Conversation(history), history))
         if any("tool_calls" in message for message in history):
-            bare = [
-                {key: value for key, value in message.items() if key != "tool_calls"} for message in history
-            ]
+            bare = [{key: value for key, value in message.items() if key != "tool_calls"} for message in history]
             warn_once("tool calls", (conversation, bare))
         if any(isinstance(message.get("content"), list) for message in history):
             warn_once("images or other media", None)
@@ -124,6 +115,4 @@ class Chat:
 
 def _text(message: Message) -> str:
     content = message.get("content") or ""
-    return (
-        content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
-    )
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

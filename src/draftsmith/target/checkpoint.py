@@ -36,11 +36,9 @@ class Checkpoint:
         with _explained(name):
             self.config = AutoConfig.from_pretrained(self.base, **self._options).get_text_config()
             tokenizer = name if find_file(name, "tokenizer_config.json") else self.base
-            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer, **self._options)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer, **self._options)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise DraftsmithError(
-                f"{name} holds no tokenizer. Save the model's tokenizer beside its weights."
-            )
+            raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -61,8 +59,7 @@ class Checkpoint:
     def revision(self) -> str:
         """Changes when the weights do: the Hub commit, or a digest of a folder's model files."""
         return "+".join(
-            folder.name if folder.parent.name == "snapshots" else _folder_digest(folder)
-            for folder in self._folders
+            folder.name if folder.parent.name == "snapshots" else _folder_digest(folder) for folder in self._folders
         )
 
     @cached_property
@@ -81,7 +78,7 @@ class Checkpoint:
         """The stock transformers model, with any adapter merged in."""
         allow_pickle = self.hardware.runtime.allow_pickle
         with _explained(self.name):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.base,
                 dtype=dtype or self.hardware.dtype,
                 device_map="auto" if spread else self.hardware.device,
@@ -89,6 +86,7 @@ class Checkpoint:
                 output_loading_info=True,
                 **self._options,
             )
+            model, report = loaded
             if missing := sorted(report["missing_keys"]):
                 raise DraftsmithError(
                     f"{self.base} lacks {len(missing)} weight(s), such as {missing[0]}, which would be "
@@ -128,9 +126,7 @@ def _explained(name: str) -> Iterator[None]:
         causes = (error, error.__cause__, error.__context__)
         text = str(error).strip()
         if any(isinstance(cause, GatedRepoError) for cause in causes):
-            reason = (
-                f"it is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
-            )
+            reason = f"it is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
         elif any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in causes):
             reason = "no such folder or Hub model. Check the name; for a private model, run `hf auth login`."
         elif "trust_remote_code" in text:

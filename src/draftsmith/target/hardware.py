@@ -79,6 +79,10 @@ def _default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
         return int(asked)
+    return _usable_cores()
+
+
+def _usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -90,6 +94,4 @@ def _default_threads() -> int:
 
 
 def _cpu_name() -> str:
-    return (
-        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
-    )
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"

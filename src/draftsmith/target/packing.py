@@ -6,6 +6,7 @@ without loss: FBGEMM then reads half the bytes and still computes in float32.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -29,7 +30,7 @@ def pack_linears(model: nn.Module) -> dict[nn.Module, Linear]:
     return {module: packed for module in linears if (packed := _pack(module))}
 
 
-def _pack(module: nn.Linear | Conv1D) -> Linear | None:
+def _pack(module: Any) -> Linear | None:
     weight = (module.weight.T if isinstance(module, Conv1D) else module.weight).detach().contiguous()
     bias = None if module.bias is None else module.bias.detach()
     if weight.device.type != "cpu" or "fbgemm" not in torch.backends.quantized.supported_engines:
@@ -38,9 +39,7 @@ def _pack(module: nn.Linear | Conv1D) -> Linear | None:
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda hidden: multiply(hidden, halved)
-    native = weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device)
-    )
+    native = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_native_bfloat16(weight.device))
     if native and torch.backends.mkldnn.is_available():
         blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         multiply = torch.ops.mkldnn._linear_pointwise.default

@@ -20,7 +20,7 @@ _STEPS_SORTED_TOGETHER = 32
 
 class _Window(NamedTuple):
     epoch: int
-    index: int
+    number: int
     rows: pa.Table
     steps: list[np.ndarray]
 
@@ -38,9 +38,7 @@ class Batches:
         starts = [0, *itertools.accumulate(sizes)]
         count = heldout_count(min(len(corpus), corpus.manifest.counts["conversations"]), heldout_rows)
         self._heldout: list[list[int]] = [[] for _ in sizes]
-        for row in sorted(
-            np.random.default_rng([seed, 0]).choice(len(corpus), count, replace=False).tolist()
-        ):
+        for row in sorted(np.random.default_rng([seed, 0]).choice(len(corpus), count, replace=False).tolist()):
             shard = bisect.bisect_right(starts, row) - 1
             self._heldout[shard].append(row - starts[shard])
         shards = np.random.default_rng([seed, 1]).permutation(len(sizes)).tolist()
@@ -88,9 +86,7 @@ def collate(rows: list[Row]) -> dict[str, Tensor]:
     longest = max(len(row.token_ids) for row in rows)
     return {
         "tokens": torch.tensor([row.token_ids + [0] * (longest - len(row.token_ids)) for row in rows]),
-        "reply_mask": torch.tensor(
-            [row.reply_mask + [False] * (longest - len(row.reply_mask)) for row in rows]
-        ),
+        "reply_mask": torch.tensor([row.reply_mask + [False] * (longest - len(row.reply_mask)) for row in rows]),
     }
 
 

@@ -13,7 +13,7 @@ from draftsmith.formats.files import Record
 logger = logging.getLogger(__name__)
 
 WEIGHTS, RECORD = "model.safetensors", "checkpoint.json"
-_KEPT = 2  # the newest, and one to fall back on
+KEPT = 2  # the newest, and one to fall back on
 
 
 class CheckpointRecord(Record):
@@ -64,5 +64,5 @@ def newest_whole_checkpoint(stage: Path) -> Path | None:
 
 
 def drop_old_checkpoints(stage: Path) -> None:
-    for path in checkpoints(stage)[_KEPT:]:
+    for path in checkpoints(stage)[KEPT:]:
         shutil.rmtree(path)

@@ -46,9 +46,7 @@ class Distillation(nn.Module):
         hidden, features = self._read_target(tokens)
         predictions = self.drafter(tokens, hidden, features)
         with torch.no_grad():
-            references = (
-                self.teachers.reference(tokens, hidden, features) if self.teachers.reference else None
-            )
+            references = self.teachers.reference(tokens, hidden, features) if self.teachers.reference else None
         losses = []
         for depth, prediction in enumerate(predictions):
             student, teacher, labels, mask = self._lesson(prediction, tokens, reply_mask, hidden)
@@ -64,9 +62,7 @@ class Distillation(nn.Module):
     def score(self, tokens: Tensor, reply_mask: Tensor) -> list[TokenScores]:
         """For each depth, the scores of every reply token, in order."""
         hidden, features = self._read_target(tokens)
-        lessons = [
-            self._lesson(p, tokens, reply_mask, hidden) for p in self.drafter(tokens, hidden, features)
-        ]
+        lessons = [self._lesson(p, tokens, reply_mask, hidden) for p in self.drafter(tokens, hidden, features)]
         return [score_tokens([one.student], one.teacher, one.labels, self.objective)[0] for one in lessons]
 
     def _read_target(self, tokens: Tensor) -> tuple[Tensor, Tensor]:

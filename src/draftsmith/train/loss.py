@@ -39,9 +39,7 @@ def distillation_loss(
 ) -> tuple[Tensor, TokenScores]:
     """The loss summed over tokens, and each token's scores. Gradients reach the student alone."""
     head = student.head
-    total, *scores = _ChunkedLoss.apply(
-        student.hidden, head.weight, head.bias, head, teacher, labels, objective
-    )
+    total, *scores = _ChunkedLoss.apply(student.hidden, head.weight, head.bias, head, teacher, labels, objective)
     return total, TokenScores(*scores)
 
 
@@ -57,9 +55,7 @@ def score_tokens(
         lesson = _project_teacher(teacher, chunk, labels.device)
         chunks.append(
             [
-                score(
-                    head.project(student.hidden[chunk]), head, lesson, teacher.head, labels[chunk], objective
-                )[1]
+                score(head.project(student.hidden[chunk]), head, lesson, teacher.head, labels[chunk], objective)[1]
                 for student, head in zip(students, heads, strict=True)
             ]
         )
@@ -131,9 +127,7 @@ def _differentiate_chunk(projected: Tensor, *others: Any) -> tuple[Tensor, Tenso
 
 
 @cache
-def _fused(
-    function: Callable[..., tuple[Tensor, Tensor]], device_type: str
-) -> Callable[..., tuple[Tensor, Tensor]]:
+def _fused(function: Callable[..., tuple[Tensor, Tensor]], device_type: str) -> Callable[..., tuple[Tensor, Tensor]]:
     """On a GPU the passes over the logits would cost as much as the matmuls, unless compiled into a few."""
     return torch.compile(function) if device_type == "cuda" else function
 

@@ -24,18 +24,11 @@ class OnPolicy:
         requests = {}
         for index, row in enumerate(rows):
             start = _last_reply_start(row)
-            if (
-                derive_seed(self.seed, "on-policy", step, index) < self.share * 2**63
-                and start < self.draft.context
-            ):
+            if derive_seed(self.seed, "on-policy", step, index) < self.share * 2**63 and start < self.draft.context:
                 limit = min(self.max_new_tokens, self.context - start)
-                requests[index] = Request(
-                    row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index)
-                )
+                requests[index] = Request(row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index))
         # DistillSpec samples at temperature 1.
-        engine = Engine(
-            self.draft, self.stop_ids, plain_strategy(Sampling(temperature=1)), batch_size=len(rows)
-        )
+        engine = Engine(self.draft, self.stop_ids, plain_strategy(Sampling(temperature=1)), batch_size=len(rows))
         rows = list(rows)
         for index, reply in zip(requests, engine.generate(list(requests.values())), strict=True):
             prompt, row = reply.request.prompt, rows[index]

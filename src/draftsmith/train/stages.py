@@ -40,16 +40,18 @@ class StageRecord(Record):
 class Stage:
     """Making one refuses a folder that holds other work, and writes nothing."""
 
-    def __init__(
-        self, folder: Path, recipe: Recipe, inputs: dict[str, Any], reference: "Stage | None"
-    ) -> None:
+    def __init__(self, folder: Path, recipe: Recipe, inputs: dict[str, Any], reference: "Stage | None") -> None:
         self.folder, self.recipe, self.reference = folder, recipe, reference
         self.settings = recipe.stage(folder.name)
-        stated = self.settings.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
+        # The split of a step changes its gradient only where tokens are selected within each part.
+        stated = self.settings.model_dump(
+            exclude=_NO_EFFECT_ON_WEIGHTS | (set() if reference else {"micro_batch_rows"})
+        )
         inputs = inputs | {f"train.{key}": value for key, value in stated.items()}
         if reference:
             inputs["reference's inputs"] = reference.record.inputs
-        self.record, self._path = StageRecord(inputs=inputs), folder / "stage.json"
+        self.record: StageRecord = StageRecord(inputs=inputs)
+        self._path = folder / "stage.json"
         if self._path.exists() and ((stored := StageRecord.read(self._path)).result or checkpoints(folder)):
             refuse_if_stale(folder, stored.inputs, inputs)
             self.record = stored
@@ -76,9 +78,7 @@ class Stage:
         last = newest_whole_checkpoint(self.folder)
         is_done = last is not None and last.name == f"checkpoint-{steps}"
         reference = (
-            self.reference.trained(create, target, checkpoint, corpus)
-            if self.reference and not is_done
-            else None
+            self.reference.trained(create, target, checkpoint, corpus) if self.reference and not is_done else None
         )
         torch.manual_seed(seed)
         drafter = create()
@@ -103,9 +103,7 @@ class Stage:
         self, drafter: TrainedDrafter, target: LanguageModel, checkpoint: Checkpoint, corpus: Corpus
     ) -> OnPolicy:
         if not isinstance(drafter, Standalone):
-            raise DraftsmithError(
-                f"train.on_policy: a {drafter.family} drafter cannot write alone. Set it to 0."
-            )
+            raise DraftsmithError(f"train.on_policy: a {drafter.family} drafter cannot write alone. Set it to 0.")
         limit = corpus.manifest.inputs["corpus.max_new_tokens"]
         return OnPolicy(
             drafter.draft,
@@ -123,7 +121,5 @@ def _steps(settings: TrainSettings, steps_per_epoch: int) -> int:
 
 def _result(checkpoint: Path) -> dict[str, Any]:
     state = json.loads((checkpoint / "trainer_state.json").read_text())
-    totals = CheckpointRecord.read(checkpoint / RECORD).model_dump(
-        include={"tokens", "skipped_steps", "seconds"}
-    )
+    totals = CheckpointRecord.read(checkpoint / RECORD).model_dump(include={"tokens", "skipped_steps", "seconds"})
     return {"steps": state["global_step"], **totals, "log": state["log_history"]}

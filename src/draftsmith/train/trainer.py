@@ -97,15 +97,18 @@ class DistillationTrainer(Trainer):
             logger.info("Going on from %s.", checkpoint)
         with progress(f"Training {self.folder.name}", self.args.max_steps, done) as advance:
             self.add_callback(_Watcher(self, advance))
-            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            try:
+                self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+            except torch.OutOfMemoryError as error:
+                raise DraftsmithError(
+                    "Out of memory. Set train.gradient_checkpointing=true, or lower train.micro_batch_rows."
+                ) from error
 
     def get_train_dataloader(self) -> DataLoader:
         """Only counts: `get_batch_samples` forms a whole step at once."""
         return DataLoader(range(self.args.max_steps * self.args.gradient_accumulation_steps))  # type: ignore[arg-type]
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator, num_batches: int, device: torch.device
-    ) -> tuple[list, int]:
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
         step, size = self.state.global_step, self.settings.micro_batch_rows
         self._step_began = time.perf_counter()
         torch.manual_seed(derive_seed(self.args.seed, "step", step))
@@ -159,10 +162,7 @@ class DistillationTrainer(Trainer):
         self.distillation.eval()
         size = self.settings.micro_batch_rows
         with self.accelerator.autocast():
-            batches = (
-                self._prepare_inputs(collate(rows[first : first + size]))
-                for first in range(0, len(rows), size)
-            )
+            batches = (self._prepare_inputs(collate(rows[first : first + size])) for first in range(0, len(rows), size))
             scores = torch.cat([torch.stack(self.distillation.score(**batch)[0]) for batch in batches], 1)
         loss, acceptance, agreement = scores.mean(1).tolist()
         pending = self.control.should_log

@@ -1,0 +1,107 @@
+"""Our speculative loop beside transformers' assisted generation, each at its best settings.
+
+    python benchmarks/assisted_generation.py
+
+Both are tuned on prompts of their own, then timed in turn on a built-in evaluation prompt of each category.
+Decoding is greedy at batch 1, and the prefill counts.
+"""
+
+import argparse
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from harness import heading, seconds
+
+from draftsmith.config import EvalSettings, Runtime, Sampling, Template
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.decode.turns import first_history
+from draftsmith.drafters.standalone import Standalone
+from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.hardware import choose_hardware
+from draftsmith.target.model import LanguageModel
+
+Decoder = Callable[[list[int], int], list[int]]
+
+TUNING_PROMPTS = ["Describe how a glacier shapes a valley.", "Write a Python function that reverses a string."]
+POLICIES = ["chain:3", "chain:5", "chain:5,confidence=0.3", "chain:11,confidence=0.4", "tree:5", "tree:11"]
+# Drafts a round, and the confidence below which drafting stops. (20, 0.4) is transformers' default.
+ASSISTANT_SETTINGS = [(2, 0.0), (4, 0.0), (7, 0.0), (7, 0.2), (20, 0.2), (20, 0.4)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--tuning-tokens", type=int, default=40)
+    args = parser.parse_args()
+    checkpoint = Checkpoint(args.target, choose_hardware(Runtime()))
+    chat, target = Chat(checkpoint, Template()), LanguageModel.load(checkpoint)
+    drafter = Standalone.load(target, args.draft)
+    heading(checkpoint.hardware, f"{args.draft} drafting for {args.target}")
+
+    def ours(policy: str | None) -> Decoder:
+        engine = Engine(target, chat.stop_ids, plain_strategy(Sampling()))
+        if policy:
+            strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
+            engine = Engine(target, chat.stop_ids, strategy, drafter)
+        return lambda prompt, limit: engine.generate([Request(prompt, limit)])[0].token_ids
+
+    def theirs(setting: tuple[int, float] | None, prompt: list[int], limit: int) -> list[int]:
+        if setting:  # `generate` ignores these as arguments
+            drafter.model.generation_config.update(
+                num_assistant_tokens=setting[0],
+                num_assistant_tokens_schedule="constant",
+                assistant_confidence_threshold=setting[1],
+            )
+        ids, assistant = torch.tensor([prompt], device=target.device), drafter.model if setting else None
+        output = target.model.generate(
+            ids, attention_mask=torch.ones_like(ids), assistant_model=assistant, do_sample=False, max_new_tokens=limit
+        )
+        return output[0, len(prompt) :].tolist()
+
+    def race(
+        decoders: Mapping[str, Decoder], prompts: list[Conversation], limit: int
+    ) -> tuple[dict[str, float], dict[str, list[list[int]]]]:
+        spent, replies = dict.fromkeys(decoders, 0.0), {name: [] for name in decoders}
+
+        def decode(name: str, prompt: list[int]) -> None:
+            replies[name].append(decoders[name](prompt, limit))
+
+        for prompt in (chat.encode(conversation, first_history(conversation)) for conversation in prompts):
+            for name in decoders:
+                spent[name] += seconds(partial(decode, name, prompt), target.device)
+        rates = {name: sum(map(len, replies[name])) / spent[name] for name in decoders}
+        print("\n".join(f"  {name:45}{rate:6.2f} tokens a second" for name, rate in rates.items()), flush=True)
+        return rates, replies
+
+    finalists = {"transformers, plain": partial(theirs, None), "Draftsmith, plain": ours(None)}
+    for decoder in finalists.values():
+        decoder([1, 2, 3], 2)
+    print("Tuning")
+    tuning = [Conversation([{"role": "user", "content": text}]) for text in TUNING_PROMPTS]
+    for candidates in (
+        {f"transformers, assisted {setting}": partial(theirs, setting) for setting in ASSISTANT_SETTINGS},
+        {f"Draftsmith, {policy}": ours(policy) for policy in POLICIES},
+    ):
+        rates, _ = race(candidates, tuning, args.tuning_tokens)
+        winner = max(rates, key=rates.__getitem__)
+        finalists[winner] = candidates[winner]
+
+    print("Timed")
+    one_of_each = {prompt.category: prompt for prompt in evaluation_prompts(EvalSettings(), 0)[0]}
+    rates, replies = race(finalists, list(one_of_each.values()), args.max_new_tokens)
+    stock, plain, assisted, speculative = finalists
+    same = sum(a == b for a, b in zip(replies[speculative], replies[stock], strict=True))
+    print(f"Against assisted generation: {rates[speculative] / rates[assisted]:.2f}x")
+    print(f"Against our plain loop: {rates[speculative] / rates[plain]:.2f}x")
+    print(f"Replies equal to transformers' plain ones: {same} of {len(one_of_each)}")
+
+
+if __name__ == "__main__":
+    main()

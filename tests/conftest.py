@@ -1,0 +1,44 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders with a tiny target and a narrower, shallower draft."""
+    import tiny
+
+    folder = tmp_path_factory.mktemp("models")
+    return {
+        "target": tiny.save(folder / "target"),
+        "draft": tiny.save(folder / "draft", seed=1, hidden_size=24, num_hidden_layers=1),
+    }
+
+
+@pytest.fixture
+def job(models, tmp_path):
+    """The arguments of a run that takes about a second. Keywords with `__` are recipe keys."""
+    import tiny
+
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"q{n}" + "?" * (n % 7)} for n in range(20)])
+    held_out = tiny.write_rows(
+        tmp_path / "eval.jsonl", [{"prompt": f"e{n}", "category": "ab"[n % 2]} for n in range(4)]
+    )
+
+    def arguments(**changes):
+        overrides = {
+            "runtime.device": "cpu",
+            "runtime.dtype": "float32",
+            "corpus.max_new_tokens": 12,
+            "train.max_steps": 3,
+            "eval.max_new_tokens": 6,
+            "eval.timed_rows": 2,
+        }
+        overrides |= {key.replace("__", "."): changes.pop(key) for key in list(changes) if "__" in key}
+        overrides |= changes.pop("overrides", {})
+        given = {"prompts": prompts, "eval_prompts": held_out, "out": tmp_path / "run", "overrides": overrides}
+        return models | given | changes
+
+    return arguments

@@ -1,0 +1,176 @@
+import json
+import time
+
+import pytest
+import tiny
+import torch
+from scripted import Scripted
+
+import draftsmith
+from draftsmith.config import EvalSettings, Template
+from draftsmith.decode.engine import Reply, Request
+from draftsmith.decode.strategy import PolicySpec
+from draftsmith.eval.lossless import check_lossless
+from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.report import verdict
+from draftsmith.eval.statistics import PromptCounts, Timing, length_gain, summarise
+from draftsmith.eval.timing import time_engines, timed_batches
+from draftsmith.eval.tree_search import acceptance_by_rank, best_tree, search_tree
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat
+from draftsmith.target.checkpoint import Checkpoint
+
+HELLO = Conversation([{"role": "user", "content": "hello"}])
+CPU = {"device": "cpu", "dtype": "float32"}
+
+
+@pytest.fixture
+def chat(models):
+    chat = Chat(Checkpoint(models["target"], tiny.hardware()), Template())
+    chat.stop_ids = frozenset()
+    return chat
+
+
+def measure(chat, rank, drafter_class=Scripted, **settings):
+    target, prompt = tiny.wrap(tiny.model()), chat.encode(HELLO, HELLO.messages)
+    drafter = drafter_class(prompt + tiny.stock_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
+    settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
+    return Evaluation(target, chat, [HELLO] * 3, settings, 0).measure(drafter, {})
+
+
+def test_a_drafter_that_is_always_right_scores_its_depth_plus_one(chat):
+    report = measure(chat, rank=0)
+    overall = report["overall"]
+    assert [overall[key] for key in ("new_tokens", "rounds", "accepted_length", "acceptance_rate")] == [63, 12, 5, 1]
+    assert [(row["judged"], row["accepted"]) for row in report["by_position"]] == [(12, 12)] * 4
+    assert (overall["speedup"], verdict(report)[1]) == (None, "Speed: not timed.")
+
+
+def test_a_drafter_that_is_always_wrong_scores_one(chat):
+    report = measure(chat, rank=1)
+    assert [report["overall"][key] for key in ("rounds", "judged", "accepted_length", "acceptance_rate")] == [
+        60,
+        60,
+        1,
+        0,
+    ]
+    assert report["lossless"]["identical"] == 3
+
+
+def test_a_slowdown_is_reported_as_one(chat):
+    class Slow(Scripted):
+        def guess(self, *arguments):
+            time.sleep(0.05)
+            return super().guess(*arguments)
+
+    report = measure(chat, 1, Slow, timed_rows=2, max_new_tokens=4)
+    assert report["overall"]["speedup_ci"][1] < 1
+    assert "slowdown" in verdict(report)[1]
+
+
+def counts(new_tokens, rounds, key=0):
+    return PromptCounts(
+        key, "", 1, new_tokens, rounds, accepted=new_tokens - 1 - rounds, judged=new_tokens - 1, drafted=0
+    )
+
+
+def test_figures_pool_raw_counts_rather_than_average_ratios():
+    timings, plain = [Timing("", 1, 10, 1), Timing("", 1, 90, 3)], [Timing("", 1, 10, 1), Timing("", 1, 90, 9)]
+    figures = summarise([counts(11, 10), counts(91, 30)], timings, plain)
+    assert [figures[key] for key in ("accepted_length", "acceptance_rate", "tokens_per_second", "speedup")] == [
+        2.5,
+        0.6,
+        25,
+        2.5,
+    ]
+    # With two prompts, a quarter of the resamples hold only the one, and a quarter only the other.
+    assert figures["accepted_length_ci"] == figures["speedup_ci"] == [1, 3]
+
+
+def test_a_paired_interval_sees_a_small_steady_gain_between_unlike_prompts():
+    theirs = [counts(10 * key + 11, 10, key) for key in range(8)]
+    ours = [counts(10 * key + 12, 10, key) for key in range(8)]
+    assert length_gain(ours, theirs)["accepted_length_gain_ci"] == pytest.approx([0.1, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "kind"),
+    [(torch.float32, 0.001, "mismatches"), (torch.bfloat16, 0.25, "ties"), (torch.bfloat16, 2.0, "mismatches")],
+)
+def test_ties_are_told_from_bugs_by_the_logit_gap(dtype, gap, kind):
+    target = tiny.wrap(tiny.model().to(dtype))
+    target.plain_logits = lambda tokens, last: torch.tensor([[20.0, 20 - gap, 0]] * last)
+    replies = [Reply(0, Request([5], 3), tokens) for tokens in ([0, 0, 0], [0, 1, 0], [1, 0, 2])]
+    result = check_lossless(target, replies)
+    expected = {"checked": 3, "identical": 1, "ties": 0, "mismatches": 1}
+    expected[kind] += 1
+    assert expected.items() <= result.items()
+    assert result["differences"][0] == {"reply": 1, "position": 1, "logit_gap": pytest.approx(gap, abs=1e-5)}
+
+
+def test_a_verifier_that_accepts_anything_is_caught(chat, monkeypatch):
+    def lenient(proposal, logits, round):
+        return torch.full((len(logits),), proposal.tree.size - 1), logits[:, -1].argmax(-1)
+
+    monkeypatch.setattr("draftsmith.decode.verifiers.greedy", lenient)
+    report = measure(chat, rank=1)
+    assert report["lossless"]["mismatches"] == 3 and "CHANGED" in verdict(report)[2]
+
+
+def test_timed_rows_are_spread_over_the_categories():
+    assert timed_batches(list("aaaabbc"), 4, 1) == [("a", [0]), ("b", [4]), ("c", [6]), ("a", [1])]
+    assert timed_batches(list("aaaabbc"), 4, 2) == [("a", [0, 1]), ("b", [4, 5])]
+
+
+def test_timing_warms_up_apart_and_takes_turns():
+    target, calls = tiny.wrap(tiny.model()), []
+    engines = {"plain": tiny.engine(target), "drafter": tiny.engine(target)}
+
+    def decode(engine, rows, limit):
+        calls.append(("plain" if engine is engines["plain"] else "drafter", *rows))
+        return limit
+
+    timings, warm_up = time_engines(engines, [("a", [0]), ("a", [1])], decode, 50)
+    assert calls[2:] == [("plain", 0), ("drafter", 0), ("drafter", 1), ("plain", 1)]
+    assert [timing.new_tokens for timing in timings["plain"]] == [50, 50] and warm_up.keys() == engines.keys()
+
+
+def test_the_best_tree_by_hand():
+    # Worths: 0 is 0.6, 0.0 is 0.3, 1 is 0.2, 0.1 is 0.18, 1.0 is 0.1, 1.1 is 0.06.
+    assert best_tree([[0.6, 0.2], [0.5, 0.3]], 5) == [(0,), (0, 0), (1,), (0, 1), (1, 0)]
+
+
+def test_acceptance_by_rank_counts_only_rounds_that_reached_a_depth():
+    ends = ([()] * 2 + [(1,)] * 2 + [(0,)] * 2 + [(0, 0)] * 3 + [(0, 1)]) * 1000
+    assert acceptance_by_rank(ends, 2, 2) == [pytest.approx(rates, abs=0.002) for rates in ([0.6, 0.2], [0.5, 1 / 6])]
+
+
+def test_the_search_goes_deep_for_a_good_drafter_and_wide_for_a_poor_one(chat):
+    target = tiny.wrap(tiny.model())
+
+    def search(draft):
+        return search_tree(PolicySpec.parse("searched:4"), target, chat, tiny.standalone(draft), tiny.GREEDY).size
+
+    assert search(target.model) == "0/0.0/0.0.0/0.0.0.0"
+    assert search(tiny.noisy_copy(target.model, 0.15)) == "0/1/2/3"
+
+
+def test_the_report_has_its_documented_shape_and_keeps_users_text_as_text(models, tmp_path):
+    names = ["maths", "<script>|*x*\n# y"]
+    prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": f"p{n}", "category": names[n % 2]} for n in range(6)])
+    settings = {
+        "prompts": prompts,
+        "out": tmp_path / "out",
+        "max_new_tokens": 8,
+        "temperature": 1.0,
+        "policy": "searched:3",
+    }
+    report = draftsmith.evaluate(models["target"], models["draft"], rows=5, **settings, **CPU)
+    assert report == json.loads((tmp_path / "out/report.json").read_text())
+    assert (report["format_version"], report["verifier"], report["lossless"]["identical"]) == (1, "rsd", 5)
+    assert report["by_category"].keys() == set(names) and report["rivals"].keys() == {"lookup"}
+    for figures in (report["overall"], *report["by_category"].values()):
+        assert figures["accepted_length"] == (figures["new_tokens"] - figures["prompts"]) / figures["rounds"]
+        assert figures["speedup"] == pytest.approx(figures["tokens_per_second"] / figures["baseline_tokens_per_second"])
+        assert figures["speedup_ci"][0] <= figures["speedup"] <= figures["speedup_ci"][1]
+    assert r"| \<script\>\|\*x\* \# y |" in (tmp_path / "out/report.md").read_text()

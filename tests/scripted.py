@@ -1,0 +1,23 @@
+"""Drafters whose every guess is known beforehand."""
+
+import torch
+import torch.nn.functional as F
+
+from draftsmith.drafters.base import Drafter, Guesses, Session
+
+
+class Scripted(Drafter, Session):
+    """Proposes `text[position]`, whatever came before. The right token is at `rank` among its guesses."""
+
+    family = "scripted"
+
+    def __init__(self, text, vocab, rank=0):
+        super().__init__()
+        self.text, self.vocab, self.rank = F.pad(torch.tensor(text), (0, 64)), vocab, rank
+
+    def session(self, rows, capacity, graphs):
+        return self
+
+    def guess(self, context, tree, width):
+        right = self.text[context.lengths[:, None] + tree.depths[:, -width:] + 1]
+        return Guesses(-((torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab).float())

@@ -1,0 +1,63 @@
+import pytest
+import tiny
+import torch
+
+from draftsmith.decode.engine import Request
+from draftsmith.errors import DraftsmithError
+from draftsmith.target.cache import Cache
+from draftsmith.target.model import causal
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("mamba", {}, "recurrent layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
+        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "attention interface"),
+        # Its attention has learnt sinks, which ours lacks.
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "self-check"),
+    ],
+)
+def test_a_model_that_we_cannot_run_is_refused_with_the_reason(family, settings, reason):
+    with pytest.raises(DraftsmithError, match=reason):
+        tiny.wrap(tiny.model(family, **settings))
+
+
+def test_the_self_check_notices_logits_that_differ_by_a_percent():
+    stock = tiny.model()
+    stock.register_forward_hook(lambda module, args, output: type(output)(logits=output.logits * 1.01))
+    with pytest.raises(DraftsmithError, match=r"self-check.* 0.99% off"):
+        tiny.wrap(stock)
+
+
+def test_longrope_is_clamped_to_its_original_length_and_exact_within_it(caplog):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    stock = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=24)
+    target = tiny.wrap(stock)
+    assert "limited to 24 tokens" in caplog.text
+    (reply,) = tiny.engine(target, tiny.standalone(stock), "chain:5").generate([Request([3, 4, 5], 99)])
+    assert (reply.token_ids, reply.finish) == (tiny.stock_greedy(stock, [3, 4, 5], 21), "context")
+
+
+def test_features_are_the_same_when_decoding_and_when_training():
+    stock = tiny.model(num_hidden_layers=4)
+    model, tokens = tiny.wrap(stock), torch.tensor(tiny.ragged_prompts([7]))
+    states = stock(tokens, output_hidden_states=True).hidden_states
+    start, ancestors = torch.tensor([0]), causal(1, 7, model.device)
+    decoded = model.step(Cache(model.shapes, 1, 7), slice(0, 1), 7, tokens, start, ancestors, (0, 3))
+    for hidden, features in (decoded, model.read(tokens, (0, 3))):
+        torch.testing.assert_close(hidden, states[-1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(features, torch.cat([states[0], states[3]], -1), atol=1e-4, rtol=1e-4)
+
+
+def test_attention_spans_the_live_rows_and_not_the_caches_capacity(monkeypatch):
+    target, spans, attention = tiny.wrap(tiny.model()), [], torch.nn.functional.scaled_dot_product_attention
+
+    def watch(query, keys, *args, **kwargs):
+        spans.append(keys.shape[2])
+        return attention(query, keys, *args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
+    stream = tiny.engine(target).stream([Request([3, 4, 5], 400)])
+    next(stream), next(stream)
+    assert 3 < max(spans) < 8

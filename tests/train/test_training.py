@@ -1,0 +1,249 @@
+"""Training through the public functions, on tiny models."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import draftsmith
+from draftsmith import DraftsmithError
+from draftsmith.config import TrainSettings
+from draftsmith.corpus.reader import Corpus
+from draftsmith.drafters.standalone import Standalone
+from draftsmith.formats.corpus import Row
+from draftsmith.target.model import LanguageModel
+from draftsmith.train import batches, trainer
+from draftsmith.train.batches import Batches, collate
+from draftsmith.train.distillation import Distillation
+from draftsmith.train.on_policy import OnPolicy
+from draftsmith.train.trainer import DistillationTrainer
+
+
+def weights(run, step=3, stage="draft"):
+    return load_file(run / "stages" / stage / f"checkpoint-{step}" / "model.safetensors")
+
+
+def result(run, stage="draft"):
+    return json.loads((run / "stages" / stage / "stage.json").read_text())["result"]
+
+
+def trainable(stock):
+    return Standalone(LanguageModel(stock, tiny.hardware(), frozen=False))
+
+
+def uneven_rows():
+    prompts = tiny.ragged_prompts((5, 12, 9))
+    return [
+        Row(ids, [place >= first for place in range(len(ids))]) for ids, first in zip(prompts, (4, 3, 2), strict=True)
+    ]
+
+
+def token_losses(target, draft, rows):
+    """Forward KL of each reply token, a row at a time, from whole logits."""
+    losses = []
+    for ids, mask, *_ in rows:
+        log_p, log_q = (model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for model in (target, draft))
+        losses.append(torch.nn.functional.kl_div(log_q, log_p, log_target=True, reduction="none").sum(-1)[mask[1:]])
+    return torch.cat(losses)
+
+
+def test_the_loss_covers_the_tokens_of_replies_and_no_padding():
+    target, draft = tiny.model(), tiny.model(seed=1, hidden_size=24)
+    loss = Distillation(trainable(draft), tiny.wrap(target), TrainSettings())(**collate(uneven_rows()))
+    torch.testing.assert_close(loss, token_losses(target, draft, uneven_rows()).sum())
+
+
+def test_adaspec_learns_the_tokens_where_it_trails_the_reference_most():
+    target, draft, reference = tiny.model(), tiny.model(seed=1), tiny.model(seed=2)
+    ours, theirs = (token_losses(target, model, uneven_rows()) for model in (draft, reference))
+    assert len(ours) == 17
+    distillation = Distillation(trainable(draft), tiny.wrap(target), TrainSettings(keep=0.4), trainable(reference))
+    torch.testing.assert_close(
+        distillation(**collate(uneven_rows())), ours[(ours - theirs).topk(7).indices].sum() / 0.4
+    )
+    assert {id(p) for p in distillation.parameters()} == {id(p) for p in draft.parameters()}
+
+
+def test_adaspecs_draft_starts_again_from_the_initial_weights(job):
+    run = draftsmith.train_drafter("adaspec", **job(train__learning_rate=0.01))
+    reference, draft = (
+        [e["eval_loss"] for e in result(run, s)["log"] if "eval_loss" in e] for s in ("reference", "draft")
+    )
+    assert draft[0] == reference[0]
+    assert len({draft[0], draft[-1], reference[-1]}) == 3
+
+
+def test_one_batch_of_eight_and_four_of_two_give_the_same_gradient(job, tmp_path, monkeypatch):
+    gradients, clip = [], DistillationTrainer._clip_grad_norm
+
+    def record(self, model):
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+        return clip(self, model)
+
+    monkeypatch.setattr(DistillationTrainer, "_clip_grad_norm", record)
+    for size in (8, 2, 3):
+        settings = {"train__max_steps": 1, "train__batch_rows": 8, "train__micro_batch_rows": size}
+        draftsmith.train_drafter("distillspec", **job(out=tmp_path / str(size), **settings))
+    torch.testing.assert_close(gradients[1:], [gradients[0]] * 2)
+
+
+def test_gradient_checkpointing_changes_no_weight(job, tmp_path):
+    plain = draftsmith.train_drafter("distillspec", **job())
+    other = draftsmith.train_drafter("distillspec", **job(out=tmp_path / "b", train__gradient_checkpointing=True))
+    torch.testing.assert_close(weights(other), weights(plain))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train__objective": "reverse_kl"},
+        {"train__objective": "jsd", "train__jsd_weight": 0.9},
+        {"train__objective": "tvd"},
+        {"train__on_policy": 1.0},
+        {"train__on_policy": 0.5, "drafter__lora": {"rank": 4}, "train__gradient_checkpointing": True},
+        {"runtime__dtype": "bfloat16"},
+        {"runtime__dtype": "float16"},
+    ],
+    ids=str,
+)
+def test_each_way_of_training_lowers_the_held_out_loss(job, settings):
+    run = draftsmith.train_drafter("distillspec", **job(train__max_steps=12, train__learning_rate=5e-3, **settings))
+    first, *_, last = (entry["eval_loss"] for entry in result(run)["log"] if "eval_loss" in entry)
+    assert last < first
+
+
+def test_lora_trains_only_adapters_and_exports_them_merged(job, models):
+    run = draftsmith.train_drafter(
+        "distillspec", **job(drafter__lora={"rank": 2, "alpha": 6}, train__learning_rate=0.01)
+    )
+    adapters, name = weights(run), "model.layers.0.mlp.up_proj"
+    assert all(".lora_" in key for key in adapters)
+    down, up = (adapters[f"model.base_model.model.{name}.lora_{side}.default.weight"] for side in "AB")
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (models["draft"], run / "drafter"))
+    assert after.keys() == before.keys() and (3 * up @ down).abs().max() > 5e-3
+    torch.testing.assert_close(after[f"{name}.weight"], before[f"{name}.weight"] + 3 * up @ down, atol=5e-4, rtol=0)
+
+
+def test_on_policy_rows_hold_the_drafts_own_samples():
+    draft = tiny.model(seed=3)
+    draft.lm_head.weight.data *= 1e4  # so sharp that sampling is greedy
+    rows = [Row([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
+    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, seed=0).rewrite(rows, step=0)
+    own = Row([4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True])
+    assert 10 < rewritten.count(own) < 30
+    assert rewritten.count(own) + rewritten.count(rows[0]) == 40
+
+
+def test_an_epoch_visits_every_row_once_but_the_held_out_ones(job, monkeypatch):
+    monkeypatch.setattr(batches, "_WINDOW_ROWS", 8)
+    corpus = Corpus(draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=3)))
+    every = sorted(key for index in range(7) for key in corpus.shard(index)["prompt_key"].to_pylist())
+    plan = Batches(corpus, batch_rows=4, heldout_rows=99, seed=0)
+    heldout, steps = [row.prompt_key for row in plan.heldout()], plan.steps_per_epoch
+    first, second = (
+        [row.prompt_key for s in range(e * steps, (e + 1) * steps) for row in plan.rows(s)] for e in (0, 1)
+    )
+    assert len(heldout) == 2
+    assert sorted(first + heldout) == sorted(second + heldout) == every
+    assert first != second
+
+
+def test_rows_of_like_length_share_a_step(job, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "uneven.jsonl", [{"prompt": "x" * n} for n in range(1, 257, 2)])
+    plan = Batches(Corpus(draftsmith.build_corpus("distillspec", **job(prompts=prompts))), 4, 0, seed=0)
+    steps = [plan.rows(step) for step in range(plan.steps_per_epoch)]
+    assert sum(len(row.token_ids) for rows in steps for row in rows) > 0.95 * sum(
+        collate(r)["tokens"].numel() for r in steps
+    )
+
+
+@pytest.mark.parametrize("damage", [False, True], ids=["whole", "damaged"])
+def test_a_run_cut_off_in_an_epoch_ends_with_the_same_weights(job, tmp_path, monkeypatch, caplog, damage):
+    draft = tiny.save(tmp_path / "dropout", seed=1, attention_dropout=0.2)
+    settings = {"draft": draft, "train__max_steps": 7, "train__save_steps": 2, "train__on_policy": 0.5}
+    whole = draftsmith.train_drafter("adaspec", **job(out=tmp_path / "whole", **settings))
+    finish = DistillationTrainer.finish_step
+
+    def interrupt(self):
+        if self.folder.name == "draft" and self.state.global_step == 5:
+            raise KeyboardInterrupt
+        finish(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DistillationTrainer, "finish_step", interrupt)
+        draftsmith.train_drafter("adaspec", **job(**settings))
+    if damage:
+        (tmp_path / "run/stages/draft/checkpoint-4/optimizer.pt").write_bytes(b"cut")
+    caplog.set_level("INFO", "draftsmith")
+    resumed = draftsmith.train_drafter("adaspec", **job(**settings))
+    assert f"Going on from {resumed}/stages/draft/checkpoint-{2 if damage else 4}" in caplog.text
+    torch.testing.assert_close(weights(resumed, 7), weights(whole, 7), atol=0, rtol=0)
+    assert result(resumed)["tokens"] == result(whole)["tokens"]
+
+
+def poison(monkeypatch, calls):
+    read, count = LanguageModel.read, iter(range(999))
+
+    def infinite(self, tokens, feature_layers=()):
+        hidden, features = read(self, tokens, feature_layers)
+        is_target = not hidden.requires_grad
+        return (hidden * torch.inf if is_target and next(count) in calls else hidden), features
+
+    monkeypatch.setattr(LanguageModel, "read", infinite)
+
+
+def test_a_step_with_an_infinite_feature_is_skipped_and_counted(job, monkeypatch):
+    poison(monkeypatch, {1})
+    run = draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0))
+    assert result(run)["skipped_steps"] == 1
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
+
+
+def test_a_step_with_an_empty_mask_is_skipped_and_counted(job, monkeypatch):
+    rows = Batches.rows
+    monkeypatch.setattr(Batches, "rows", lambda self, step: rows(self, step) if step else [Row([4, 5], [False] * 2)])
+    run = draftsmith.train_drafter("adaspec", **job())
+    assert result(run)["skipped_steps"] == 1
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
+
+
+def test_replies_of_one_token_train(job):
+    run = draftsmith.run("adaspec", **job(corpus__max_new_tokens=1, eval__max_new_tokens=1))
+    assert result(run)["skipped_steps"] == 0
+    assert json.loads((run / "report/report.json").read_text())["overall"]["accepted_length"] is None
+
+
+def test_repeated_failure_stops_the_run_and_names_the_rows(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "_FAILURES_IN_A_ROW", 2)
+    poison(monkeypatch, range(2, 99))
+    with pytest.raises(DraftsmithError, match="2 steps in a row") as caught:
+        draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0, train__max_steps=9, train__save_steps=2))
+    for row in Batches(Corpus(tmp_path / "run"), 4, 0, seed=0).rows(2):
+        assert str(row.prompt_key) in str(caught.value)
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run", 2).values())
+
+
+def test_checkpoints_may_be_deleted_once_the_drafter_is_exported(job):
+    run = draftsmith.train_drafter("distillspec", **job())
+    shutil.rmtree(run / "stages/draft/checkpoint-3")
+    draftsmith.run("distillspec", **job())
+    assert (run / "report/report.json").exists() and not list(run.glob("stages/*/checkpoint-*"))
+
+
+def test_trackers_are_told_the_held_out_acceptance(job, monkeypatch):
+    from transformers import TrainerCallback
+    from transformers.integrations import integration_utils
+
+    logged = {}
+
+    class Tracker(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.update(logs)
+
+    monkeypatch.setattr(integration_utils, "is_tensorboard_available", lambda: True)
+    monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
+    draftsmith.train_drafter("distillspec", **job(train__trackers=["tensorboard"], train__log_steps=1))
+    assert 0 < logged["eval_acceptance"] < 1 and logged["loss"] > 0
