@@ -10,12 +10,13 @@ import argparse
 import logging
 from pathlib import Path
 
+from harness import heading
+
 import draftsmith
 from draftsmith.config import EvalSettings, Runtime, Template
 from draftsmith.corpus.reader import Corpus
-from draftsmith.eval.measure import Evaluation, evaluation_prompts
-from draftsmith.eval.report import write_report
-from draftsmith.eval.statistics import PromptCounts, length_gain
+from draftsmith.eval.measure import Evaluation, evaluation_prompts, strategy_for
+from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
 from draftsmith.formats.drafter import load_drafter
 from draftsmith.recipe_book import load_recipe
 from draftsmith.target.chat import Chat
@@ -71,27 +72,26 @@ def main() -> None:
             name, corpus=corpus, out=args.out / name, overrides=shared | {"train.max_steps": count}
         )
 
-    settings = EvalSettings(prompts=args.test, rows=args.test_rows, timed_rows=0, policy="chain:4")
-    model = LanguageModel.load(target)
-    evaluation = Evaluation(model, Chat(target, Template()), evaluation_prompts(settings, 0)[0], settings, 0)
-    drafters = {name: load_drafter(str(args.out / name / "drafter"), model) for name in steps}
-    content = evaluation.measure(load_drafter(draft.name, model), drafters)
-    report = write_report(args.out / "report", {"target": target.name, "drafter": draft.name, **content})
+    settings = EvalSettings(prompts=args.test, rows=args.test_rows, policy="chain:4")
+    model, chat = LanguageModel.load(target), Chat(target, Template())
+    prompts, _ = evaluation_prompts(settings, seed=0)
+    evaluation, results = Evaluation(model, chat, prompts, settings, seed=0), {}
+    for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
+        drafter = load_drafter(str(folder), model)
+        answers = evaluation.answer_all(f"Measuring {name}", strategy_for(drafter, settings, model, chat), drafter)
+        results[name] = [PromptCounts.of(row, "", replies) for row, replies in enumerate(answers)]
 
-    def per_prompt(result: dict) -> list[PromptCounts]:
-        return [PromptCounts(**prompt) for prompt in result["by_prompt"]]
-
-    def gain(ours: dict, theirs: dict) -> str:
-        value, (low, high) = length_gain(per_prompt(ours), per_prompt(theirs)).values()
+    def gain(ours: str, theirs: str) -> str:
+        value, (low, high) = length_gain(results[ours], results[theirs]).values()
         return f"{value:+.2f} [{low:+.2f}, {high:+.2f}]"
 
-    print(f"{hardware.describe()}; corpus of {counts['reply_tokens']:,} reply tokens; {args.test_rows} test prompts")
-    print("| Draft | Steps | Accepted length | Gain over undistilled |\n|---|---|---|---|")
-    print(f"| Undistilled | | {report['overall']['accepted_length']:.2f} | |")
-    for name, shown in (("distillspec", steps["distillspec"]), ("adaspec", f"{args.steps} + {args.steps}")):
-        result = report["rivals"][name]
-        print(f"| {name} | {shown} | {result['overall']['accepted_length']:.2f} | {gain(result, report)} |")
-    print("AdaSPEC minus DistillSpec:", gain(report["rivals"]["adaspec"], report["rivals"]["distillspec"]))
+    heading(hardware, f"A corpus of {counts['reply_tokens']:,} reply tokens, {len(prompts)} test prompts")
+    print("| Draft | Steps | Accepted length | Acceptance rate | Gain over undistilled |\n|---|---|---|---|---|")
+    for name, shown in (("undistilled", 0), ("distillspec", steps["distillspec"]), ("adaspec", f"2 x {args.steps}")):
+        figures = summarise(results[name], [], [])
+        length, rate = figures["accepted_length"], figures["acceptance_rate"]
+        print(f"| {name} | {shown} | {length:.2f} | {rate:.3f} | {gain(name, 'undistilled')} |")
+    print("AdaSPEC minus DistillSpec:", gain("adaspec", "distillspec"))
 
 
 if __name__ == "__main__":

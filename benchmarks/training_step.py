@@ -2,15 +2,18 @@
 
     python benchmarks/training_step.py
 
-The draft has Llama-1B's shape and the target Llama-8B's. `--tiny` runs anywhere.
+The draft has Llama-1B's shape and the target Llama-8B's. `--tiny` runs anywhere. TRL's steps are the loss
+functions of its GKDTrainer (whole logits) and DistillationTrainer (chunked), on the same models and optimizer.
 """
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from harness import alternate, heading, random_llama
 from trl.experimental.gkd import GKDTrainer
+from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
 from draftsmith.config import Runtime, TrainSettings
 from draftsmith.drafters.standalone import Standalone
@@ -72,11 +75,17 @@ def main() -> None:
     distillation = Distillation(Standalone(LanguageModel(stock, hardware, frozen=False)), target, TrainSettings())
     optimizer = torch.optim.AdamW(stock.parameters(), lr=1e-6, fused=True)
 
-    def trls_loss() -> torch.Tensor:
+    def trls_whole_loss() -> torch.Tensor:
         with torch.no_grad():
             lesson = target.model(ids, use_cache=False).logits[:, :-1]
         logits = stock(ids, use_cache=False).logits[:, :-1]
         return GKDTrainer.generalized_jsd_loss(logits, lesson, ids[:, 1:], beta=0.0)
+
+    def trls_chunked_loss() -> torch.Tensor:
+        with torch.no_grad():
+            lesson = target.model.model(ids, use_cache=False).last_hidden_state[:, :-1]
+        states = stock.model(ids, use_cache=False).last_hidden_state[:, :-1]
+        return _chunked_divergence_loss(states, lesson, stock.lm_head.weight, teacher_weight, replies[:, 1:], 0.0)[0]
 
     def step(loss: Callable[[], torch.Tensor]) -> None:
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
@@ -86,12 +95,13 @@ def main() -> None:
         optimizer.zero_grad()
 
     print(f"A whole step (both models, loss, backward, AdamW), {ids.numel():,} tokens")
-    works = {
-        "Draftsmith": lambda: step(lambda: distillation(ids, replies) / ids.numel()),
-        "TRL": lambda: step(trls_loss),
+    losses = {
+        "Draftsmith": lambda: distillation(ids, replies) / ids.numel(),
+        "TRL, whole logits": trls_whole_loss,
+        "TRL, chunked": trls_chunked_loss,
     }
-    ours, theirs = report(works, device).values()
-    print(f"  {theirs / ours:.2f} times as fast as TRL's")
+    ours, *theirs = report({name: partial(step, loss) for name, loss in losses.items()}, device).values()
+    print(f"  {min(theirs) / ours:.2f} times as fast as TRL's faster step")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 # A reference copy is distilled first. The draft then starts again from its initial weights, and learns
 # only the tokens on which it trails that reference most.
 #
-# Budget: 256 prompts and one pass over them in each stage, about 80,000 tokens. That is sized for a laptop;
-# on a GPU raise corpus.rows a hundredfold, with train.batch_rows at 32.
+# Budget: 128 prompts and one pass over them in each stage, about 40,000 tokens. That is sized for a laptop;
+# on a GPU raise corpus.rows to tens of thousands, with train.batch_rows at 32.
 description: Distil a reference, then the draft on the tokens where it trails that reference most.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,7 +13,7 @@ drafter:
 
 corpus:
   # prompts: [my.jsonl]  # without any, the target writes its own
-  rows: 256
+  rows: 128
   max_new_tokens: 128
   temperature: 1.0
 

@@ -1,7 +1,7 @@
 # DistillSpec (arXiv 2310.08461): distil a small model of the target's family on the target's own answers.
 #
-# Budget: 256 prompts and one pass over them, about 40,000 tokens. That is sized for a laptop; acceptance
-# keeps rising with corpus.rows, so on a GPU raise it a hundredfold, with train.batch_rows at 32.
+# Budget: 128 prompts and one pass over them, about 20,000 tokens. That is sized for a laptop; acceptance
+# keeps rising with corpus.rows, so on a GPU raise it to tens of thousands, with train.batch_rows at 32.
 description: Distil a small sibling of the target on the target's own answers.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -12,7 +12,7 @@ drafter:
 
 corpus:
   # prompts: [my.jsonl]  # without any, the target writes its own
-  rows: 256
+  rows: 128
   max_new_tokens: 128
   temperature: 1.0
   given_answers: 0.0     # the share of rows that keep the file's own answers: 1 is a fixed set

@@ -76,11 +76,11 @@ class Evaluation:
                 lookup,
             )
 
-        answers = {name: self._answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
+        answers = {name: self.answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
         greedy = answers["drafter"]
         if not settings.greedy:
             spec = PolicySpec.parse(strategy.name)
-            greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
+            greedy = self.answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
         lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
 
         categories = [prompt.category or "uncategorised" for prompt in self.prompts]
@@ -119,7 +119,7 @@ class Evaluation:
             "definitions": DEFINITIONS,
         }
 
-    def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
+    def answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         with progress(title, len(self.prompts)) as advance:
             return self._answer(engine, range(len(self.prompts)), self.settings.max_new_tokens, advance=advance)
