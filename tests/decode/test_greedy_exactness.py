@@ -121,3 +121,22 @@ def test_a_drafter_is_handed_the_targets_features_for_exactly_the_accepted_text(
         torch.testing.assert_close(
             seen[position], (states[-1][0, position], states[1][0, position]), atol=1e-4, rtol=1e-4
         )
+
+
+def test_a_common_opening_is_read_once(monkeypatch):
+    target, _, _, _ = pair("gemma2")
+    opening, read, step = list(range(30)), [], target.step
+    prompts = [opening, *(opening + prompt for prompt in tiny.ragged_prompts())]
+
+    def counting(cache, rows, span, tokens, start, *others, **options):
+        read.extend(start.tolist())
+        return step(cache, rows, span, tokens, start, *others, **options)
+
+    monkeypatch.setattr(target, "step", counting)
+    decoder = tiny.engine(target, tiny.standalone(target.model), "chain:3", batch_size=3)
+    replies = decoder.generate([Request(prompt, 9 + 4 * row) for row, prompt in enumerate(prompts)])
+    assert tokens(replies) == [
+        tiny.stock_greedy(target.model, prompt, 9 + 4 * row) for row, prompt in enumerate(prompts)
+    ]
+    assert all(counts.accepted == counts.judged for reply in replies for counts in reply.rounds)
+    assert (read.count(0), read.count(29)) == (1, 5)

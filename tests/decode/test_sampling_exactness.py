@@ -14,7 +14,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from draftsmith.config import Sampling
 from draftsmith.decode import verifiers
 from draftsmith.decode.engine import Request
-from draftsmith.decode.sampling import Dice, derive_seed, distribution
+from draftsmith.decode.sampling import Dice, derive_seed, distribution, draw
 from draftsmith.drafters.lookup import Lookup
 from draftsmith.drafters.recycling import Recycling
 
@@ -147,3 +147,14 @@ def test_dice_are_uniform_and_unrelated_even_for_neighbouring_seeds():
     )
     assert kstest(numbers.flatten(), "uniform").pvalue > PLAUSIBLE
     assert (numbers.T.corrcoef() - torch.eye(6)).abs().max() < 0.06
+
+
+def test_a_draw_inverts_the_running_sum_and_never_gives_an_impossible_token():
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(8, (1000,), generator=generator) * (torch.rand(1000, generator=generator) < 0.05).float()
+    uniforms = torch.cat(
+        [torch.rand(5000, generator=generator).double(), torch.tensor([0, 1 - 2**-53], dtype=torch.float64)]
+    )
+    tokens = draw(weights.expand(len(uniforms), -1), uniforms)
+    assert torch.equal(tokens, torch.searchsorted(weights.double().cumsum(0), uniforms * weights.sum(), right=True))
+    assert weights[tokens].all()

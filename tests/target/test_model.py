@@ -50,14 +50,18 @@ def test_features_are_the_same_when_decoding_and_when_training():
         torch.testing.assert_close(features, torch.cat([states[0], states[3]], -1), atol=1e-4, rtol=1e-4)
 
 
-def test_attention_spans_the_live_rows_and_not_the_caches_capacity(monkeypatch):
-    target, spans, attention = tiny.wrap(tiny.model()), [], torch.nn.functional.scaled_dot_product_attention
+def test_attention_follows_each_rows_length_and_not_the_caches_capacity(monkeypatch):
+    stock, prompts = tiny.model(), tiny.ragged_prompts((5, 400, 4, 6))
+    stream = tiny.engine(tiny.wrap(stock), batch_size=4).stream([Request(prompt, 100) for prompt in prompts])
+    expected = [tiny.stock_greedy(stock, prompt, 2) for prompt in prompts]
+    for _ in prompts:
+        next(stream)
+    shapes, attention = set(), torch.nn.functional.scaled_dot_product_attention
 
     def watch(query, keys, *args, **kwargs):
-        spans.append(keys.shape[2])
+        shapes.add((keys.shape[0], keys.shape[2]))
         return attention(query, keys, *args, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
-    stream = tiny.engine(target).stream([Request([3, 4, 5], 400)])
-    next(stream), next(stream)
-    assert 3 < max(spans) < 8
+    assert {(reply := next(stream)).index: reply.token_ids for _ in prompts} == dict(enumerate(expected))
+    assert shapes == {(1, 401), (3, 7)}

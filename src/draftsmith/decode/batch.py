@@ -34,21 +34,22 @@ class Batch:
         self._history = torch.zeros(rows, capacity, dtype=torch.long, device=target.device)
         # Rows past the live ones pad a bucket. They are decoded like any other, and kept at length 0.
         self._lengths, self._seeds, self._is_live = (torch.zeros_like(self._history[:, 0]) for _ in range(3))
-        # Looking at a value is free on a CPU, and on a GPU it stalls the queue.
-        self.static = target.device.type != "cpu" or self.graphs.enabled
+        self.static = target.hardware.static
 
-    def prefill(self, first: int, prompts: list[list[int]], seeds: list[int]) -> list[int]:
+    def prefill(self, first: int, prompts: list[list[int]], seeds: list[int], shared: int) -> list[int]:
         """Reads prompts into the places from `first`, and returns each one's first new token.
 
-        A prompt that needs several chunks must come alone.
+        Their first `shared` tokens are copied from row 0. A prompt that needs several chunks must come alone.
         """
         rows, longest = slice(first, first + len(prompts)), max(map(len, prompts))
-        assert len(prompts) == 1 or longest <= PREFILL_TOKENS
+        assert len(prompts) == 1 or longest - shared <= PREFILL_TOKENS
         history, lengths = self._history[rows], self._lengths[rows]
         history[:, :longest] = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
         lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
         self._seeds[rows], self._is_live[rows] = torch.tensor(seeds), 1
-        for begin in range(0, longest, PREFILL_TOKENS):
+        for row in range(rows.start, rows.stop) if shared else ():
+            self._copy(0, row, shared)
+        for begin in range(shared, longest, PREFILL_TOKENS):
             end = min(begin + PREFILL_TOKENS, longest)
             start, count = torch.full_like(lengths, begin), lengths.clamp(max=end) - begin
             ancestors = causal(len(prompts), end - begin, history.device)
@@ -91,8 +92,7 @@ class Batch:
     def release(self, row: int, last: int, length: int) -> None:
         """Frees `row`, and fills the gap with the `last` live row, which holds `length` tokens."""
         if row != last:
-            self._cache.move(last, row, length)
-            self.session.move(last, row, length)
+            self._copy(last, row, length)
             for state in (self._history, self._lengths, self._seeds):
                 state[row] = state[last]
         self._lengths[last] = self._is_live[last] = 0
@@ -100,6 +100,10 @@ class Batch:
     def clear(self) -> None:
         self._lengths.zero_()
         self._is_live.zero_()
+
+    def _copy(self, source: int, destination: int, length: int) -> None:
+        self._cache.copy(source, destination, length)
+        self.session.copy(source, destination, length)
 
     def _begin(self, rows: slice, span: int, lengths: Tensor, static: bool) -> Round:
         context = Context(rows, self._history[rows, :span], lengths)

@@ -71,11 +71,12 @@ class Engine:
         batch = self._reserve(requests)
         waiting = deque(Reply(index, request) for index, request in enumerate(requests))
         live: list[Reply] = []
+        common = _common_opening([request.prompt for request in requests])
         while waiting or live:
             # Prefills go in groups, since a small one costs about as much as a round for everyone.
             if waiting and batch.rows - len(live) >= min(len(waiting), max(1, batch.rows // 8)):
                 newcomers = [waiting.popleft() for _ in range(min(len(waiting), batch.rows - len(live)))]
-                self._admit(batch, live, newcomers)
+                self._admit(batch, live, newcomers, common)
                 yield from newcomers
             else:
                 self._advance(batch, live)
@@ -92,19 +93,21 @@ class Engine:
         if self._batch:
             self._batch.session.forget()
 
-    def _admit(self, batch: Batch, live: list[Reply], newcomers: list[Reply]) -> None:
+    def _admit(self, batch: Batch, live: list[Reply], newcomers: list[Reply], common: int) -> None:
         queue = deque(sorted(newcomers, key=lambda reply: -reply.length))
         while queue:
             group = [queue.popleft()]
+            # What all prompts begin with, such as a system prompt, is read once and then copied from a live row.
+            shared = common if live else 0
             longest, padding = group[0].length, 0
-            while queue and (len(group) + 1) * longest <= PREFILL_TOKENS:
+            while queue and shared == common and (len(group) + 1) * (longest - shared) <= PREFILL_TOKENS:
                 # A CPU pays for every padding token. A GPU has room for them.
                 padding += longest - queue[0].length
                 if padding > 32 and not batch.static:
                     break
                 group.append(queue.popleft())
-            prompts, _, seeds = zip(*(reply.request for reply in group), strict=True)
-            for reply, token in zip(group, batch.prefill(len(live), list(prompts), list(seeds)), strict=True):
+            prompts, seeds = [reply.request.prompt for reply in group], [reply.request.seed for reply in group]
+            for reply, token in zip(group, batch.prefill(len(live), prompts, seeds, shared), strict=True):
                 self._extend(reply, [token])
             live += group
 
@@ -164,3 +167,10 @@ class Engine:
         if fitting < rows:
             logger.warning("Memory holds %d rows of %d tokens, so the batch is that, not %d.", fitting, capacity, rows)
         return min(rows, fitting)
+
+
+def _common_opening(prompts: list[list[int]]) -> int:
+    """How many tokens are worth copying. One is held back: a drafter's state may depend on the token that follows."""
+    first, last = min(prompts), max(prompts)
+    length = next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    return length - 1 if length > 8 else 0

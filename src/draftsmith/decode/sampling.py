@@ -3,11 +3,13 @@
 import hashlib
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftsmith.config import Sampling
 
 _NUCLEUS_GUESS = 1024
+_BLOCK = 128
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -39,10 +41,25 @@ def normalised(weights: Tensor) -> Tensor:
 
 
 def draw(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Inverts the cumulative `weights` [..., vocab] at `uniform` [...]. They need not sum to one."""
-    cumulative = weights.cumsum(-1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, uniform[..., None] * cumulative[..., -1:], right=True)
-    return tokens[..., 0].clamp(max=weights.shape[-1] - 1)
+    """Inverts the cumulative `weights` [..., vocab] at `uniform` [...]. They need not sum to one.
+
+    A running sum over a whole vocabulary is slow, so this finds a block of tokens first, then one in it.
+    """
+    if lacking := -weights.shape[-1] % _BLOCK:
+        weights = F.pad(weights, (0, lacking))
+    blocks = weights.unflatten(-1, (-1, _BLOCK))
+    block, within = _invert(blocks.sum(-1), uniform[..., None])
+    token, _ = _invert(blocks.take_along_dim(block[..., None], -2)[..., 0, :], within)
+    return (block * _BLOCK + token)[..., 0]
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which `uniform` falls, never an empty one, and how far into it. Without any mass, entry 0."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    goal = uniform * ends[..., -1:]
+    entry = ((ends > goal) & (weights > 0)).max(-1, keepdim=True).indices
+    within = 1 - (ends.gather(-1, entry) - goal) / weights.gather(-1, entry)
+    return entry, within.clamp(0, 1 - 2**-50)
 
 
 class Dice:

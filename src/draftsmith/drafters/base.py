@@ -77,8 +77,8 @@ class Session(ABC):
     def observe(self, tree: Tree, logits: Tensor) -> None:  # noqa: B027
         """Sees the target's logits at every node of a proposal, accepted or not."""
 
-    def move(self, source: int, destination: int, length: int) -> None:  # noqa: B027
-        """A row of `length` tokens takes the place of a finished one."""
+    def copy(self, source: int, destination: int, length: int) -> None:  # noqa: B027
+        """Gives `destination` the state of `source`, of whose tokens only the first `length` matter."""
 
     def forget(self) -> None:  # noqa: B027
         """Drops anything learnt from earlier replies."""

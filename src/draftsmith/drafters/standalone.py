@@ -116,8 +116,8 @@ class _Session(Session):
         inputs = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]
         return Guesses(self.graphs.run(("draft", context.span), step, *inputs)[0])
 
-    def move(self, source: int, destination: int, length: int) -> None:
-        self.cache.move(source, destination, length)
+    def copy(self, source: int, destination: int, length: int) -> None:
+        self.cache.copy(source, destination, length)
         self.roots[destination] = self.roots[source]
 
 

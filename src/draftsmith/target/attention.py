@@ -1,5 +1,6 @@
 """Our attention function, which transformers' own model classes call in place of theirs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from transformers import AttentionInterface
 from draftsmith.target.cache import AttentionShape
 
 IMPLEMENTATION = "draftsmith"
+_SLOTS_WORTH_A_CALL = 256
+
+Run = tuple[int, int, int]  # its first row, the row after its last, and its span
 
 
 class Visibility(NamedTuple):
@@ -18,9 +22,22 @@ class Visibility(NamedTuple):
     rows: Tensor  # [rows, 1]
     slots: Tensor  # [rows, width]
     bias: Tensor  # [rows, 1, group * width, span]: 0 or -inf
+    runs: tuple[Run, ...]  # if any, attention goes through these in turn
 
 
-def visibility(start: Tensor, ancestors: Tensor, span: int, shape: AttentionShape) -> Visibility:
+def runs_of_like_length(lengths: Sequence[int]) -> tuple[Run, ...]:
+    """Splits consecutive rows wherever padding them to one length would cost more than another call."""
+    runs: list[Run] = []
+    for row, length in enumerate(lengths):
+        first, _, span = runs[-1] if runs else (0, 0, length)
+        if runs and max(span - length, (length - span) * (row - first)) <= _SLOTS_WORTH_A_CALL:
+            runs[-1] = first, row + 1, max(span, length)
+        else:
+            runs.append((row, row + 1, length))
+    return tuple(runs) if len(runs) > 1 else ()
+
+
+def visibility(start: Tensor, ancestors: Tensor, span: int, shape: AttentionShape, runs: tuple[Run, ...]) -> Visibility:
     """New tokens see their row's first `start` slots and, of the nodes after those, their ancestors.
 
     `ancestors` is [rows, width, nodes]. The new tokens are the last `width` nodes.
@@ -37,7 +54,7 @@ def visibility(start: Tensor, ancestors: Tensor, span: int, shape: AttentionShap
         visible &= positions[..., -1:] - positions < shape.window
     bias = torch.zeros_like(visible, dtype=shape.dtype).masked_fill_(~visible, -torch.inf)
     row_index = torch.arange(rows, device=shape.device)[:, None]
-    return Visibility(row_index, slots[:, -width:], bias.repeat(1, shape.group, 1)[:, None])
+    return Visibility(row_index, slots[:, -width:], bias.repeat(1, shape.group, 1)[:, None], runs)
 
 
 def attend(
@@ -59,17 +76,23 @@ def attend(
     """
     rows, query_heads, width, key_width = query.shape
     entries[visible.rows, :, visible.slots] = torch.cat([key, value], -1).transpose(1, 2).to(entries.dtype)
-    seen = entries[:, :, : visible.bias.shape[-1]]
-    keys, values = seen[..., :key_width], seen[..., key_width:]
     # Query heads that share a key head become more queries of that head, and nothing is copied.
     query = query.reshape(rows, key.shape[1], -1, key_width).to(entries.dtype)
-    if softcap:
-        scores = query @ keys.mT * (scaling or key_width**-0.5)
-        scores = torch.tanh(scores / softcap) * softcap + visible.bias
-        output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    if visible.runs:
+        parts = [(query[a:b], entries[a:b], visible.bias[a:b, ..., :span]) for a, b, span in visible.runs]
+        output = torch.cat([_attention(*part, scaling, softcap) for part in parts])
     else:
-        output = F.scaled_dot_product_attention(query, keys, values, visible.bias, scale=scaling)
+        output = _attention(query, entries, visible.bias, scaling, softcap)
     return output.reshape(rows, query_heads, width, -1).transpose(1, 2), None
+
+
+def _attention(query: Tensor, entries: Tensor, bias: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
+    seen, key_width = entries[:, :, : bias.shape[-1]], query.shape[-1]
+    keys, values = seen[..., :key_width], seen[..., key_width:]
+    if not softcap:
+        return F.scaled_dot_product_attention(query, keys, values, bias, scale=scaling)
+    scores = torch.tanh(query @ keys.mT * (scaling or key_width**-0.5) / softcap) * softcap + bias
+    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

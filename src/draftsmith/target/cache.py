@@ -46,6 +46,6 @@ class Cache:
             closed_up = torch.arange(nodes.shape[1], device=block.device)
             block[:, row, :, first + closed_up] = block[:, row, :, first + nodes]
 
-    def move(self, source: int, destination: int, length: int) -> None:
+    def copy(self, source: int, destination: int, length: int) -> None:
         for block in self._blocks:
             block[:, destination, :, :length] = block[:, source, :, :length]

@@ -31,6 +31,11 @@ class Hardware:
     def compile(self) -> bool:
         return self.graphs if self.runtime.compile is None else self.runtime.compile
 
+    @property
+    def static(self) -> bool:
+        """Whether shapes must not depend on values. Looking at one is free on a CPU; on a GPU it stalls the queue."""
+        return self.device.type != "cpu" or self.graphs or self.compile
+
     def describe(self) -> dict[str, str | int]:
         return {
             "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.target import anatomy
-from draftsmith.target.attention import IMPLEMENTATION, visibility
+from draftsmith.target.attention import IMPLEMENTATION, runs_of_like_length, visibility
 from draftsmith.target.cache import Cache
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import Hardware
@@ -84,7 +84,8 @@ class LanguageModel:
         """
         # A node past the context is never emitted, but must not index past a table of positions.
         positions = (start[:, None] + ancestors.sum(-1) - 1).clamp(max=self.context - 1)
-        visible = {shape: visibility(start, ancestors, span, shape) for shape in self._distinct_shapes}
+        runs = () if self.hardware.static else runs_of_like_length((start + ancestors.shape[-1]).tolist())
+        visible = {shape: visibility(start, ancestors, span, shape, runs) for shape in self._distinct_shapes}
         inputs: dict[int, Tensor] = {}
 
         def run_layer(index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kw: Any) -> Any:
