@@ -45,10 +45,12 @@ def one_round(target: LanguageModel, rows: int, context: int, policy: str | None
     if drafter and policy:
         strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
     prompts = torch.randint(target.vocab_size, (rows, context)).tolist()
-    stream = Engine(target, (), strategy, drafter, rows).stream([Request(prompt, 5 * ROUNDS) for prompt in prompts])
+    engine = Engine(target, (), strategy, drafter, rows)
+    stream = engine.stream([Request(prompt, 5 * ROUNDS) for prompt in prompts])
 
     def advance() -> None:
-        assert len({reply.index for reply in itertools.islice(stream, rows)}) == rows
+        if len({reply.index for reply in itertools.islice(stream, rows)}) < rows or engine.rows < rows:
+            raise MemoryError
 
     advance()
     return advance
@@ -74,11 +76,15 @@ def main() -> None:
     print("| Context | Batch | Plain step, ms | Share of roofline | Tree of 64, ms | In plain steps |")
     print("|---|---|---|---|---|---|")
     for context, rows in itertools.product(args.contexts, args.batch_sizes):
-        # A cache is at most half again its rows' length. Where two do not fit, they are timed one by one.
+        # Where two caches do not fit, the two kinds of round are timed one after the other.
         together = 3 * rows * (context + 512) * target.cache_bytes_per_token < 0.7 * free_memory(device)
         times = {}
-        for policies in [(None, TREE)] if together else [(None,), (TREE,)]:
-            times |= alternate({str(p): one_round(target, rows, context, p) for p in policies}, device, ROUNDS)
+        try:
+            for policies in [(None, TREE)] if together else [(None,), (TREE,)]:
+                times |= alternate({str(p): one_round(target, rows, context, p) for p in policies}, device, ROUNDS)
+        except (MemoryError, torch.OutOfMemoryError):
+            print(f"| {context} | {rows} | does not fit | | | |")
+            continue
         plain, tree = times["None"], times[TREE]
         figures = f"{plain * 1e3:.2f} | {roofline / plain:.0%} | {tree * 1e3:.2f} | {tree / plain:.2f}"
         print(f"| {context} | {rows} | {figures} |", flush=True)

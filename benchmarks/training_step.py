@@ -49,16 +49,20 @@ def main() -> None:
     tokens = 256 if args.tiny else 8192
     heading(hardware, f"Random weights, vocabulary {target.vocab_size:,}")
 
-    weight, teacher_weight = stock.lm_head.weight.detach().to(dtype).requires_grad_(), target.head.weight
+    weight, teacher_weight = stock.lm_head.weight.detach().to(dtype), target.head.weight
     hidden, teacher_hidden = (
         torch.randn(tokens, w.shape[1], device=device, dtype=dtype) for w in (weight, teacher_weight)
     )
     hidden.requires_grad_()
     labels = torch.zeros(tokens, dtype=torch.long, device=device)
+    autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
     def loss() -> None:
-        student, teacher = States(hidden, Head(weight)), States(teacher_hidden, target.head)
-        torch.autograd.grad(distillation_loss(student, teacher, labels, forward_kl)[0], (hidden, weight))
+        """As in training: a float32 head under autocast, whose gradient counts towards the memory."""
+        student, teacher = States(hidden, Head(stock.lm_head.weight)), States(teacher_hidden, target.head)
+        with autocast():
+            total, _ = distillation_loss(student, teacher, labels, forward_kl)
+        torch.autograd.grad(total, (hidden, stock.lm_head.weight))
 
     @torch.no_grad()
     def matmuls() -> object:
@@ -88,7 +92,7 @@ def main() -> None:
         return _chunked_divergence_loss(states, lesson, stock.lm_head.weight, teacher_weight, replies[:, 1:], 0.0)[0]
 
     def step(loss: Callable[[], torch.Tensor]) -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with autocast():
             value = loss()
         value.backward()
         optimizer.step()

@@ -124,6 +124,7 @@ ARCHITECTURES = {
     "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
     "gemma2": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, **_MIXED}),
     "gemma3": ("gemma3_text", {"head_dim": 8, **_MIXED}),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8, **_MIXED}),
     "gpt-neox": ("gpt_neox", {}),
     "gpt2": ("gpt2", {}),
     # The source names none of these.

@@ -20,7 +20,7 @@ from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
+from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.target.model import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Inference:
         if drafter:
             check_drafter(self.drafter_name, self.checkpoint)
 
+    @explained_out_of_memory()
     def generate(
         self, conversations: list[Conversation], seed: int, on_text: Callable[[str], object] | None
     ) -> list[tuple[str, Reply]]:
@@ -65,6 +66,7 @@ class Inference:
             logger.warning("%d of the replies stopped at the end of the context, %d tokens.", cut, chat.context)
         return [(chat.decode(reply.token_ids), reply) for reply in replies]
 
+    @explained_out_of_memory()
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path) -> dict[str, Any]:
         assert isinstance(self.settings, EvalSettings)
         for conversation in conversations:

@@ -23,7 +23,7 @@ from draftsmith.plan import Plan
 from draftsmith.prompts import select_prompts
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
+from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.stages import Stage
 
@@ -66,12 +66,11 @@ class Run:
         self._state_plan()
         if dry_run:
             return
-        with sole_writer(self.out):
-            # Stages keep only their own keys, so the file is a recipe that repeats this run.
-            stages = {name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()}
-            resolved = self.recipe.model_dump() | {"stages": stages}
-            write_text(self.out / "recipe.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
-            if self.build:
+        with sole_writer(self.out), explained_out_of_memory():
+            self._write_recipe()
+            if self.build and not self.build.is_finished:
+                if self.goal != "corpus":
+                    self._create_drafter()  # so that a draft which cannot be trained fails now, not hours on
                 self.build.run(lambda: self.target)
             logger.info("The corpus is in %s.", self.corpus.folder)
             if self.goal != "corpus":
@@ -160,33 +159,35 @@ class Run:
             plan.add_report(len(self.eval_prompts))
         plan.state()
 
+    def _write_recipe(self) -> None:
+        if self.goal == "corpus" and (self.out / "stages").exists():
+            return  # its training keys were not checked against the stages that are here
+        # Stages keep only their own keys, so that the file is a recipe which repeats this run.
+        stages = {name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()}
+        resolved = self.recipe.model_dump() | {"stages": stages}
+        write_text(self.out / "recipe.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+
     def _create_drafter(self) -> TrainedDrafter:
         return FAMILIES[self.recipe.drafter.family].create(self.target, self.recipe.drafter, self.draft)
 
     def _train_and_export(self) -> None:
-        if not self.is_exported:
+        recipe, folder = self.recipe, self.out / "drafter"
+        record = DrafterRecord(
+            family=recipe.drafter.family,
+            target=str(Path(recipe.target).resolve()) if Path(recipe.target).is_dir() else recipe.target,
+            target_revision=self.checkpoint.revision,
+            template=recipe.template,
+            policy=recipe.eval.policy,
+            recipe=recipe.name,
+            fingerprint=self.fingerprint,
+        )
+        if self.is_exported:
+            record.write(folder / RECORD)  # the policy, or the target's place, may have changed
+        else:
             drafter = self.last_stage.trained(self._create_drafter, self.target, self.checkpoint, self.corpus)
-            recipe, policy = (
-                self.recipe,
-                PolicySpec.parse(self.recipe.eval.policy or drafter.default_policy(False)),
-            )
-            record = DrafterRecord(
-                family=drafter.family,
-                target=str(Path(recipe.target).resolve()) if Path(recipe.target).is_dir() else recipe.target,
-                target_revision=self.checkpoint.revision,
-                template=recipe.template,
-                policy=recipe.eval.policy,
-                recipe=recipe.name,
-                fingerprint=self.fingerprint,
-            )
-            save_drafter(
-                drafter,
-                self.out / "drafter",
-                record,
-                self.checkpoint,
-                int(policy.size) if policy.kind == "chain" else 4,
-            )
-        logger.info("The drafter is in %s.", self.out / "drafter")
+            policy = PolicySpec.parse(recipe.eval.policy or drafter.default_policy(on_gpu=False))
+            save_drafter(drafter, folder, record, self.checkpoint, int(policy.size) if policy.kind == "chain" else 4)
+        logger.info("The drafter is in %s.", folder)
 
     def _report(self) -> None:
         recipe, folder = self.recipe, self.out / "report"
@@ -199,12 +200,11 @@ class Run:
             "drafter": self.fingerprint,
             "prompts": [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts],
             "eval": recipe.eval.model_dump(exclude={"prompts"}),
-            "runtime": recipe.runtime.model_dump(),
+            "runtime": recipe.runtime.model_dump() | self.hardware.describe(),
         }
         if (read_report(folder) or {}).get("fingerprint") != fingerprint(inputs):
             # What is measured is the export, read back as a user would.
             drafter = load_drafter(str(self.out / "drafter"), self.target)
-            drafter.policy = None  # the recipe's may have changed since the export
             rivals = {"undistilled": load_drafter(self.draft.name, self.target)} if self.draft else {}
             content = {
                 "target": recipe.target,

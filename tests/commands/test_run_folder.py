@@ -14,8 +14,8 @@ from draftsmith.formats import corpus as corpus_format
 from draftsmith.target.checkpoint import Checkpoint
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def contents(folder, pattern="*"):
+    return {path: path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
 
 
 def forbid_loading(monkeypatch):
@@ -53,6 +53,7 @@ def test_each_changed_input_is_refused_by_name_before_any_weights_load(job, tmp_
     for cause, change in changes:
         with pytest.raises(DraftsmithError, match=rf"another run \({cause}.*another --out"):
             draftsmith.run("distillspec", **job(**change))
+    draftsmith.build_corpus("adaspec", **job())
     with pytest.raises(DraftsmithError, match="another run"):
         draftsmith.run("adaspec", **job())
     tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "the same file, with other contents"}])
@@ -63,11 +64,12 @@ def test_each_changed_input_is_refused_by_name_before_any_weights_load(job, tmp_
 
 def test_other_evaluation_settings_redo_only_the_report_and_keep_the_old_one(job):
     run = draftsmith.run("distillspec", **job())
-    old, trained = (run / "report/report.json").read_bytes(), contents(run / "stages") | contents(run / "drafter")
+    old, trained = (run / "report/report.json").read_bytes(), contents(run, "*.safetensors")
     draftsmith.run("distillspec", **job(eval__policy="tree:5", train__save_steps=1, eval_prompts=None, eval__rows=2))
     assert json.loads((run / "report/report.json").read_text())["policy"] == "tree:5"
+    assert json.loads((run / "drafter/draftsmith.json").read_text())["policy"] == "tree:5"
     assert (run / "report/earlier-1/report.json").read_bytes() == old
-    assert contents(run / "stages") | contents(run / "drafter") == trained
+    assert contents(run, "*.safetensors") == trained
 
 
 def test_a_corpus_is_reused_where_it_lies_and_its_prompts_stay_out_of_the_report(job, tmp_path):
@@ -123,3 +125,16 @@ def test_a_newer_format_is_refused_rather_than_misread(job):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     with pytest.raises(DraftsmithError, match="format version 2"):
         draftsmith.run("distillspec", **job())
+
+
+@pytest.mark.parametrize("record", ["corpus/manifest.json", "stages/draft/stage.json"])
+def test_work_without_its_record_is_not_adopted(job, record):
+    (draftsmith.train_drafter("distillspec", **job()) / record).unlink()
+    with pytest.raises(DraftsmithError, match=f"{record} is missing"):
+        draftsmith.run("distillspec", **job())
+
+
+def test_a_draft_that_cannot_be_trained_fails_before_the_corpus_is_written(job, tmp_path):
+    with pytest.raises(DraftsmithError, match=r"drafter\.lora\.modules"):
+        draftsmith.run("distillspec", **job(drafter__lora={"modules": ["nowhere"]}))
+    assert not (tmp_path / "run/corpus").exists()

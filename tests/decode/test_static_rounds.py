@@ -15,7 +15,7 @@ from draftsmith.config import Sampling
 from draftsmith.decode.engine import Request
 from draftsmith.drafters.lookup import Lookup
 from draftsmith.drafters.recycling import Recycling
-from draftsmith.target.graphs import Graphs, bucket
+from draftsmith.target.graphs import Graphs, row_bucket, span_bucket
 from draftsmith.target.hardware import Hardware
 
 SYNCS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "unique")
@@ -80,7 +80,7 @@ def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays
     stock = tiny.architecture("gemma2")
     target = tiny.wrap(stock)
     drafters = {"lookup": Lookup(), "recycling": Recycling(target), "draft": tiny.standalone(tiny.noisy_copy(stock))}
-    prompts = tiny.ragged_prompts((2, 9, 4, 7, 5, 3, 8))
+    prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
     requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
 
     def decode():
@@ -94,8 +94,8 @@ def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays
 
 
 def test_buckets():
-    assert [bucket(size) for size in (1, 2, 3, 4, 5, 7, 9, 13, 513, 769)] == [1, 2, 3, 4, 6, 8, 12, 16, 768, 1024]
-    assert bucket(3, smallest=256) == 256
+    assert [row_bucket(rows) for rows in (1, 2, 3, 4, 5, 7, 9, 13, 17)] == [1, 2, 3, 4, 6, 8, 12, 16, 24]
+    assert [span_bucket(span) for span in (3, 128, 513, 2049, 8193)] == [128, 128, 640, 2304, 9216]
 
 
 def test_one_compiled_graph_serves_every_layer(monkeypatch):

@@ -74,6 +74,8 @@ def test_recycling_learns_from_earlier_replies_until_told_to_forget():
     def rounds():
         return len(decoder.generate([Request([4, 5, 6], 24)])[0].rounds)
 
-    first, second = rounds(), rounds()
-    decoder.forget()
+    first = rounds()
+    decoder.generate([Request([7] * 40, 1)])  # outgrows the batch, which is then made anew
+    second = rounds()
+    decoder.drafter.forget()
     assert second < first == rounds()

@@ -118,8 +118,10 @@ def test_a_verifier_that_accepts_anything_is_caught(chat, monkeypatch):
 
 
 def test_timed_rows_are_spread_over_the_categories():
-    assert timed_batches(list("aaaabbc"), 4, 1) == [("a", [0]), ("b", [4]), ("c", [6]), ("a", [1])]
-    assert timed_batches(list("aaaabbc"), 4, 2) == [("a", [0, 1]), ("b", [4, 5])]
+    assert timed_batches(list("aaaabbc"), 4, 1) == [("a", [0]), ("a", [1]), ("b", [4]), ("c", [6])]
+    assert timed_batches(list("aaaabbc"), 3, 2) == [("a", [0, 1]), (None, [4, 6])]
+    assert [len(rows) for _, rows in timed_batches(list("aaaabbc"), 99, 3)] == [3, 3]
+    assert [len(rows) for _, rows in timed_batches(list("aaaabbc"), 1, 32)] == [7]
 
 
 def test_timing_warms_up_apart_and_takes_turns():
@@ -128,7 +130,7 @@ def test_timing_warms_up_apart_and_takes_turns():
 
     def decode(engine, rows, limit):
         calls.append(("plain" if engine is engines["plain"] else "drafter", *rows))
-        return limit
+        return len(engine.generate([Request([1], limit)])[0].token_ids)
 
     timings, warm_up = time_engines(engines, [("a", [0]), ("a", [1])], decode, 50)
     assert calls[2:] == [("plain", 0), ("drafter", 0), ("drafter", 1), ("plain", 1)]

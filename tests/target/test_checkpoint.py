@@ -105,3 +105,9 @@ def test_a_target_may_be_a_lora_adapter(models, tmp_path):
     adapted.save_pretrained(tmp_path)
     (reply,) = draftsmith.generate(tmp_path, prompt="hi", max_new_tokens=12, device="cpu", dtype="float32")
     assert reply.token_ids == tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END) != before
+
+
+def test_a_penalty_that_we_do_not_apply_is_named(folder, caplog):
+    edit(folder / "generation_config.json", repetition_penalty=1.1)
+    draftsmith.generate(folder, prompt="hi", max_new_tokens=1, device="cpu")
+    assert "sets repetition_penalty" in caplog.text

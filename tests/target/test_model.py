@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -14,8 +16,6 @@ from draftsmith.target.model import causal
         ("mamba", {}, "recurrent layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
         ("gpt_neo", {"attention_types": [[["global"], 2]]}, "attention interface"),
-        # Its attention has learnt sinks, which ours lacks.
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}, "self-check"),
     ],
 )
 def test_a_model_that_we_cannot_run_is_refused_with_the_reason(family, settings, reason):
@@ -28,6 +28,26 @@ def test_the_self_check_notices_logits_that_differ_by_a_percent():
     stock.register_forward_hook(lambda module, args, output: type(output)(logits=output.logits * 1.01))
     with pytest.raises(DraftsmithError, match=r"self-check.* 0.99% off"):
         tiny.wrap(stock)
+
+
+def test_an_attention_term_that_we_lack_is_refused_even_in_half_precision():
+    stock = tiny.model().bfloat16()
+    stock.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"position_bias": torch.zeros(1)}), with_kwargs=True
+    )
+    with pytest.raises(DraftsmithError, match="takes position_bias"):
+        tiny.wrap(stock)
+
+
+def test_decoding_goes_on_eagerly_where_the_compiler_fails(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    stock = tiny.model("olmo2")
+    (reply,) = tiny.engine(tiny.wrap(stock, compile=True)).generate([Request([3, 4, 5], 3)])
+    assert reply.token_ids == tiny.stock_greedy(stock, [3, 4, 5], 3)
+    torch.compiler.reset()
 
 
 def test_longrope_is_clamped_to_its_original_length_and_exact_within_it(caplog):

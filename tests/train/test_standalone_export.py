@@ -36,3 +36,11 @@ def test_stock_transformers_uses_the_export_as_its_assistant(
 def test_the_export_has_the_serving_dtype(job):
     run = draftsmith.train_drafter("distillspec", **job(runtime__dtype="bfloat16"))
     assert AutoModelForCausalLM.from_pretrained(run / "drafter").dtype == torch.bfloat16
+
+
+def test_a_drafts_own_generation_settings_do_not_reach_the_export(job, tmp_path):
+    """transformers loads these, but refuses to save them."""
+    draft = tiny.save(tmp_path / "draft", seed=1)
+    (tmp_path / "draft/generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+    run = draftsmith.train_drafter("distillspec", **job(draft=draft))
+    assert "temperature" not in (run / "drafter/generation_config.json").read_text()

@@ -247,3 +247,10 @@ def test_trackers_are_told_the_held_out_acceptance(job, monkeypatch):
     monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
     draftsmith.train_drafter("distillspec", **job(train__trackers=["tensorboard"], train__log_steps=1))
     assert 0 < logged["eval_acceptance"] < 1 and logged["loss"] > 0
+
+
+def test_the_launchers_precision_does_not_override_the_recipes(job, tmp_path, monkeypatch):
+    plain = draftsmith.train_drafter("distillspec", **job())
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    launched = draftsmith.train_drafter("distillspec", **job(out=tmp_path / "launched"))
+    torch.testing.assert_close(weights(launched), weights(plain), atol=0, rtol=0)

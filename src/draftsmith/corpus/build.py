@@ -57,14 +57,12 @@ class CorpusBuild:
             },
         )
         self.is_finished = False
-        if (folder / MANIFEST).exists() and any(path.name != MANIFEST for path in folder.glob("[!.]*")):
+        if any(path.name != MANIFEST for path in folder.glob("[!.]*")):
             self._continue_from(Manifest.read(folder / MANIFEST))
         if not self.is_finished:
             self._check_prompts()
 
     def run(self, load_target: Callable[[], LanguageModel]) -> None:
-        if self.is_finished:
-            return
         settings, prompts = self.settings, self.prompts
         # A fixed set is only tokenized.
         engine = None

@@ -1,5 +1,7 @@
 """The rows being decoded, as tensors, and the two things that happen to them: a prefill and a round."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -118,7 +120,7 @@ class Batch:
         )
         logits = self.target.logits(hidden)
         node, follower = self.strategy.verify(proposal, logits, round)
-        self.session.observe(tree, logits)
+        self.session.observe(replace(tree, live=tree.live & self._is_live[rows, None].bool()), logits)
 
         path, count = tree.path_to(node, proposal.depth + 1)
         if not round.static:

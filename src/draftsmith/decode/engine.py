@@ -12,7 +12,7 @@ from draftsmith.decode.batch import PREFILL_TOKENS, Batch
 from draftsmith.decode.strategy import Strategy
 from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.graphs import bucket
+from draftsmith.target.graphs import row_bucket, span_bucket
 from draftsmith.target.hardware import free_memory
 from draftsmith.target.model import LanguageModel
 
@@ -87,11 +87,10 @@ class Engine:
                     live[row] = live[-1]
                     live.pop()
 
-    @torch.inference_mode()
-    def forget(self) -> None:
-        """Makes the drafter drop what it learnt from earlier replies, as a fair timing needs."""
-        if self._batch:
-            self._batch.session.forget()
+    @property
+    def rows(self) -> int:
+        """How many rows it has room for at present."""
+        return self._batch.rows if self._batch else 0
 
     def _admit(self, batch: Batch, live: list[Reply], newcomers: list[Reply], common: int) -> None:
         queue = deque(sorted(newcomers, key=lambda reply: -reply.length))
@@ -114,7 +113,7 @@ class Engine:
     def _advance(self, batch: Batch, live: list[Reply]) -> None:
         rows, span = len(live), max(reply.length for reply in live) + self.strategy.policy.slots
         if batch.static:
-            rows, span = min(bucket(rows), batch.rows), min(bucket(span, 256), batch.capacity)
+            rows, span = min(row_bucket(rows), batch.rows), min(span_bucket(span), batch.capacity)
         for reply, (accepted, judged, drafted, node, *tokens) in zip(live, batch.round(rows, span), strict=False):
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
@@ -146,7 +145,7 @@ class Engine:
         rows = min(self.batch_size, len(requests))
         if not self._batch or self._batch.capacity < needed or self._asked_rows < rows:
             self._batch, self._asked_rows = None, rows
-            capacity = bucket(needed, 256) if self.target.hardware.graphs else needed
+            capacity = span_bucket(needed) if self.target.hardware.graphs else needed
             rows = self._rows_that_fit(rows, capacity)
             self._batch = Batch(self.target, self.drafter, self.strategy, rows, capacity)
         self._batch.clear()

@@ -80,9 +80,6 @@ class Session(ABC):
     def copy(self, source: int, destination: int, length: int) -> None:  # noqa: B027
         """Gives `destination` the state of `source`, of whose tokens only the first `length` matter."""
 
-    def forget(self) -> None:  # noqa: B027
-        """Drops anything learnt from earlier replies."""
-
 
 class Drafter(nn.Module, ABC):
     family: ClassVar[str]
@@ -97,6 +94,9 @@ class Drafter(nn.Module, ABC):
 
     def default_policy(self, on_gpu: bool) -> str:
         return "chain:4"
+
+    def forget(self) -> None:
+        """Drops anything learnt from earlier replies, as a fair measurement needs."""
 
 
 @dataclass(frozen=True)

@@ -15,27 +15,24 @@ from draftsmith.target.model import LanguageModel
 _SUCCESSORS = 8
 
 
-class Recycling(Drafter):
+class Recycling(Drafter, Session):
+    """It is its own session: the table belongs to no row, and outlives any batch."""
+
     family = "recycling"
     has_probabilities = False
 
     def __init__(self, target: LanguageModel) -> None:
         super().__init__()
-        self.target = target
+        # The extra last row takes the writes of padding nodes.
+        shape = target.vocab_size + 1, min(_SUCCESSORS, target.vocab_size)
+        self.successors = torch.zeros(shape, dtype=torch.long, device=target.device)
+        self.scores = torch.full(shape, -torch.inf, device=target.device)
 
     def session(self, rows: int, capacity: int, graphs: Graphs) -> Session:
-        return _Session(self.target.vocab_size, self.target.device)
+        return self
 
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:63" if on_gpu else "tree:5"
-
-
-class _Session(Session):
-    def __init__(self, vocab_size: int, device: torch.device) -> None:
-        # The extra last row takes the writes of padding nodes.
-        shape = vocab_size + 1, min(_SUCCESSORS, vocab_size)
-        self.successors = torch.zeros(shape, dtype=torch.long, device=device)
-        self.scores = torch.full(shape, -torch.inf, device=device)
 
     def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
         frontier = tree.tokens[:, -width:]

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from draftsmith.config import DrafterSettings
 from draftsmith.drafters.base import Context, Guesses, Prediction, Reading, Session, TrainedDrafter
@@ -61,10 +62,11 @@ class Standalone(TrainedDrafter):
             parameter.data = parameter.data.to(dtype)
         model.config.use_cache = True
         # transformers' assisted generation reads these from the draft, and ignores them as arguments.
-        model.generation_config.update(
+        model.generation_config = GenerationConfig(
             use_cache=True,
             num_assistant_tokens=depth,
             num_assistant_tokens_schedule="constant",
+            bos_token_id=target.tokenizer.bos_token_id,
             eos_token_id=sorted(target.stop_ids) or None,
         )
         model.save_pretrained(folder)

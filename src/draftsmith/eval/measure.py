@@ -76,13 +76,6 @@ class Evaluation:
                 lookup,
             )
 
-        answers = {name: self.answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
-        greedy = answers["drafter"]
-        if not settings.greedy:
-            spec = PolicySpec.parse(strategy.name)
-            greedy = self.answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
-        lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
-
         categories = [prompt.category or "uncategorised" for prompt in self.prompts]
         engines = {
             name: Engine(target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
@@ -90,6 +83,14 @@ class Evaluation:
         }
         batches = timed_batches(categories, settings.timed_rows, settings.batch_size)
         timings, warm_up = time_engines(engines, batches, self._count_new_tokens, settings.max_new_tokens)
+        del engines  # and their caches
+
+        answers = {name: self.answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
+        greedy = answers["drafter"]
+        if not settings.greedy:
+            spec = PolicySpec.parse(strategy.name)
+            greedy = self.answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
+        lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
 
         keys = [prompt.key for prompt in self.prompts]
         counts = {name: list(map(PromptCounts.of, keys, categories, answers[name])) for name in entrants}
@@ -120,6 +121,7 @@ class Evaluation:
         }
 
     def answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
+        drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         with progress(title, len(self.prompts)) as advance:
             return self._answer(engine, range(len(self.prompts)), self.settings.max_new_tokens, advance=advance)

@@ -52,7 +52,7 @@ class PromptCounts:
 class Timing:
     """One timed batch."""
 
-    category: str
+    category: str | None  # None for a mixed batch
     prompts: int
     new_tokens: int
     seconds: float

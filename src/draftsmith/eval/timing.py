@@ -1,11 +1,13 @@
 """Wall-clock speed of several engines on the same prompts, taken in turn so that drift hits all alike."""
 
 import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from draftsmith.decode.engine import Engine
+from draftsmith.errors import DraftsmithError
 from draftsmith.eval.statistics import Timing
 from draftsmith.progress import progress
 from draftsmith.target.hardware import synchronize
@@ -16,26 +18,24 @@ Decode = Callable[[Engine, Sequence[int], int], int]
 _WARM_UP_TOKENS = 8
 
 
-def timed_batches(categories: Sequence[str], rows: int, batch_size: int) -> list[tuple[str, list[int]]]:
-    """About `rows` rows, dealt over the categories a batch at a time. A batch is of one category."""
+def timed_batches(categories: Sequence[str], rows: int, batch_size: int) -> list[tuple[str | None, list[int]]]:
+    """At least `rows` rows, drawn evenly from the categories, in full batches as far as the prompts last.
+
+    A batch comes with its category, if it has only one.
+    """
     members = defaultdict(list)
     for row, category in enumerate(categories):
         members[category].append(row)
-    hands = [
-        [(category, found[first : first + batch_size]) for first in range(0, len(found), batch_size)]
-        for category, found in sorted(members.items())
-    ]
-    batches: list[tuple[str, list[int]]] = []
-    for batch in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*hands))):
-        if sum(len(chosen) for _, chosen in batches) >= rows:
-            break
-        batches.append(batch)
-    return batches
+    dealt = [row for hand in itertools.zip_longest(*members.values()) for row in hand if row is not None]
+    count = min(math.ceil(rows / batch_size), max(1, len(dealt) // batch_size)) * batch_size
+    chosen = sorted(dealt[:count], key=categories.__getitem__)
+    batches = [chosen[first : first + batch_size] for first in range(0, len(chosen), batch_size)]
+    return [(categories[b[0]] if categories[b[0]] == categories[b[-1]] else None, b) for b in batches]
 
 
 def time_engines(
     engines: Mapping[str, Engine],
-    batches: Sequence[tuple[str, list[int]]],
+    batches: Sequence[tuple[str | None, list[int]]],
     decode: Decode,
     max_new_tokens: int,
 ) -> tuple[dict[str, list[Timing]], dict[str, float]]:
@@ -46,6 +46,8 @@ def time_engines(
         began = time.perf_counter()
         new_tokens = decode(engine, rows, limit)
         synchronize(engine.target.device)
+        if engine.rows < len(rows):
+            raise DraftsmithError(f"A timed batch of {len(rows)} does not fit in memory. Lower the batch size.")
         return new_tokens, time.perf_counter() - began
 
     warm_up = {}
@@ -56,7 +58,8 @@ def time_engines(
         else:
             rehearsal = [(rows, min(max_new_tokens, _WARM_UP_TOKENS)) for _, rows in batches[:1]]
         warm_up[name] = sum(timed(engine, rows, limit)[1] for rows, limit in rehearsal)
-        engine.forget()
+        if engine.drafter:
+            engine.drafter.forget()
 
     timings: dict[str, list[Timing]] = {name: [] for name in engines}
     names = list(engines)

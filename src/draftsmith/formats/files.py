@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from draftsmith.errors import DraftsmithError
 
@@ -33,9 +33,9 @@ class Record(BaseModel):
                     f"{path} has format version {version}, and this Draftsmith reads up to {newest}. Upgrade it."
                 )
             return cls.model_validate(content)
-        except (ValueError, KeyError, TypeError, ValidationError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise DraftsmithError(
-                f"{path} is damaged, or is not Draftsmith's. Restore it, or remove its folder."
+                f"{path} is missing, damaged or not Draftsmith's. Restore it, or remove its folder."
             ) from error
 
     def write(self, path: Path) -> None:

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from draftsmith.target.cache import AttentionShape
 
 _PROBE = "draftsmith_probe"
+_KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 _ABSENT = object()
 
 Override = tuple[object, str, object]
@@ -83,6 +84,9 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor:
 def _record(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
+    # In half precision the self-check is too coarse to notice every term that we would leave out.
+    if unknown := {name for name, value in options.items() if isinstance(value, Tensor)} - _KNOWN_TENSORS:
+        raise UnsupportedModelError(f"its attention takes {min(unknown)}, which ours lacks")
     group, width = query.shape[1] // key.shape[1], key.shape[-1] + value.shape[-1]
     window = int(attention_mask) or None
     options["observe"](AttentionShape(key.shape[1], group, width, window, value.dtype, key.device))

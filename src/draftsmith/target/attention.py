@@ -68,6 +68,7 @@ def attend(
     visible: Visibility,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Writes this pass into `entries` [rows, heads, capacity, key + value], then attends over them.
@@ -78,21 +79,27 @@ def attend(
     entries[visible.rows, :, visible.slots] = torch.cat([key, value], -1).transpose(1, 2).to(entries.dtype)
     # Query heads that share a key head become more queries of that head, and nothing is copied.
     query = query.reshape(rows, key.shape[1], -1, key_width).to(entries.dtype)
+    sinks = None if s_aux is None else s_aux.repeat_interleave(width).view(1, key.shape[1], -1, 1)
     if visible.runs:
         parts = [(query[a:b], entries[a:b], visible.bias[a:b, ..., :span]) for a, b, span in visible.runs]
-        output = torch.cat([_attention(*part, scaling, softcap) for part in parts])
+        output = torch.cat([_attention(*part, scaling, softcap, sinks) for part in parts])
     else:
-        output = _attention(query, entries, visible.bias, scaling, softcap)
+        output = _attention(query, entries, visible.bias, scaling, softcap, sinks)
     return output.reshape(rows, query_heads, width, -1).transpose(1, 2), None
 
 
-def _attention(query: Tensor, entries: Tensor, bias: Tensor, scaling: float | None, softcap: float | None) -> Tensor:
+def _attention(
+    query: Tensor, entries: Tensor, bias: Tensor, scaling: float | None, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     seen, key_width = entries[:, :, : bias.shape[-1]], query.shape[-1]
     keys, values = seen[..., :key_width], seen[..., key_width:]
-    if not softcap:
+    if not softcap and sinks is None:
         return F.scaled_dot_product_attention(query, keys, values, bias, scale=scaling)
-    scores = torch.tanh(query @ keys.mT * (scaling or key_width**-0.5) / softcap) * softcap + bias
-    return scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    scores = query @ keys.mT * (scaling or key_width**-0.5)
+    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + bias
+    if sinks is not None:  # a learnt score that takes a share of the attention and adds no value
+        scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : bias.shape[-1]].to(values.dtype) @ values
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

@@ -12,11 +12,18 @@ logger = logging.getLogger(__name__)
 Function = Callable[..., tuple[Tensor, ...]]
 
 
-def bucket(size: int, smallest: int = 1) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..., so that at most a third is padding."""
-    size = max(size, smallest)
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if power * 3 // 4 >= size else power
+def row_bucket(rows: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
+    return _round_up(rows, max(1, 2 ** rows.bit_length() // 4))
+
+
+def span_bucket(span: int) -> int:
+    """The next multiple of 128, or for a long span of about an eighth of it."""
+    return _round_up(span, max(128, 2 ** span.bit_length() // 16))
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 class Graphs:
@@ -49,13 +56,14 @@ class Graphs:
 
     def _capture(self, function: Function, inputs: tuple[Tensor, ...]) -> Function:
         fixed_inputs = [tensor.clone() for tensor in inputs]
-        graph = torch.cuda.CUDAGraph()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, pool=self._pool):
                 outputs = function(*fixed_inputs)
         except RuntimeError as error:
             logger.warning("CUDA graphs are off, so decoding is slower. The capture failed: %s", error)
             self.enabled = False
+            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
             return function
         self._pool = graph.pool()
 

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,6 +74,17 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+@contextmanager
+def explained_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DraftsmithError(
+            "The GPU ran out of memory. For a large target, pass --device spread. In training, set "
+            "train.gradient_checkpointing=true or lower train.micro_batch_rows. In decoding, lower the batch size."
+        ) from error
 
 
 def synchronize(device: torch.device) -> None:

@@ -20,6 +20,8 @@ from draftsmith.target.packing import pack_linears
 
 logger = logging.getLogger(__name__)
 
+_UNAPPLIED_SETTINGS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "suppress_tokens": [], "bad_words_ids": []}
+
 
 def causal(rows: int, width: int, device: torch.device) -> Tensor:
     """The `ancestors` of plain text."""
@@ -55,7 +57,13 @@ class LanguageModel:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "LanguageModel":
-        return cls(checkpoint.load(spread=checkpoint.hardware.spread), checkpoint.hardware, checkpoint.name)
+        model = checkpoint.load(spread=checkpoint.hardware.spread)
+        for setting, neutral in _UNAPPLIED_SETTINGS.items():
+            if getattr(model.generation_config, setting, None) not in (None, neutral):
+                logger.warning(
+                    "%s sets %s for transformers' generate. Draftsmith does not apply it.", checkpoint.name, setting
+                )
+        return cls(model, checkpoint.hardware, checkpoint.name)
 
     @property
     def head(self) -> Head:
@@ -100,7 +108,7 @@ class LanguageModel:
             (layer, "forward", partial(run_layer, index, forward))
             for index, (layer, forward) in enumerate(zip(self._layers, forwards, strict=True))
         ]
-        limit = torch._dynamo.config.patch(recompile_limit=64) if compiled else nullcontext()
+        limit = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=True) if compiled else nullcontext()
         with anatomy.overridden(self._overrides + routes), limit:
             output = self._decoder(input_ids=tokens, position_ids=positions, use_cache=False)
         hidden = output.last_hidden_state.to(self.device)
@@ -128,7 +136,9 @@ class LanguageModel:
         self.shapes = anatomy.observe_attention(self._decoder, probe)
         self._distinct_shapes = set(self.shapes)
         self._forwards = [layer.forward for layer in self._layers]
-        compiles = frozen and self.hardware.compile
+        # transformers picks graph-safe experts only when it sees a capture, and compiled code hides that from it.
+        has_experts = any(type(module).__name__.endswith("Experts") for module in self._decoder.modules())
+        compiles = frozen and self.hardware.compile and not has_experts
         self._compiled_forwards = [torch.compile(forward) for forward in self._forwards if compiles]
         packed = pack_linears(self.model) if frozen and not compiles else {}
         self._head = self.head

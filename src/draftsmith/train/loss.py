@@ -15,7 +15,7 @@ from draftsmith.target.head import Head
 from draftsmith.train.objectives import Objective
 
 # Logits in a chunk. A GPU needs large matmuls; a CPU holds several float32 copies between its kernels.
-_CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**23}
+_CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
 
 
 class States(NamedTuple):
@@ -92,10 +92,8 @@ class _ChunkedLoss(torch.autograd.Function):
                 scores.append(chunk_scores)
                 if hidden_grad is not None:
                     hidden_grad[chunk] = gradient @ head.weight
-                if weight_grad is not None and weight_grad.dtype == gradient.dtype:
-                    weight_grad.addmm_(gradient.T, inputs)
-                elif weight_grad is not None:
-                    weight_grad += gradient.T @ inputs
+                if weight_grad is not None:
+                    _add_product(weight_grad, gradient.T, inputs)
                 if bias_grad is not None:
                     bias_grad += gradient.sum(0)
                 del gradient, lesson  # before the next chunk's are made
@@ -129,7 +127,29 @@ def _differentiate_chunk(projected: Tensor, *others: Any) -> tuple[Tensor, Tenso
 @cache
 def _fused(function: Callable[..., tuple[Tensor, Tensor]], device_type: str) -> Callable[..., tuple[Tensor, Tensor]]:
     """On a GPU the passes over the logits would cost as much as the matmuls, unless compiled into a few."""
-    return torch.compile(function) if device_type == "cuda" else function
+    if device_type != "cuda":
+        return function
+    return torch._dynamo.config.patch(suppress_errors=True)(torch.compile(function))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In one kernel where possible: a temporary would be as large as the head."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif _has_widening_matmul(total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
+@cache
+def _has_widening_matmul(device: torch.device) -> bool:
+    total, ones = torch.ones(8, 8, device=device), torch.ones(8, 8, dtype=torch.bfloat16, device=device)
+    try:
+        torch.addmm(total, ones.T, ones, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == 9).all())
 
 
 def _chunks(labels: Tensor, head: Head) -> list[slice]:

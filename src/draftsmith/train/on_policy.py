@@ -10,6 +10,8 @@ from draftsmith.decode.strategy import plain_strategy
 from draftsmith.formats.corpus import Row
 from draftsmith.target.model import LanguageModel
 
+_BATCH_SIZE = 128
+
 
 @dataclass
 class OnPolicy:
@@ -20,6 +22,11 @@ class OnPolicy:
     context: int  # the target's, which must read what the draft writes
     seed: int
 
+    def __post_init__(self) -> None:
+        # DistillSpec samples at temperature 1. One engine serves every step, so its graphs are captured once.
+        strategy = plain_strategy(Sampling(temperature=1))
+        self._engine = Engine(self.draft, self.stop_ids, strategy, batch_size=_BATCH_SIZE)
+
     def rewrite(self, rows: list[Row], step: int) -> list[Row]:
         requests = {}
         for index, row in enumerate(rows):
@@ -27,10 +34,8 @@ class OnPolicy:
             if derive_seed(self.seed, "on-policy", step, index) < self.share * 2**63 and start < self.draft.context:
                 limit = min(self.max_new_tokens, self.context - start)
                 requests[index] = Request(row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index))
-        # DistillSpec samples at temperature 1.
-        engine = Engine(self.draft, self.stop_ids, plain_strategy(Sampling(temperature=1)), batch_size=len(rows))
         rows = list(rows)
-        for index, reply in zip(requests, engine.generate(list(requests.values())), strict=True):
+        for index, reply in zip(requests, self._engine.generate(list(requests.values())), strict=True):
             prompt, row = reply.request.prompt, rows[index]
             mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
             rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask)

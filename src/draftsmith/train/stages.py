@@ -1,5 +1,6 @@
 """A recipe's training stages, each in a folder that records its inputs and, once done, its result."""
 
+import gc
 import json
 import math
 from collections.abc import Callable
@@ -52,7 +53,8 @@ class Stage:
             inputs["reference's inputs"] = reference.record.inputs
         self.record: StageRecord = StageRecord(inputs=inputs)
         self._path = folder / "stage.json"
-        if self._path.exists() and ((stored := StageRecord.read(self._path)).result or checkpoints(folder)):
+        if checkpoints(folder) or (self._path.exists() and StageRecord.read(self._path).result):
+            stored = StageRecord.read(self._path)
             refuse_if_stale(folder, stored.inputs, inputs)
             self.record = stored
         if absent := set(self.settings.trackers) - set(get_available_reporting_integrations()):
@@ -91,9 +93,10 @@ class Stage:
             self.record.write(self._path)
             arguments = training_arguments(self.folder, settings, steps, target.hardware, seed)
             on_policy = self._on_policy(drafter, target, checkpoint, corpus) if settings.on_policy else None
-            DistillationTrainer(
-                Distillation(drafter, target, settings, reference), arguments, settings, batches, on_policy
-            ).fit()
+            distillation = Distillation(drafter, target, settings, reference)
+            with torch.compiler.set_stance("force_eager" if self.recipe.runtime.compile is False else "default"):
+                DistillationTrainer(distillation, arguments, settings, batches, on_policy).fit()
+            gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
         if not self.record.result:
             self.record.result = _result(self.folder / f"checkpoint-{steps}")
             self.record.write(self._path)

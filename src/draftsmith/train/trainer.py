@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -34,8 +33,6 @@ _FAILURES_IN_A_ROW = 5
 def training_arguments(
     folder: Path, settings: TrainSettings, steps: int, hardware: Hardware, seed: int
 ) -> TrainingArguments:
-    if hardware.device.type == "cuda":
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(hardware.device)
     arguments = TrainingArguments(
         output_dir=str(folder),
         run_name=f"{folder.parent.parent.name}/{folder.name}",
@@ -60,6 +57,10 @@ def training_arguments(
         ignore_data_skip=True,  # a step's rows follow from its number
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would wrap the drafter in DataParallel
+    # Otherwise it would take the first GPU, and the precision that the launcher's config names.
+    vars(arguments).update(_setup_devices=hardware.device, mixed_precision="bf16" if arguments.bf16 else "no")
+    if hardware.device.type == "cuda":
+        torch.cuda.set_device(hardware.device)
     return arguments
 
 
@@ -97,12 +98,7 @@ class DistillationTrainer(Trainer):
             logger.info("Going on from %s.", checkpoint)
         with progress(f"Training {self.folder.name}", self.args.max_steps, done) as advance:
             self.add_callback(_Watcher(self, advance))
-            try:
-                self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-            except torch.OutOfMemoryError as error:
-                raise DraftsmithError(
-                    "Out of memory. Set train.gradient_checkpointing=true, or lower train.micro_batch_rows."
-                ) from error
+            self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
 
     def get_train_dataloader(self) -> DataLoader:
         """Only counts: `get_batch_samples` forms a whole step at once."""
