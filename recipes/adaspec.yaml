@@ -21,8 +21,9 @@ train:                   # what the stages share
   objective: forward_kl  # the paper's selection works poorly with reverse_kl and tvd
   epochs: 1
   batch_rows: 4
-  learning_rate: 2e-4
-  heldout_rows: 16
+  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo what the draft knew
+  warmup: 0.1
+  heldout_rows: 8
 
 stages:
   reference: {}

@@ -22,8 +22,9 @@ train:
   on_policy: 0.0         # the share of rows whose reply the draft rewrites as it trains
   epochs: 1
   batch_rows: 4
-  learning_rate: 2e-4
-  heldout_rows: 16
+  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo what the draft knew
+  warmup: 0.1
+  heldout_rows: 8
 
 eval:
   policy: chain:4

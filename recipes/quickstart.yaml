@@ -13,7 +13,8 @@ corpus:
 
 train:
   batch_rows: 4
-  learning_rate: 2e-4
+  learning_rate: 3e-5
+  warmup: 0.1
   heldout_rows: 8
 
 eval:

@@ -85,7 +85,7 @@ class TrainSettings(Section):
     max_steps: int | None = Field(default=None, ge=1)
     batch_rows: int = Field(default=8, ge=1)
     micro_batch_rows: int = Field(default=8, ge=1)
-    learning_rate: float = Field(default=3e-4, gt=0)
+    learning_rate: float = Field(default=1e-4, gt=0)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: float = Field(default=0.05, ge=0, lt=1)
     weight_decay: float = Field(default=0.0, ge=0)
