@@ -54,11 +54,7 @@ def main() -> None:
     shared = {"runtime.threads": args.threads}
     writing = {"corpus.rows": args.rows, "corpus.max_new_tokens": 160, "corpus.temperature": 0.0}
     corpus = draftsmith.build_corpus(
-        "adaspec",
-        prompts=args.train,
-        eval_prompts=args.test,
-        out=args.out / "corpus",
-        overrides=shared | writing,
+        "adaspec", prompts=args.train, eval_prompts=args.test, out=args.out / "corpus", overrides=shared | writing
     )
     recipe, hardware = load_recipe("adaspec", {}), choose_hardware(Runtime(threads=args.threads))
     target, draft = Checkpoint(recipe.target, hardware), Checkpoint(str(recipe.draft), hardware)

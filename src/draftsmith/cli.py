@@ -14,8 +14,9 @@ import typer
 from typer import Option
 
 from draftsmith import api
-from draftsmith.config import Decoding, EvalSettings
+from draftsmith.config import EvalSettings
 from draftsmith.errors import DraftsmithError
+from draftsmith.flags import decoding_flags, given, reading_flags, runtime_flags, with_flags
 from draftsmith.prompts import Source, print_prompts
 from draftsmith.recipe_book import built_in_recipes
 from draftsmith.recipe_file import parse_value
@@ -28,34 +29,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_DEFAULT = Decoding()
-
 Target = Annotated[str | None, Option(metavar="MODEL", help="The model to speed up: a Hub id or a folder.")]
 _DRAFTER = "An exported drafter, any causal language model, lookup or recycling."
 _PROMPTS = "A file, folder, glob, - or hf:OWNER/NAME:CONFIG:SPLIT."
-Column = Annotated[str | None, Option(help="The column that holds the prompts, where that is unclear.")]
-Encoding = Annotated[str | None, Option(help="The prompt file's text encoding, where that is unclear.")]
-Container = Annotated[str | None, Option(help=Source.model_fields["container"].description)]
-SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Skip and count broken rows instead of stopping.")]
-MaxNewTokens = Annotated[int, Option(help="The longest reply.")]
-Temperature = Annotated[float, Option(help="0 is greedy.")]
-TopP = Annotated[float, Option(help="Sample from the likeliest tokens that hold this much probability.")]
-TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
-Seed = Annotated[int, Option(help="Fixes sampling, and the choice of prompts.")]
-BatchSize = Annotated[int, Option(help="Rows decoded together.")]
-Policy = Annotated[str | None, Option(help="The proposal's shape, such as chain:4 or tree:32.")]
-Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 where it is native.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N, or spread for all GPUs. Default: a GPU if any.")]
-Threads = Annotated[int | None, Option(help="CPU threads. Default: one for each core.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run code from a model's repository.")]
-AllowPickle = Annotated[bool, Option("--allow-pickle", help="Load weights that are not safetensors.")]
-
-_READING_FLAGS = ("column", "encoding", "container", "skip_bad_rows")
-_RUNTIME_FLAGS = ("dtype", "device", "threads", "trust_remote_code", "allow_pickle")
 
 
 def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> None:
     @app.command(name, help=summary)
+    @with_flags(reading_flags, runtime_flags)
     def command(
         context: typer.Context,
         recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `draftsmith recipes`.")],
@@ -69,23 +50,15 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> 
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
         ] = None,
         dry_run: Annotated[bool, Option("--dry-run", help="Check the inputs, print the plan and stop.")] = False,
-        column: Column = None,
-        encoding: Encoding = None,
-        container: Container = None,
-        skip_bad_rows: SkipBadRows = False,
-        dtype: Dtype = None,
-        device: Device = None,
-        threads: Threads = None,
-        trust_remote_code: TrustRemoteCode = False,
-        allow_pickle: AllowPickle = False,
+        **_: Any,
     ) -> None:
-        overrides = {f"runtime.{key}": value for key, value in _given(context, _RUNTIME_FLAGS).items()}
+        overrides = {f"runtime.{key}": value for key, value in given(context, runtime_flags).items()}
         for setting in settings or ():
             key, equals, value = setting.partition("=")
             if not (key and equals):
                 raise DraftsmithError(f"--set {setting}: write KEY=VALUE, such as train.max_steps=100.")
             overrides[key.strip()] = parse_value(value)
-        if (reading := _given(context, _READING_FLAGS)) and not (prompts or eval_prompts):
+        if (reading := given(context, reading_flags)) and not (prompts or eval_prompts):
             raise DraftsmithError(
                 f"--{min(reading).replace('_', '-')} applies to --prompts and --eval-prompts. For a file that the "
                 f"recipe names, write {{path: FILE, {min(reading)}: ...}} in its place there."
@@ -113,6 +86,7 @@ _add_run_command("train", api.train_drafter, "As run, but stop once the drafter 
 
 
 @app.command()
+@with_flags(decoding_flags, reading_flags, runtime_flags)
 def generate(
     context: typer.Context,
     target: Target = None,
@@ -120,22 +94,7 @@ def generate(
     prompt: Annotated[str | None, Option(help="One prompt. Its reply is streamed.")] = None,
     prompts: Annotated[str | None, Option(help=_PROMPTS)] = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each prompt.")] = False,
-    max_new_tokens: MaxNewTokens = _DEFAULT.max_new_tokens,
-    temperature: Temperature = _DEFAULT.temperature,
-    top_p: TopP = _DEFAULT.top_p,
-    top_k: TopK = _DEFAULT.top_k,
-    seed: Seed = 0,
-    batch_size: BatchSize = _DEFAULT.batch_size,
-    policy: Policy = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    container: Container = None,
-    skip_bad_rows: SkipBadRows = False,
-    dtype: Dtype = None,
-    device: Device = None,
-    threads: Threads = None,
-    trust_remote_code: TrustRemoteCode = False,
-    allow_pickle: AllowPickle = False,
+    **_: Any,
 ) -> None:
     """Answer prompts, with or without a drafter."""
     streams = prompt is not None and prompts is None and not as_json
@@ -145,7 +104,7 @@ def generate(
         prompt=prompt,
         prompts=_sources(context, [prompts])[0] if prompts else None,
         on_text=(lambda text: print(text, end="", flush=True)) if streams else None,
-        **_decoding(context),
+        **given(context, decoding_flags, runtime_flags),
     )
     if as_json:
         print("\n".join(json.dumps(asdict(generation)) for generation in generations))
@@ -154,6 +113,7 @@ def generate(
 
 
 @app.command("eval")
+@with_flags(decoding_flags, reading_flags, runtime_flags)
 def evaluate(
     context: typer.Context,
     drafter: Annotated[str, Option(help=_DRAFTER)],
@@ -162,47 +122,32 @@ def evaluate(
     prompts: Annotated[list[str] | None, Option(help=f"{_PROMPTS} Default: the built-in set.")] = None,
     rows: Annotated[int | None, Option(help="Measure a seeded sample of this many prompts.")] = None,
     timed_rows: Annotated[int, Option(help="Time this many of them.")] = EvalSettings().timed_rows,
-    max_new_tokens: MaxNewTokens = _DEFAULT.max_new_tokens,
-    temperature: Temperature = _DEFAULT.temperature,
-    top_p: TopP = _DEFAULT.top_p,
-    top_k: TopK = _DEFAULT.top_k,
-    seed: Seed = 0,
-    batch_size: BatchSize = _DEFAULT.batch_size,
-    policy: Policy = None,
-    column: Column = None,
-    encoding: Encoding = None,
-    container: Container = None,
-    skip_bad_rows: SkipBadRows = False,
-    dtype: Dtype = None,
-    device: Device = None,
-    threads: Threads = None,
-    trust_remote_code: TrustRemoteCode = False,
-    allow_pickle: AllowPickle = False,
+    **_: Any,
 ) -> None:
     """Measure a drafter: how much is accepted, how fast it is, and whether the output is unchanged."""
     sources = _sources(context, prompts)
     _print_verdict(
-        api.evaluate(target, drafter, out=out, prompts=sources, rows=rows, timed_rows=timed_rows, **_decoding(context))
+        api.evaluate(
+            target,
+            drafter,
+            out=out,
+            prompts=sources,
+            rows=rows,
+            timed_rows=timed_rows,
+            **given(context, decoding_flags, runtime_flags),
+        )
     )
 
 
 @app.command("prompts")
-def show_prompts(
-    context: typer.Context,
-    file: Annotated[str, typer.Argument(help=_PROMPTS)],
-    column: Column = None,
-    encoding: Encoding = None,
-    container: Container = None,
-    skip_bad_rows: SkipBadRows = False,
-) -> None:
+@with_flags(reading_flags)
+def show_prompts(context: typer.Context, file: Annotated[str, typer.Argument(help=_PROMPTS)], **_: Any) -> None:
     """Show the conversations that Draftsmith reads from a file, a line of JSON each."""
     print_prompts(Source(**_sources(context, [file])[0]))
 
 
 @app.command()
-def recipes(
-    name: Annotated[str | None, typer.Argument(help="Print this one, to copy and edit.")] = None,
-) -> None:
+def recipes(name: Annotated[str | None, typer.Argument(help="Print this one, to copy and edit.")] = None) -> None:
     """List the built-in recipes."""
     if name is None:
         print("\n".join(f"{known:14}{description}" for known, description in api.list_recipes().items()))
@@ -212,16 +157,8 @@ def recipes(
         raise DraftsmithError(f"There is no recipe {name!r}. The built-in ones are {', '.join(built_in_recipes())}.")
 
 
-def _given(context: typer.Context, flags: tuple[str, ...]) -> dict[str, Any]:
-    return {flag: value for flag in flags if (value := context.params[flag]) is not None and value is not False}
-
-
 def _sources(context: typer.Context, paths: list[str] | None) -> list[dict[str, Any]]:
-    return [{"path": path, **_given(context, _READING_FLAGS)} for path in paths or ()]
-
-
-def _decoding(context: typer.Context) -> Any:
-    return _given(context, ("seed", *Decoding.model_fields, *_RUNTIME_FLAGS))
+    return [{"path": path, **given(context, reading_flags)} for path in paths or ()]
 
 
 def _print_verdict(report: dict[str, Any]) -> None:

@@ -121,8 +121,7 @@ class Run:
                 )
         if inputs["target"] != self.checkpoint.revision:
             logger.warning(
-                "%s wrote that corpus, not this target, so it serves as a fixed set.",
-                self.corpus.manifest.target,
+                "%s wrote that corpus, not this target, so it serves as a fixed set.", self.corpus.manifest.target
             )
         if self.recipe.corpus.prompts:
             logger.warning("--corpus is given, so the prompts for a new corpus are not read.")

@@ -3,6 +3,8 @@
 import errno
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import tiny
@@ -138,3 +140,10 @@ def test_a_draft_that_cannot_be_trained_fails_before_the_corpus_is_written(job, 
     with pytest.raises(DraftsmithError, match=r"drafter\.lora\.modules"):
         draftsmith.run("distillspec", **job(drafter__lora={"modules": ["nowhere"]}))
     assert not (tmp_path / "run/corpus").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_temporary_folder(job, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("r+b"))
+    with pytest.raises(DraftsmithError, match=r"No space left.*TMPDIR"):
+        draftsmith.run("distillspec", **job())

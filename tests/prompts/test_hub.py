@@ -38,12 +38,7 @@ def test_config_and_split_are_chosen_and_text_stays_text(read):
 
 @pytest.mark.parametrize(
     ("choice", "pattern"),
-    [
-        ("", "main.*other"),
-        (":wrong", "main.*other"),
-        (":main:dev", "'train', 'test'"),
-        (":a:b:c", "CONFIG:SPLIT"),
-    ],
+    [("", "main.*other"), (":wrong", "main.*other"), (":main:dev", "'train', 'test'"), (":a:b:c", "CONFIG:SPLIT")],
 )
 def test_a_wrong_choice_lists_the_right_ones(read, choice, pattern):
     with pytest.raises(DraftsmithError, match=pattern):

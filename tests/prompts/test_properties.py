@@ -19,23 +19,7 @@ from draftsmith.prompts.columns import COMPANIONS, RANKS
 from draftsmith.recipe_file import read_recipe_file
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-AWKWARD = [
-    "007",
-    "1.10",
-    "NA",
-    "null",
-    "prompt",
-    "\u2028",
-    "\x85",
-    "\r\n",
-    "\r",
-    "\n",
-    '"',
-    ",",
-    ";",
-    "\t",
-    " ",
-]
+AWKWARD = ["007", "1.10", "NA", "null", "prompt", "\u2028", "\x85", "\r\n", "\r", "\n", '"', ",", ";", "\t", " "]
 # Text that is mostly control characters is refused as binary, and xlsx cannot hold them.
 CHARACTERS = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufffe\uffff")
 TEXTS = st.lists(st.sampled_from(AWKWARD) | CHARACTERS, min_size=1, max_size=12).map("".join).filter(str.strip)
@@ -133,18 +117,7 @@ def test_rows_of_any_structure(files):
     words = ["user", "assistant", "tool", "function_call", "text", "thinking", "tool_use", "tool_result"]
     scalars = [*words, "image_url", "", "[", '{"name": "f"}', "\ud800", None, True, 0, 1.5]
     row_keys = [*RANKS, *(name for names in COMPANIONS.values() for name in names)]
-    keys = [
-        "role",
-        "content",
-        "type",
-        "value",
-        "text",
-        "name",
-        "function",
-        "arguments",
-        "tool_calls",
-        "choices",
-    ]
+    keys = ["role", "content", "type", "value", "text", "name", "function", "arguments", "tool_calls", "choices"]
 
     def value(depth):
         kind = rng.randrange(3) if depth else 0

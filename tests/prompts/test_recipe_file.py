@@ -14,8 +14,7 @@ def test_encodings_and_line_ends(files, encoding, line_end):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [(": ", ":\t"), ("  #", "\t#"), ("\n", "\t\n\t\n"), (": ", "\xa0:\xa0"), ("  ", "\xa0\xa0")],
+    ("old", "new"), [(": ", ":\t"), ("  #", "\t#"), ("\n", "\t\n\t\n"), (": ", "\xa0:\xa0"), ("  ", "\xa0\xa0")]
 )
 def test_tabs_and_no_break_spaces_with_one_meaning(files, old, new):
     assert read_recipe_file(files.save("r.yaml", RECIPE.replace(old, new))) == EXPECTED

@@ -21,17 +21,11 @@ SHAPES = {
     "openai": ({"messages": [SYSTEM, *QA]}, [SYSTEM, *QA]),
     "bare list": (QA, QA),
     "bare string": ("Q", [user("Q")]),
-    "role spellings": (
-        {"Messages": [{"Role": " Developer", "content": "S"}, user("Q")]},
-        [SYSTEM, user("Q")],
-    ),
+    "role spellings": ({"Messages": [{"Role": " Developer", "content": "S"}, user("Q")]}, [SYSTEM, user("Q")]),
     "sharegpt": ({"conversations": [{"from": "HUMAN", "value": "Q"}, {"from": "gpt", "value": "A"}]}, QA),
     "pairs": ({"system": "S", "conversation": [{"human": "Q", "assistant": "A"}]}, [SYSTEM, *QA]),
     "history alone": ({"task": "GR", "history": [{"user": "Q", "bot": "A"}]}, QA),
-    "gemini": (
-        {"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": ["A"]}]},
-        QA,
-    ),
+    "gemini": ({"contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": ["A"]}]}, QA),
     "alpaca": (
         {"system": "S", "history": [["Q", "A"]], "instruction": "Do", "input": "this", "output": "Done"},
         [SYSTEM, *QA, user("Do\n\nthis"), assistant("Done")],
@@ -39,10 +33,7 @@ SHAPES = {
     "dolly": ({"instruction": "Q", "context": "", "response": "A"}, QA),
     "input alone": ({"instruction": "", "input": "Q", "output": "A"}, QA),
     "pandas gaps": ({"instruction": "Q", "input": float("nan"), "system": float("nan"), "output": "A"}, QA),
-    "details of a request": (
-        {"prompt": "Q", "context": {"region": "eu"}, "tools": float("nan")},
-        [user("Q")],
-    ),
+    "details of a request": ({"prompt": "Q", "context": {"region": "eu"}, "tools": float("nan")}, [user("Q")]),
     "gsm8k": ({"question": "Q", "answer": "A"}, QA),
     "answer of zero": ({"question": "Q", "answer": 0}, [user("Q"), assistant("0")]),
     "turns": ({"turns": ["Q", "R"], "reference": ["A", "B"]}, [user("Q"), user("R")]),
@@ -66,16 +57,8 @@ SHAPES = {
         [user([PICTURE, {"type": "text", "text": "Q"}])],
     ),
     "reasoning": (
-        [
-            user("Q"),
-            {**assistant("A"), "reasoning": "hm"},
-            assistant([{"type": "thinking", "thinking": "so"}]),
-        ],
-        [
-            user("Q"),
-            {**assistant("A"), "reasoning_content": "hm"},
-            {**assistant(""), "reasoning_content": "so"},
-        ],
+        [user("Q"), {**assistant("A"), "reasoning": "hm"}, assistant([{"type": "thinking", "thinking": "so"}])],
+        [user("Q"), {**assistant("A"), "reasoning_content": "hm"}, {**assistant(""), "reasoning_content": "so"}],
     ),
     "messages as JSON text": ({"messages": json.dumps(QA)}, QA),
     "messages as pandas writes them": ({"prompt": repr(QA)}, QA),
@@ -179,10 +162,7 @@ def test_a_bad_row_stops_or_is_counted(files, caplog, row, cause):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [
-        ({"prompt": "a", "question": "b"}, "'prompt', 'question' are equally likely"),
-        (user("Q"), "single message"),
-    ],
+    [({"prompt": "a", "question": "b"}, "'prompt', 'question' are equally likely"), (user("Q"), "single message")],
 )
 def test_skipping_does_not_settle_an_ambiguity(files, row, cause):
     message = files.refusal("a.jsonl", [{"prompt": "Q"}, row], skip_bad_rows=True)

@@ -90,8 +90,7 @@ class CorpusBuild:
             for index, first in enumerate(firsts):
                 if not (path := shard_path(self.folder, index)).exists():
                     write_shard(
-                        path,
-                        *self._shard(engine, prompts[first : first + settings.shard_rows], first, advance),
+                        path, *self._shard(engine, prompts[first : first + settings.shard_rows], first, advance)
                     )
                 totals.update(counts := shard_counts(path))
                 sizes.append(counts["rows"])
@@ -124,11 +123,7 @@ class CorpusBuild:
                 self.chat.check_fits(conversation, first_history(conversation), mend)
 
     def _shard(
-        self,
-        engine: Engine | None,
-        conversations: list[Conversation],
-        first: int,
-        advance: Callable[[float], None],
+        self, engine: Engine | None, conversations: list[Conversation], first: int, advance: Callable[[float], None]
     ) -> tuple[list[Row], Counter[str]]:
         settings, counts = self.settings, Counter(dict.fromkeys(_COUNTS, 0))
         longest = min(settings.max_prompt_tokens or self.chat.context, self.chat.context - 1)

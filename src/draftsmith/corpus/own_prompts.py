@@ -22,13 +22,7 @@ _FILE_ROWS = 1024
 
 
 def write_own_prompts(
-    target: LanguageModel,
-    chat: Chat,
-    folder: Path,
-    rows: int,
-    seed: int,
-    batch_size: int,
-    exclude: Collection[int],
+    target: LanguageModel, chat: Chat, folder: Path, rows: int, seed: int, batch_size: int, exclude: Collection[int]
 ) -> list[Path]:
     """Writes files until they hold `rows` distinct prompts or stop gaining any. Files already there count."""
     engine = Engine(target, chat.stop_ids, plain_strategy(_SAMPLING), batch_size=batch_size)

@@ -39,12 +39,7 @@ class PromptCounts:
         rounds = [counts for reply in replies for counts in reply.rounds]
         totals = (sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted"))
         return cls(
-            prompt_key,
-            category,
-            len(replies),
-            sum(len(reply.token_ids) for reply in replies),
-            len(rounds),
-            *totals,
+            prompt_key, category, len(replies), sum(len(reply.token_ids) for reply in replies), len(rounds), *totals
         )
 
 
@@ -93,12 +88,7 @@ def by_position(replies: Sequence[Reply]) -> list[dict[str, Any]]:
         judged = sum(counts.judged >= position for counts in rounds)
         accepted = sum(counts.accepted >= position for counts in rounds)
         positions.append(
-            {
-                "position": position,
-                "judged": judged,
-                "accepted": accepted,
-                "acceptance_rate": accepted / judged,
-            }
+            {"position": position, "judged": judged, "accepted": accepted, "acceptance_rate": accepted / judged}
         )
     return positions
 

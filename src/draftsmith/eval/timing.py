@@ -34,10 +34,7 @@ def timed_batches(categories: Sequence[str], rows: int, batch_size: int) -> list
 
 
 def time_engines(
-    engines: Mapping[str, Engine],
-    batches: Sequence[tuple[str | None, list[int]]],
-    decode: Decode,
-    max_new_tokens: int,
+    engines: Mapping[str, Engine], batches: Sequence[tuple[str | None, list[int]]], decode: Decode, max_new_tokens: int
 ) -> tuple[dict[str, list[Timing]], dict[str, float]]:
     """Each engine's timings, and apart from them its seconds of warm-up and compilation."""
 

@@ -25,17 +25,7 @@ logger = logging.getLogger(__name__)
 CHUNK_CHARACTERS = 1 << 16
 BLANK = " \t\r\n\ufeff"  # Files joined with `cat` keep their byte-order marks.
 SKIP_BLANK = re.compile(f"[{BLANK}]*")
-USUAL_ROW_KEYS = (
-    "data",
-    "rows",
-    "items",
-    "records",
-    "examples",
-    "samples",
-    "prompts",
-    "questions",
-    "queries",
-)
+USUAL_ROW_KEYS = ("data", "rows", "items", "records", "examples", "samples", "prompts", "questions", "queries")
 
 
 def json_lines_rows(text: TextIO) -> Rows:

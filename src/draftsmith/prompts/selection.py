@@ -9,7 +9,8 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, overload
 
 from pydantic_core import to_json
@@ -62,7 +63,7 @@ def select_prompts(sources: Sequence[Source], rows: int | None, seed: int, exclu
     counts = dict.fromkeys(["read", "skipped", "duplicates", "evaluation_prompts"], 0)
     digest = hashlib.sha256()
     offsets, identities, ends, position = array("q"), array("q"), [], 0
-    with tempfile.TemporaryFile() as spool:
+    with _spool() as spool:
         for source in sources:
             summary = Summary()
             digest.update(f"weight {source.weight}".encode())
@@ -105,6 +106,17 @@ def select_prompts(sources: Sequence[Source], rows: int | None, seed: int, exclu
         f"{counts['evaluation_prompts']:,} evaluation prompts left out"
     )
     return selection
+
+
+@contextmanager
+def _spool() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise DraftsmithError(
+            f"cannot keep the prompts in a temporary file ({error.strerror}): free some space, or set TMPDIR"
+        ) from error
 
 
 def _first_occurrences(values: np.ndarray) -> np.ndarray:

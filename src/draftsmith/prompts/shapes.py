@@ -7,14 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from draftsmith.prompts.columns import (
-    ENVELOPES,
-    RANKS,
-    Columns,
-    choose_columns,
-    conversation_keys,
-    plain_name,
-)
+from draftsmith.prompts.columns import ENVELOPES, RANKS, Columns, choose_columns, conversation_keys, plain_name
 from draftsmith.prompts.conversation import Conversation, Message
 from draftsmith.prompts.messages import is_turn, to_messages, to_text, to_tools
 from draftsmith.prompts.rows import BadRow, parse_json
@@ -102,10 +95,7 @@ def _parse_list(text: str) -> Any:
     except BadRow:
         # Python would join the items of a NumPy array, which have no commas between them, into one.
         if len(text) <= MAX_LITERAL_CHARACTERS and not re.search(r"""['"]\s+['"]""", text):
-            with (
-                suppress(SyntaxError, ValueError, TypeError, MemoryError),
-                warnings.catch_warnings(action="ignore"),
-            ):
+            with suppress(SyntaxError, ValueError, TypeError, MemoryError), warnings.catch_warnings(action="ignore"):
                 return json.loads(json.dumps(ast.literal_eval(text.strip())))
         raise
 

@@ -18,7 +18,6 @@ class Source(BaseModel):
     )
     encoding: str | None = Field(default=None, description="The text encoding, such as cp1250.")
     container: str | None = Field(
-        default=None,
-        description="jsonl, json, csv, tsv, semicolon, pipe, column, text, xlsx, parquet or arrow.",
+        default=None, description="jsonl, json, csv, tsv, semicolon, pipe, column, text, xlsx, parquet or arrow."
     )
     skip_bad_rows: bool = Field(default=False, description="Skip and count broken rows instead of stopping.")

@@ -109,10 +109,7 @@ def find_file(name: str, filename: str) -> Path | None:
         return folder / filename if (folder / filename).is_file() else None
     with _explained(name):
         found = cached_file(
-            name,
-            filename,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
+            name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )
     return Path(found) if found else None
 

@@ -26,8 +26,7 @@ class CheckpointRecord(Record):
 def save_weights(drafter: nn.Module, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(
-        {name: p.detach().contiguous() for name, p in drafter.named_parameters() if p.requires_grad},
-        folder / WEIGHTS,
+        {name: p.detach().contiguous() for name, p in drafter.named_parameters() if p.requires_grad}, folder / WEIGHTS
     )
 
 

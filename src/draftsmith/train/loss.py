@@ -82,10 +82,7 @@ class _ChunkedLoss(torch.autograd.Function):
         scores = []
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in _chunks(labels, head):
-                inputs, lesson = (
-                    hidden[chunk].to(head.weight.dtype),
-                    _project_teacher(teacher, chunk, labels.device),
-                )
+                inputs, lesson = (hidden[chunk].to(head.weight.dtype), _project_teacher(teacher, chunk, labels.device))
                 gradient, chunk_scores = differentiate(
                     head.project(inputs), head, lesson, teacher.head, labels[chunk], objective
                 )

@@ -19,13 +19,7 @@ from draftsmith.formats.files import Record, refuse_if_stale
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import Batches, heldout_count
-from draftsmith.train.checkpoints import (
-    RECORD,
-    CheckpointRecord,
-    checkpoints,
-    load_weights,
-    newest_whole_checkpoint,
-)
+from draftsmith.train.checkpoints import RECORD, CheckpointRecord, checkpoints, load_weights, newest_whole_checkpoint
 from draftsmith.train.distillation import Distillation
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.trainer import DistillationTrainer, training_arguments
@@ -67,11 +61,7 @@ class Stage:
         return _steps(self.settings, math.ceil(trained_on / self.settings.batch_rows))
 
     def trained(
-        self,
-        create: Callable[[], TrainedDrafter],
-        target: LanguageModel,
-        checkpoint: Checkpoint,
-        corpus: Corpus,
+        self, create: Callable[[], TrainedDrafter], target: LanguageModel, checkpoint: Checkpoint, corpus: Corpus
     ) -> TrainedDrafter:
         """The drafter as this stage leaves it. Trains whatever is missing, the reference included."""
         settings, seed = self.settings, self.recipe.seed
@@ -109,12 +99,7 @@ class Stage:
             raise DraftsmithError(f"train.on_policy: a {drafter.family} drafter cannot write alone. Set it to 0.")
         limit = corpus.manifest.inputs["corpus.max_new_tokens"]
         return OnPolicy(
-            drafter.draft,
-            checkpoint.stop_ids,
-            self.settings.on_policy,
-            limit,
-            target.context,
-            self.recipe.seed,
+            drafter.draft, checkpoint.stop_ids, self.settings.on_policy, limit, target.context, self.recipe.seed
         )
 
 

@@ -77,12 +77,7 @@ class DistillationTrainer(Trainer):
     ) -> None:
         super().__init__(distillation, arguments)
         self.remove_callback(PrinterCallback)
-        self.distillation, self.settings, self.batches, self.on_policy = (
-            distillation,
-            settings,
-            batches,
-            on_policy,
-        )
+        self.distillation, self.settings, self.batches, self.on_policy = (distillation, settings, batches, on_policy)
         self.folder = Path(str(arguments.output_dir))
         self.totals = CheckpointRecord(file_sizes={}, tokens=0, skipped_steps=0, seconds=0)
         self._heldout = batches.heldout()
@@ -118,11 +113,7 @@ class DistillationTrainer(Trainer):
         return micro_batches, sum(sum(row.reply_mask) for row in rows)
 
     def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Any = None,
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         """Every reply token of the step weighs the same, however the step is split."""
         return model(**inputs) / max(num_items_in_batch, 1)
