@@ -68,7 +68,7 @@ def train_drafter(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
 
 def list_recipes() -> dict[str, str]:
     """The built-in recipes' names and descriptions."""
-    return {name: load_recipe(name, {}).description for name in built_in_recipes()}
+    return {name: load_recipe(name, {}).description or "" for name in built_in_recipes()}
 
 
 def generate(

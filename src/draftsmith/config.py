@@ -21,6 +21,12 @@ Sources = Annotated[list[Source], BeforeValidator(_as_sources)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, content: Any) -> Any:
+        """In YAML, a section whose keys are all commented out is null."""
+        return {} if content is None else content
+
 
 class Runtime(Section):
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$")
@@ -108,7 +114,7 @@ class EvalSettings(Decoding):
 class Recipe(Section):
     format_version: Literal[1] = 1
     name: str = Field(pattern=r"^\w[\w+.-]*$")
-    description: str = ""
+    description: str | None = None
     target: str
     draft: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -179,3 +179,10 @@ def test_help_and_prompts_import_no_torch(tmp_path):
             [sys.executable, "-X", "importtime", "-m", "draftsmith", *arguments], capture_output=True, text=True
         )
         assert expected in done.stdout and "torch" not in done.stderr
+
+
+def test_a_recipe_may_leave_a_section_empty(command, models, tmp_path):
+    (tmp_path / "mine.yaml").write_text("description:\ntrain:\n  # epochs: 2\ndrafter:\n  lora:\nstages:\n  only:\n")
+    pair = ["--target", models["target"], "--draft", models["draft"]]
+    status, _, err = command("train", "--recipe", tmp_path / "mine.yaml", *pair, "--dry-run")
+    assert status == 0 and "Plan for mine" in err and "only: 124 steps of 8 rows" in err

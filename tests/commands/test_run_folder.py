@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,6 @@ def test_a_draft_that_cannot_be_trained_fails_before_the_corpus_is_written(job, 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_temporary_folder(job, monkeypatch):
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("r+b"))
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
     with pytest.raises(DraftsmithError, match=r"No space left.*TMPDIR"):
         draftsmith.run("distillspec", **job())
