@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", type=int, default=64)
-    parser.add_argument("--tuning-tokens", type=int, default=40)
+    parser.add_argument("--tuning-tokens", type=int, default=32)
     args = parser.parse_args()
     checkpoint = Checkpoint(args.target, choose_hardware(Runtime()))
     chat, target = Chat(checkpoint, Template()), LanguageModel.load(checkpoint)
@@ -52,14 +52,13 @@ def main() -> None:
             engine = Engine(target, chat.stop_ids, strategy, drafter)
         return lambda prompt, limit: engine.generate([Request(prompt, limit)])[0].token_ids
 
-    def theirs(setting: tuple[int, float] | None, prompt: list[int], limit: int) -> list[int]:
-        if setting:  # `generate` ignores these as arguments
-            drafter.model.generation_config.update(
-                num_assistant_tokens=setting[0],
-                num_assistant_tokens_schedule="constant",
-                assistant_confidence_threshold=setting[1],
-            )
-        ids, assistant = torch.tensor([prompt], device=target.device), drafter.model if setting else None
+    def theirs(setting: tuple[int, float], prompt: list[int], limit: int) -> list[int]:
+        drafter.model.generation_config.update(  # `generate` ignores these as arguments
+            num_assistant_tokens=setting[0],
+            num_assistant_tokens_schedule="constant",
+            assistant_confidence_threshold=setting[1],
+        )
+        ids, assistant = torch.tensor([prompt], device=target.device), drafter.model
         output = target.model.generate(
             ids, attention_mask=torch.ones_like(ids), assistant_model=assistant, do_sample=False, max_new_tokens=limit
         )
@@ -80,8 +79,8 @@ def main() -> None:
         print("\n".join(f"  {name:45}{rate:6.2f} tokens a second" for name, rate in rates.items()), flush=True)
         return rates, replies
 
-    finalists = {"transformers, plain": partial(theirs, None), "Draftsmith, plain": ours(None)}
-    for decoder in finalists.values():
+    finalists = {"Draftsmith, plain": ours(None)}
+    for decoder in (ours(POLICIES[0]), partial(theirs, ASSISTANT_SETTINGS[0])):  # warm-up
         decoder([1, 2, 3], 2)
     print("Tuning")
     tuning = [Conversation([{"role": "user", "content": text}]) for text in TUNING_PROMPTS]
@@ -96,11 +95,11 @@ def main() -> None:
     print("Timed")
     one_of_each = {prompt.category: prompt for prompt in evaluation_prompts(EvalSettings(), 0)[0]}
     rates, replies = race(finalists, list(one_of_each.values()), args.max_new_tokens)
-    stock, plain, assisted, speculative = finalists
-    same = sum(a == b for a, b in zip(replies[speculative], replies[stock], strict=True))
+    plain, assisted, speculative = finalists
+    same = sum(a == b for a, b in zip(replies[speculative], replies[assisted], strict=True))
     print(f"Against assisted generation: {rates[speculative] / rates[assisted]:.2f}x")
     print(f"Against our plain loop: {rates[speculative] / rates[plain]:.2f}x")
-    print(f"Replies equal to transformers' plain ones: {same} of {len(one_of_each)}")
+    print(f"Replies equal to transformers': {same} of {len(one_of_each)}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 # DistillSpec at its smallest: every stage on real models, in about ten minutes on two CPU cores.
 #
-# Budget: 96 prompts and one pass over them, about 13,000 tokens. That shows the pipeline; it is too little
+# Budget: 80 prompts and one pass over them, about 11,000 tokens. That shows the pipeline; it is too little
 # to move acceptance far, and a 135M draft costs too much beside a 360M target to make it faster.
 description: Every stage on real models, in about ten minutes on two CPU cores.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
 
 corpus:
-  rows: 96
+  rows: 80
   max_new_tokens: 80
   temperature: 0.0
 
