@@ -3,26 +3,33 @@
     python benchmarks/distillation_gain.py --train gsm8k_train.jsonl --test gsm8k_test.jsonl
 
 Both train on one corpus. Compute is counted in matmul FLOPs, AdaSPEC's reference and scoring included.
-A run that was cut off goes on where it stopped.
+Greedy replies are the same with any draft, so the target writes them once and each draft's rounds are replayed on
+them; the first few are checked against the engine's. Training that was cut off goes on where it stopped.
 """
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from harness import heading
 
 import draftsmith
-from draftsmith.config import EvalSettings, Runtime, Template
+from draftsmith.config import EvalSettings, Runtime, Sampling, Template
 from draftsmith.corpus.reader import Corpus
-from draftsmith.eval.measure import Evaluation, evaluation_prompts, strategy_for
+from draftsmith.decode.engine import Engine, Reply, Request, RoundCounts
+from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.decode.turns import first_history
+from draftsmith.drafters.standalone import Standalone
+from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
-from draftsmith.formats.drafter import load_drafter
 from draftsmith.recipe_book import load_recipe
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
+
+DEPTH, CHECKED = 4, 4
 
 
 def flops_per_token(target: Checkpoint, draft: Checkpoint, reply_share: float, keep: float) -> tuple[float, float]:
@@ -38,6 +45,18 @@ def flops_per_token(target: Checkpoint, draft: Checkpoint, reply_share: float, k
     return bodies + loss, bodies + scoring + keep * loss
 
 
+def replayed(draft: LanguageModel, reply: Reply) -> Reply:
+    """The reply with the rounds that a greedy chain from this draft would have taken."""
+    guesses = draft.plain_logits(reply.request.prompt + reply.token_ids[:-1], len(reply.token_ids)).argmax(-1)
+    left = [guess == token for guess, token in zip(guesses.tolist(), reply.token_ids, strict=True)][1:]
+    rounds = []
+    while left:
+        accepted = [*left[:DEPTH], False].index(False)
+        rounds.append(RoundCounts(accepted, min(accepted + 1, DEPTH, len(left)), DEPTH, accepted))
+        left = left[accepted + 1 :]
+    return replace(reply, rounds=rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", required=True)
@@ -45,7 +64,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/distillation-gain"))
     parser.add_argument("--rows", type=int, default=320, help="in the corpus")
     parser.add_argument("--steps", type=int, default=26, help="in each of AdaSPEC's stages")
-    parser.add_argument("--test-rows", type=int, default=96)
+    parser.add_argument("--test-rows", type=int, default=192)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -68,14 +87,18 @@ def main() -> None:
             name, corpus=corpus, out=args.out / name, overrides=shared | {"train.max_steps": count}
         )
 
-    settings = EvalSettings(prompts=args.test, rows=args.test_rows, policy="chain:4")
     model, chat = LanguageModel.load(target), Chat(target, Template())
-    prompts, _ = evaluation_prompts(settings, seed=0)
-    evaluation, results = Evaluation(model, chat, prompts, settings, seed=0), {}
+    prompts, _ = evaluation_prompts(EvalSettings(prompts=args.test, rows=args.test_rows), seed=0)
+    requests = [Request(chat.encode(prompt, first_history(prompt)), 128) for prompt in prompts]
+    replies = Engine(model, chat.stop_ids, plain_strategy(Sampling()), batch_size=96).generate(requests)
+    results = {}
     for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
-        drafter = load_drafter(str(folder), model)
-        answers = evaluation.answer_all(f"Measuring {name}", strategy_for(drafter, settings, model, chat), drafter)
-        results[name] = [PromptCounts.of(row, "", replies) for row, replies in enumerate(answers)]
+        drafter = Standalone.load(model, str(folder))
+        replays = [replayed(drafter.draft, reply) for reply in replies]
+        strategy = choose_strategy(PolicySpec.parse(f"chain:{DEPTH}"), drafter, Sampling())
+        for real in Engine(model, chat.stop_ids, strategy, drafter, CHECKED).generate(requests[:CHECKED]):
+            assert [counts[:2] for counts in real.rounds] == [counts[:2] for counts in replays[real.index].rounds]
+        results[name] = [PromptCounts.of(reply.index, "", [reply]) for reply in replays]
 
     def gain(ours: str, theirs: str) -> str:
         value, (low, high) = length_gain(results[ours], results[theirs]).values()

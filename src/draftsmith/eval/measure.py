@@ -85,11 +85,11 @@ class Evaluation:
         timings, warm_up = time_engines(engines, batches, self._count_new_tokens, settings.max_new_tokens)
         del engines  # and their caches
 
-        answers = {name: self.answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
+        answers = {name: self._answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
         greedy = answers["drafter"]
         if not settings.greedy:
             spec = PolicySpec.parse(strategy.name)
-            greedy = self.answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
+            greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
         lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
 
         keys = [prompt.key for prompt in self.prompts]
@@ -120,7 +120,7 @@ class Evaluation:
             "definitions": DEFINITIONS,
         }
 
-    def answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
+    def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
         drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         with progress(title, len(self.prompts)) as advance:
