@@ -2,7 +2,7 @@
 # A reference copy is distilled first. The draft then starts again from its initial weights, and learns
 # only the tokens on which it trails that reference most.
 #
-# Budget: 128 prompts and one pass over them in each stage, about 40,000 tokens. That is sized for a laptop;
+# Budget: 96 prompts and one pass over them in each stage, about 28,000 tokens. That is sized for a laptop;
 # on a GPU raise corpus.rows to tens of thousands, with train.batch_rows at 32.
 description: Distil a reference, then the draft on the tokens where it trails that reference most.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -13,8 +13,8 @@ drafter:
 
 corpus:
   # prompts: [my.jsonl]  # without any, the target writes its own
-  rows: 128
-  max_new_tokens: 128
+  rows: 96
+  max_new_tokens: 96
   temperature: 1.0
 
 train:                   # what the stages share
@@ -33,5 +33,6 @@ stages:
 
 eval:
   policy: chain:4
-  max_new_tokens: 64
+  rows: 24
+  max_new_tokens: 48
   timed_rows: 6

@@ -1,6 +1,6 @@
 # DistillSpec (arXiv 2310.08461): distil a small model of the target's family on the target's own answers.
 #
-# Budget: 128 prompts and one pass over them, about 20,000 tokens. That is sized for a laptop; acceptance
+# Budget: 96 prompts and one pass over them, about 14,000 tokens. That is sized for a laptop; acceptance
 # keeps rising with corpus.rows, so on a GPU raise it to tens of thousands, with train.batch_rows at 32.
 description: Distil a small sibling of the target on the target's own answers.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -12,8 +12,8 @@ drafter:
 
 corpus:
   # prompts: [my.jsonl]  # without any, the target writes its own
-  rows: 128
-  max_new_tokens: 128
+  rows: 96
+  max_new_tokens: 96
   temperature: 1.0
   given_answers: 0.0     # the share of rows that keep the file's own answers: 1 is a fixed set
 
@@ -28,5 +28,6 @@ train:
 
 eval:
   policy: chain:4
-  max_new_tokens: 64
+  rows: 24
+  max_new_tokens: 48
   timed_rows: 6
