@@ -65,8 +65,8 @@ def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
 class Dice:
     """Uniform numbers for one round, hashed from each row's seed and position.
 
-    There is no generator to advance, so a CUDA graph replays with fresh numbers, and a reply comes out the
-    same in any batch.
+    There is no generator to advance, so a CUDA graph replays with fresh numbers, and a reply gets the
+    same ones in any batch.
     """
 
     def __init__(self, seeds: Tensor, positions: Tensor) -> None:
