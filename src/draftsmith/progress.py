@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_SETTLE = 120
 
 
 @contextmanager
@@ -35,7 +36,10 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
     def advance(amount: float) -> None:
         nonlocal last_line, gained
         gained, now = gained + amount, time.monotonic()
-        left = f"about {_clock((now - began) * (total - done - gained) / gained)} left" if gained else ""
+        left = "estimating the time left"
+        # The first steps carry the start-up, and would promise days.
+        if gained > 0.03 * (total - done) or (gained and now - began > _SECONDS_TO_SETTLE):
+            left = f"about {_clock((now - began) * (total - done - gained) / gained)} left"
         if shown:
             bar.update(task, completed=done + gained, left=left)
         elif now - last_line > _SECONDS_BETWEEN_LINES:
