@@ -110,8 +110,6 @@ class CorpusBuild:
 
     def _check_prompts(self) -> None:
         settings, prompts = self.settings, self.prompts
-        if prompts is not None and not prompts:
-            raise DraftsmithError("Nothing to learn: every prompt is also an evaluation prompt. Pass other --prompts.")
         if settings.given_answers and not any(_has_answer(conversation) for conversation in prompts or ()):
             raise DraftsmithError(
                 "Nothing to learn: corpus.given_answers asks for the prompts' own answers, and they have none. "
