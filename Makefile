@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-oracles lint
 
 install: .venv/installed
 
@@ -17,6 +17,14 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
+
+test-oracles: install .venv/oracles
+	PYTHONPATH=.venv/oracles $(BIN)/pytest --quiet tests/oracles
+
+# Apart from the environment, so that no other test can come to depend on them.
+.venv/oracles: tests/oracles/requirements.txt | .venv/installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 
 lint: install
 	$(BIN)/ruff check .

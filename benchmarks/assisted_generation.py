@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from harness import heading, seconds
+from harness import heading
 
 from draftsmith.config import EvalSettings, Runtime, Sampling, Template
 from draftsmith.decode.engine import Engine, Request
@@ -19,6 +19,7 @@ from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strate
 from draftsmith.decode.turns import first_history
 from draftsmith.drafters.standalone import Standalone
 from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.timing import seconds
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -74,7 +75,7 @@ def main() -> None:
 
         for prompt in (chat.encode(conversation, first_history(conversation)) for conversation in prompts):
             for name in decoders:
-                spent[name] += seconds(partial(decode, name, prompt), target.device)
+                spent[name] += seconds(partial(decode, name, prompt), target.device)[1]
         rates = {name: sum(map(len, replies[name])) / spent[name] for name in decoders}
         print("\n".join(f"  {name:45}{rate:6.2f} tokens a second" for name, rate in rates.items()), flush=True)
         return rates, replies

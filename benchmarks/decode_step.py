@@ -17,9 +17,8 @@ from harness import LLAMA_SHAPES, alternate, heading, random_llama
 from draftsmith.config import Runtime, Sampling
 from draftsmith.decode.engine import Engine, Request
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.drafters.base import Context, Drafter, Guesses, Session
+from draftsmith.drafters.base import Context, Drafter, Guesses, Room, Session
 from draftsmith.drafters.tree import Tree
-from draftsmith.target.graphs import Graphs
 from draftsmith.target.hardware import choose_hardware, free_memory
 from draftsmith.target.model import LanguageModel
 
@@ -30,17 +29,19 @@ TREE = "fixed:3x4x4"  # 63 drafts and the root
 class FreeDrafter(Drafter, Session):
     family = "free"
 
-    def session(self, rows: int, capacity: int, graphs: Graphs) -> Session:
+    def session(self, room: Room) -> Session:
         return self
 
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
         tokens = torch.arange(4, device=tree.tokens.device).expand(len(tree.tokens), width, -1)
         return Guesses(-tokens.float(), tokens)
 
 
-def one_round(target: LanguageModel, rows: int, context: int, policy: str | None) -> Callable[[], object]:
+def one_round(
+    target: LanguageModel, rows: int, context: int, policy: str | None = None, drafter: Drafter | None = None
+) -> Callable[[], object]:
     """Prefills, and gives a function that decodes one more round, the host's work included."""
-    drafter = FreeDrafter() if policy else None
+    drafter = drafter or (FreeDrafter() if policy else None)
     strategy = plain_strategy(Sampling())
     if drafter and policy:
         strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())

@@ -1,14 +1,18 @@
 """What the benchmarks share: timing in alternation, and models with random weights."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from draftsmith.target.hardware import Hardware, synchronize
+from draftsmith.config import DrafterSettings
+from draftsmith.drafters import FAMILIES
+from draftsmith.drafters.architecture import Architecture
+from draftsmith.eval.timing import seconds
+from draftsmith.target.hardware import Hardware
+from draftsmith.target.model import LanguageModel
 
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 LLAMA_SHAPES = {
@@ -25,19 +29,19 @@ def random_llama(shape: str, hardware: Hardware, dtype: torch.dtype | None = Non
         return AutoModelForCausalLM.from_config(config, dtype=dtype or hardware.dtype).eval()
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    began = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - began
+def random_drafter(family: str, target: LanguageModel, dtype: torch.dtype, **sizes: Any) -> Any:
+    kind, config = FAMILIES[family], target.model.config
+    settings = DrafterSettings(vocab_size=32000, **sizes)
+    with target.device:
+        drafter = kind(Architecture.resolve(settings, kind.defaults(config.num_hidden_layers), config, None))
+    return drafter.bind(target, dtype, is_new=True)
 
 
 def alternate(
     works: Mapping[str, Callable[[], object]], device: torch.device, repeats: int, warm_ups: int = 3
 ) -> dict[str, float]:
     """The median seconds of each, taken in turn so that drift hits all alike."""
-    rounds = [{name: seconds(work, device) for name, work in works.items()} for _ in range(warm_ups + repeats)]
+    rounds = [{name: seconds(work, device)[1] for name, work in works.items()} for _ in range(warm_ups + repeats)]
     return {name: statistics.median(times[name] for times in rounds[warm_ups:]) for name in works}
 
 

@@ -100,7 +100,7 @@ def main() -> None:
 
     print(f"A whole step (both models, loss, backward, AdamW), {ids.numel():,} tokens")
     losses = {
-        "Draftsmith": lambda: distillation(ids, replies) / ids.numel(),
+        "Draftsmith": lambda: distillation(tokens=ids, reply_mask=replies, seeds=ids[:, 0]) / ids.numel(),
         "TRL, whole logits": trls_whole_loss,
         "TRL, chunked": trls_chunked_loss,
     }

@@ -1,24 +1,46 @@
-# DistillSpec at its smallest: every stage on real models, in about ten minutes on two CPU cores.
+# The best real speedup that we found for about ten minutes on two CPU cores: a small EAGLE-3, with no prompt file.
 #
-# Budget: 64 prompts and one pass over them, about 8,000 tokens. That shows the pipeline; it is too little
-# to move acceptance far, and a 135M draft costs too much beside a 360M target to make it faster.
-description: Every stage on real models, in about ten minutes on two CPU cores.
-target: HuggingFaceTB/SmolLM2-360M-Instruct
-draft: HuggingFaceTB/SmolLM2-135M-Instruct
+# The corpus and the training each measure the machine, and size themselves to their minutes. The policy is the
+# fastest of the candidates on held-out prompts. docs/benchmarks.md has what each choice is worth.
+description: A real speedup for a small model, in about ten minutes on two CPU cores.
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+
+drafter:
+  family: eagle3
+  depth: 3
+  vocab_size: 6144
+  key_value_heads: 16
+  mlp_width: 768
 
 corpus:
-  rows: 64
-  max_new_tokens: 80
-  temperature: 0.0
+  minutes: 4.5
+  rows: 4096             # at most
+  max_new_tokens: 128
+  temperature: 0.6
+  batch_size: 96
+  keep_states_gb: 4
 
 train:
+  minutes: 2
+  epochs: 5              # at most
+  unroll_after: 0.7
   batch_rows: 4
-  learning_rate: 3e-5
-  warmup: 0.1
-  heldout_rows: 6
+  learning_rate: 1.2e-3
+  heldout_rows: 10
+  eval_steps: 1000
+  save_steps: 200
 
 eval:
-  policy: chain:3
+  candidates:
+    - chain:2
+    - tree:5,depth=2
+    - tree:5,depth=3
+    - tree:5,depth=4,confidence=0.08
+    - chain:2,lookup=3
+    - tree:3,depth=2,lookup=3
+    - tree:5,depth=2,lookup=5
+    - tree:16,lookup=5
+  tuning_rows: 10
   rows: 18
-  max_new_tokens: 48
+  max_new_tokens: 80
   timed_rows: 6

@@ -15,9 +15,10 @@ class Scripted(Drafter, Session):
         super().__init__()
         self.text, self.vocab, self.rank = F.pad(torch.tensor(text), (0, 64)), vocab, rank
 
-    def session(self, rows, capacity, graphs):
+    def session(self, room):
         return self
 
-    def guess(self, context, tree, width):
+    def guess(self, context, tree, width, depth):
         right = self.text[context.lengths[:, None] + tree.depths[:, -width:] + 1]
-        return Guesses(-((torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab).float())
+        ranks = (torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab
+        return Guesses(-ranks.float(), states=right[..., None])

@@ -1,14 +1,17 @@
 """Tiny random models and tokenizers, made without a network."""
 
 import json
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftsmith.config import Runtime, Sampling
+from draftsmith.config import DrafterSettings, Runtime, Sampling
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.drafters import FAMILIES
+from draftsmith.drafters.base import Origin
 from draftsmith.drafters.standalone import Standalone
 from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
@@ -77,6 +80,21 @@ def wrap(stock, **settings):
 
 def standalone(stock, **settings):
     return Standalone(wrap(stock, **settings))
+
+
+def grown(family, target, scramble=True, **sizes):
+    """Untrained, with the first `vocab_size` tokens. Scrambled, no weight is zero and every path matters."""
+    checkpoint = SimpleNamespace(config=target.model.config, tokenizer=SimpleNamespace(mask_token_id=None))
+    sizes = {
+        key: value for key, value in ({"depth": 3, "markov_rank": 4} | sizes).items() if key in FAMILIES[family].options
+    }
+    torch.manual_seed(0)
+    drafter = FAMILIES[family].create(
+        target, Origin(DrafterSettings(**sizes), checkpoint, None, lambda: torch.zeros(VOCAB))
+    )
+    for weight in drafter.parameters() if scramble else ():
+        weight.data += 0.1 * torch.randn(weight.shape).to(weight)
+    return drafter
 
 
 def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, stop_ids=()):

@@ -41,7 +41,9 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> 
         context: typer.Context,
         recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `draftsmith recipes`.")],
         target: Target = None,
-        draft: Annotated[str | None, Option(metavar="MODEL", help="The small model to distil.")] = None,
+        draft: Annotated[
+            str | None, Option(metavar="MODEL", help="A small model or a trained drafter to start from.")
+        ] = None,
         prompts: Annotated[list[str] | None, Option(help=f"For the corpus; may be repeated. {_PROMPTS}")] = None,
         eval_prompts: Annotated[list[str] | None, Option(help="For the report. Default: the built-in set.")] = None,
         corpus: Annotated[Path | None, Option(help="Use this finished corpus where it lies.")] = None,

@@ -6,7 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from draftsmith.prompts import Source
 
-Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels"]
+Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
+Positive = Annotated[float, Field(gt=0)]
 
 
 def _as_sources(value: Any) -> Any:
@@ -68,6 +69,8 @@ class CorpusSettings(Sampling):
     given_answers: float = Field(default=0.0, ge=0, le=1)
     batch_size: int = Field(default=128, ge=1)
     shard_rows: int = Field(default=512, ge=1)
+    minutes: Positive | None = None
+    keep_states_gb: float = Field(default=0.0, ge=0)
 
 
 class Lora(Section):
@@ -77,20 +80,51 @@ class Lora(Section):
 
 
 class DrafterSettings(Section):
-    family: str = "standalone"
+    """A key that is not set takes the family's default."""
+
+    family: str | None = None
     lora: Lora | None = None
+    depth: int | None = Field(default=None, ge=1, le=64)
+    layers: int | None = Field(default=None, ge=1, le=256)
+    vocab_size: int | None = Field(default=None, ge=2)
+    train_head: bool | None = None
+    feature_layers: list[int] | None = Field(default=None, min_length=1)
+    exit_layer: int | None = None
+    prefix_attention: bool | None = None
+    wired: bool | None = None
+    width: int | None = Field(default=None, ge=1)
+    mlp_width: int | None = Field(default=None, ge=1)
+    key_value_heads: int | None = Field(default=None, ge=1)
+    anchors: int | None = Field(default=None, ge=1)
+    markov_rank: int | None = Field(default=None, ge=1)
 
 
 class TrainSettings(Section):
-    objective: Objective = "forward_kl"
+    part: Literal["drafter", "drafter_and_target", "acceptance_head"] = "drafter"
+    start_from: str | None = None
+    objective: Objective | Annotated[dict[Objective, Positive], Field(min_length=1)] = "forward_kl"
     jsd_weight: float = Field(default=0.5, gt=0, lt=1)
+    lk_decay: Positive = 3.0
+    depth_decay: float = Field(default=0.8, gt=0, le=1)
+    unroll_after: float = Field(default=0.0, ge=0, lt=1)
+    self_distillation: Positive = 5.0
+    forecast: Literal["sampled", "greedy"] = "sampled"
+    rejection_weight: Positive = 6.0
+    true_tokens: float = Field(default=0.15, ge=0, lt=1)
+    online: bool = False
+    text: str | None = None
+    text_column: str = "text"
+    text_tokens: int = Field(default=1_000_000, ge=2)
+    text_row_tokens: int = Field(default=512, ge=2)
     on_policy: float = Field(default=0.0, ge=0, le=1)
     reference: str | None = None
     keep: float = Field(default=0.4, gt=0, le=1)
     epochs: float = Field(default=1.0, gt=0)
     max_steps: int | None = Field(default=None, ge=1)
+    minutes: Positive | None = None
     batch_rows: int = Field(default=8, ge=1)
     micro_batch_rows: int = Field(default=8, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float = Field(default=1e-4, gt=0)
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: float = Field(default=0.05, ge=0, lt=1)
@@ -109,6 +143,14 @@ class EvalSettings(Decoding):
     rows: int | None = Field(default=None, ge=1)
     timed_rows: int = Field(default=12, ge=0)
     untimed_batch_size: int = Field(default=32, ge=1)
+    candidates: list[str] = []
+    rivals: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
+    tuning_rows: int = Field(default=12, ge=1)
+
+    @property
+    def policies(self) -> list[str]:
+        """Those that the drafter's own is chosen from."""
+        return [self.policy] if self.policy else self.candidates
 
 
 class Recipe(Section):
@@ -132,12 +174,36 @@ class Recipe(Section):
         """`train`, with the keys that this stage states on top."""
         return self.train.model_copy(update=self.stages[name].model_dump(exclude_unset=True))
 
+    @property
+    def is_online(self) -> bool:
+        return any(self.stage(name).online for name in self.stages)
+
     @model_validator(mode="after")
     def _stages_lead_to_the_last(self) -> Self:
-        names = list(self.stages)
+        names, used = list(self.stages), set()
         for index, name in enumerate(names):
-            if (reference := self.stage(name).reference) not in (None, *names[:index]):
-                raise ValueError(f"stages.{name}.reference is {reference!r}, which is not an earlier stage")
-        if unused := set(names[:-1]) - {self.stage(name).reference for name in names}:
-            raise ValueError(f"stages.{min(unused)} would go unused: only the last stage and references count")
+            for key in ("reference", "start_from"):
+                used.add(earlier := getattr(self.stage(name), key))
+                if earlier not in (None, *names[:index]):
+                    raise ValueError(f"stages.{name}.{key} is {earlier!r}, which is not an earlier stage")
+        if unused := set(names[:-1]) - used:
+            raise ValueError(f"stages.{min(unused)} would go unused: no later stage starts from it or refers to it")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for name in self.stages:
+            stage = self.stage(name)
+            before = self.stage(stage.start_from).part if stage.start_from else None
+            is_plain = stage.part == "drafter" and not (stage.reference or stage.on_policy)
+            if stage.text and not (is_plain and stage.objective == "hard_labels"):
+                raise ValueError(
+                    f"stages.{name} reads plain text, which has no teacher: set only objective: hard_labels"
+                )
+            if stage.online and not (is_plain and len(self.stages) == 1 and not stage.text):
+                raise ValueError(f"stages.{name} is online, so it must be the only stage, and train just the drafter")
+            if before == "acceptance_head" or (before == "drafter_and_target" and stage.part != before):
+                raise ValueError(f"stages.{name} cannot start from a stage whose part is {before}")
+        if taken := set(self.eval.rivals) & {"drafter", "plain", "lookup", "untrained", "undistilled", "frozen"}:
+            raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")
         return self

@@ -12,9 +12,10 @@ from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import PolicySpec, plain_strategy
 from draftsmith.decode.turns import answer, first_history
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.measure import Evaluation, strategy_for
+from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.report import write_report
-from draftsmith.formats.drafter import check_drafter, load_drafter, read_record
+from draftsmith.eval.tuning import strategy_for
+from draftsmith.formats.drafter import check_drafter, load_drafter, load_target, read_record
 from draftsmith.formats.files import sole_writer
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
@@ -36,6 +37,7 @@ class Inference:
         if settings.policy:
             PolicySpec.parse(settings.policy)
         record = read_record(self.drafter_name) if drafter else None
+        self._target_change = record.target_change if record else None
         if not (target := target or (record.target if record else None)):
             raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that Draftsmith trained.")
         self.checkpoint = Checkpoint(str(target), choose_hardware(runtime))
@@ -50,9 +52,15 @@ class Inference:
         chat, settings = self.chat, self.settings
         for conversation in conversations:
             chat.check_fits(conversation, first_history(conversation, keep_earlier_answers=True))
-        target = LanguageModel.load(self.checkpoint)
+        target = (
+            load_target(self.checkpoint, self.drafter_name)
+            if self.drafter_name
+            else LanguageModel.load(self.checkpoint)
+        )
         drafter = load_drafter(self.drafter_name, target) if self.drafter_name else None
         strategy = strategy_for(drafter, settings, target, chat) if drafter else plain_strategy(settings)
+        if strategy.is_lossy:
+            logger.warning("Typical acceptance is LOSSY: these replies do not follow the target's distribution.")
         engine = Engine(target, chat.stop_ids, strategy, drafter, settings.batch_size)
         seeds = [derive_seed(seed, row) for row in range(len(conversations))]
         ask = partial(answer, engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
@@ -72,10 +80,11 @@ class Inference:
         for conversation in conversations:
             self.chat.check_fits(conversation, first_history(conversation))
         with sole_writer(out):
-            target = LanguageModel.load(self.checkpoint)
+            target = load_target(self.checkpoint, self.drafter_name)
             evaluation = Evaluation(target, self.chat, conversations, self.settings, seed)
             content = evaluation.measure(load_drafter(self.drafter_name, target), {})
-            report = write_report(out, {"target": self.checkpoint.name, "drafter": self.drafter_name, **content})
+            names = {"target": self.checkpoint.name, "drafter": self.drafter_name, "target_change": self._target_change}
+            report = write_report(out, names | content)
         logger.info("The report is in %s.", out / "report.md")
         return report
 

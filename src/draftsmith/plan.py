@@ -7,8 +7,11 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from draftsmith.config import Recipe
+from draftsmith.corpus.reader import Corpus
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.files import free_disk
+from draftsmith.formats.states import KeptStates
+from draftsmith.starting_point import StartingPoint
 from draftsmith.target.hardware import Hardware
 from draftsmith.train.checkpoints import KEPT, checkpoints
 from draftsmith.train.stages import Stage
@@ -32,25 +35,49 @@ class Plan:
             return self._add("corpus", f"{rows:,} rows, already in {folder}")
         origin = ", ".join(source.path for source in self.recipe.corpus.prompts) or "the target itself"
         limit = self.recipe.corpus.max_new_tokens
-        return self._add("corpus", f"{rows:,} prompts from {origin}; replies of up to {limit} tokens", 4 * rows * limit)
+        minutes = self.recipe.corpus.minutes
+        count = f"as many prompts as {minutes:g} minutes allow, up to {rows:,}," if minutes else f"{rows:,} prompts"
+        return self._add("corpus", f"{count} from {origin}; replies of up to {limit} tokens", 4 * rows * limit)
+
+    def add_states(self, states: KeptStates, rows: int, corpus: Corpus | None) -> None:
+        """Before the corpus is written, a prompt is taken to be as long as the longest reply."""
+        tokens = corpus.manifest.counts["tokens"] if corpus else 2 * rows * self.recipe.corpus.max_new_tokens
+        size = tokens * states.bytes_per_token
+        if not corpus:
+            size = min(size, int(states.limit))
+            return self._add("states", f"the target's, kept beside the corpus if they fit: up to {decimal(size)}", size)
+        if not states.fits(tokens):
+            return self._add("states", f"computed at each step, since {decimal(size)} is over corpus.keep_states_gb")
+        is_kept = all(map(states.has, range(len(corpus.shard_sizes))))
+        return self._add("states", f"the target's, kept beside the corpus: {decimal(size)}", 0 if is_kept else size)
 
     def add_stage(self, stage: Stage, rows: int, parameters: int) -> None:
         name, settings, steps = stage.folder.name, stage.settings, stage.planned_steps(rows)
         if stage.record.result:
             return self._add("train", f"{name}: done")
-        text = f"{name}: {steps:,} steps of {settings.batch_rows} rows, {settings.objective}"
+        is_timed = settings.minutes and not settings.max_steps
+        text = f"{name}: " + (f"{settings.minutes:g} minutes, up to " if is_timed else "")
+        text += f"{steps:,} steps of {settings.batch_rows} rows, "
+        text += "an acceptance head" if settings.part == "acceptance_head" else str(settings.objective)
         if settings.reference:
             text += f", on the {settings.keep:.0%} of tokens where it trails {settings.reference} most"
+        if settings.text:
+            text += f", on up to {settings.text_tokens:,} tokens of {settings.text}"
+        if settings.online:
+            text += f", on the target's corrections as {rows:,} prompts are decoded"
+        if settings.part == "drafter_and_target":
+            text += ". It tunes the target with LoRA, and so CHANGES THE TARGET"
         # One more checkpoint than are kept exists while it is being written.
         to_come = max(1, min(KEPT + 1, math.ceil(steps / settings.save_steps)) - len(checkpoints(stage.folder)))
-        trained = parameters * (_LORA_SHARE if self.recipe.drafter.lora else 1)
+        is_slight = settings.part == "acceptance_head" or (self.recipe.draft and self.recipe.drafter.lora)
+        trained = parameters * (_LORA_SHARE if is_slight else 1)
         return self._add("train", text, to_come * trained * _CHECKPOINT_BYTES)
 
-    def add_export(self, parameters: int, is_done: bool) -> None:
+    def add_export(self, start: StartingPoint, is_done: bool) -> None:
         if is_done:
             return self._add("export", "done")
-        text = f"the trained {self.recipe.draft or self.recipe.drafter.family}, to {self.out / 'drafter'}"
-        return self._add("export", text, parameters * self.hardware.dtype.itemsize)
+        text = f"the trained {start.draft or start.family.family}, to {self.out / 'drafter'}"
+        return self._add("export", text, start.outline.parameters * self.hardware.dtype.itemsize)
 
     def add_report(self, prompts: int) -> None:
         timed, limit = min(self.recipe.eval.timed_rows, prompts), self.recipe.eval.max_new_tokens

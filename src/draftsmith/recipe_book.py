@@ -1,6 +1,7 @@
 """Finds a recipe, applies the user's overrides, and explains what the schema refuses."""
 
 import difflib
+import itertools
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -49,7 +50,8 @@ def validated(schema: type[Model], content: Mapping[str, Any], prefix: str = "")
         problems = error.errors()
     # A misspelt key also leaves the right one missing, and the misspelling is the cause.
     problem = min(problems, key=lambda found: found["type"] != "extra_forbidden")
-    key = ".".join(map(str, problem["loc"]))
+    # Under a key that takes several types, pydantic adds the name of each that it tried.
+    key = ".".join(itertools.takewhile(lambda part: "[" not in part, map(str, problem["loc"])))
     if problem["type"] == "extra_forbidden":
         *section, last = key.split(".")
         siblings = [".".join([*section, name]) for name in _section_at(schema, section).model_fields]

@@ -106,7 +106,7 @@ def test_recipes_lists_and_prints(command):
         (["--set", "train.max_steps"], "write KEY=VALUE"),
         (["--set", "eval.policy=bush:3"], "Cannot read the policy"),
         (["--set", "eval.policy=tree:4,verifier=block", "--set", "eval.temperature=1"], "would change the output"),
-        (["--set", "drafter.family=medusa"], "Use one of: standalone"),
+        (["--set", "drafter.family=gorgon"], "Use one of: standalone"),
         (["--set", "train.trackers=[nowhere]"], "nowhere is not installed"),
         (["--set", "draft=null"], "Pass --draft"),
         (["--set", "corpus.given_answers=1"], "Nothing to learn"),

@@ -93,6 +93,35 @@ def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays
     assert count
 
 
+GROWN = [
+    *((family, "tree:6") for family in ("medusa", "hydra", "kangaroo", "eagle3", "dflash", "dspark")),
+    *((family, "dyspec:3") for family in ("hydra", "dflash")),
+    ("medusa", "fixed:2x2"),
+    ("kangaroo", "chain:3"),
+    ("kangaroo", "chain:3,confidence=0.1"),
+    ("eagle3", "chain:3,confidence=0.1"),
+    ("dspark", "chain:3,risk=0.7"),
+    ("medusa", "fixed:3x2,verifier=typical"),
+]
+
+
+@pytest.mark.parametrize(("family", "policy"), GROWN)
+def test_replayed_rounds_of_a_grown_drafter_draft_what_eager_ones_do(family, policy, replays):
+    target = tiny.wrap(tiny.model())
+    drafter = tiny.grown(family, target, vocab_size=90, prefix_attention=True, layers=2).eval()
+    prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
+    requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
+
+    def decode():
+        replies = tiny.engine(target, drafter, policy, Sampling(temperature=3), batch_size=6).generate(requests)
+        return [(reply.token_ids, [counts[:3] for counts in reply.rounds]) for reply in replies]
+
+    eager = decode()
+    count = replays()
+    assert decode() == eager
+    assert count and any(accepted for _, rounds in eager for accepted, *_ in rounds)
+
+
 def test_buckets():
     assert [row_bucket(rows) for rows in (1, 2, 3, 4, 5, 7, 9, 13, 17)] == [1, 2, 3, 4, 6, 8, 12, 16, 24]
     assert [span_bucket(span) for span in (3, 128, 513, 2049, 8193)] == [128, 128, 640, 2304, 9216]

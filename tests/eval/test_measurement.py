@@ -9,13 +9,13 @@ from scripted import Scripted
 import draftsmith
 from draftsmith.config import EvalSettings, Template
 from draftsmith.decode.engine import Reply, Request
-from draftsmith.decode.strategy import PolicySpec
 from draftsmith.eval.lossless import check_lossless
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import PromptCounts, Timing, length_gain, summarise
 from draftsmith.eval.timing import time_engines, timed_batches
-from draftsmith.eval.tree_search import acceptance_by_rank, best_tree, search_tree
+from draftsmith.eval.tree_search import acceptance_by_rank, best_tree
+from draftsmith.eval.tuning import Trial
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -151,7 +151,11 @@ def test_the_search_goes_deep_for_a_good_drafter_and_wide_for_a_poor_one(chat):
     target = tiny.wrap(tiny.model())
 
     def search(draft):
-        return search_tree(PolicySpec.parse("searched:4"), target, chat, tiny.standalone(draft), tiny.GREEDY).size
+        return (
+            Trial(target, chat, tiny.standalone(draft), EvalSettings())
+            .strategy("searched:4")
+            .name.removeprefix("paths:")
+        )
 
     assert search(target.model) == "0/0.0/0.0.0/0.0.0.0"
     assert search(tiny.noisy_copy(target.model, 0.15)) == "0/1/2/3"

@@ -73,6 +73,13 @@ def test_a_whole_run(job, dtype):
     assert report["lossless"]["mismatches"] == 0
 
 
+@pytest.mark.parametrize("recipe", ["medusa", "medusa2", "hydra++", "kangaroo", "eagle3", "dflash", "dspark"])
+def test_each_grown_family_trains_and_decodes_in_graphs(job, recipe, caplog):
+    run = draftsmith.run(recipe, **job(draft=None, runtime__device="cuda", runtime__dtype="auto"))
+    report = json.loads((run / "report/report.json").read_text())
+    assert report["lossless"]["mismatches"] == 0 and "capture failed" not in caplog.text
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_target_spread_over_two_gpus():
     stock = tiny.model().cuda()

@@ -1,58 +1,104 @@
 """What every trained family must do. It runs over the table of families, with no code for any one of them."""
 
+import math
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
 import pytest
 import tiny
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM
 
 import draftsmith
-from draftsmith.config import TrainSettings
+from draftsmith.config import Recipe, Sampling, TrainSettings
 from draftsmith.decode.engine import Request
+from draftsmith.decode.replay import Replay, Transcript
 from draftsmith.drafters import FAMILIES
 from draftsmith.formats.corpus import Row
-from draftsmith.formats.drafter import load_drafter
+from draftsmith.formats.drafter import load_drafter, load_target
+from draftsmith.pipeline import Run
+from draftsmith.recipe_book import built_in_recipes, load_recipe
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import collate
 from draftsmith.train.distillation import Distillation
 
 DEPTH, CPU = 3, {"device": "cpu", "dtype": "float32"}
+PROMPTS = ("one", "two?", "and three")
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def trained(request, models, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("overfit")
-    prompts = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": text} for text in ("one", "two?", "and three")])
-    overrides = {
-        "drafter.family": request.param,
-        "corpus.temperature": 0,
-        "corpus.max_new_tokens": 21,
-        "train.max_steps": 250,
-        "train.learning_rate": 0.02,
-        **{f"runtime.{key}": value for key, value in CPU.items()},
+def first_recipe_of_each_kind():
+    """A family has one recipe, and another for each variant that has other modules."""
+    kinds = {}
+    for name in sorted(built_in_recipes(), key=lambda name: (name not in FAMILIES, len(load_recipe(name, {}).stages))):
+        recipe = load_recipe(name, {})
+        if recipe.drafter.family:
+            parts = frozenset(recipe.stage(stage).part for stage in recipe.stages)
+            kinds.setdefault((recipe.drafter.family, recipe.drafter.prefix_attention, parts), name)
+    assert {family for family, *_ in kinds} == set(FAMILIES)
+    return list(kinds.values())
+
+
+def shrunk(recipe: Recipe, prompts):
+    """Overrides under which a tiny target's three replies are learnt by heart."""
+    sizes = {"depth": DEPTH, "vocab_size": 80, "width": 64, "mlp_width": 64, "markov_rank": 8}
+    overrides = {f"drafter.{k}": v for k, v in sizes.items() if k in FAMILIES[recipe.drafter.family].options}
+    for name in recipe.stages:
+        stage = recipe.stage(name)
+        is_main = stage.part == "drafter" and not stage.text
+        keys = {"objective": "hard_labels", "unroll_after": 0, "save_steps": 1000, "warmup": 0.1}
+        keys |= {"max_steps": 130, "learning_rate": 0.015} if is_main else {"max_steps": 3, "learning_rate": 1e-4}
+        overrides |= {f"stages.{name}.{k}": v for k, v in (keys | {"text": stage.text and prompts}).items()}
+    return overrides | {
+        "corpus": {"prompts": prompts, "temperature": 0, "max_new_tokens": 21},
+        "eval": {},
+        "runtime": CPU,
     }
-    return draftsmith.train_drafter(
-        "distillspec", **models, prompts=prompts, out=folder / "run", overrides=overrides
-    ), prompts
+
+
+class Trained(NamedTuple):
+    run: Run
+    folder: Path
+    prompts: str
+    target: object  # the drafter's own: adapted, if it comes with an adapter
+    stock: object  # the same, from transformers and peft alone
+    drafter: object
+
+
+@pytest.fixture(scope="module", params=first_recipe_of_each_kind())
+def trained(request, models, tmp_path_factory):
+    out, recipe = tmp_path_factory.mktemp("overfit"), load_recipe(request.param, {})
+    prompts = tiny.write_rows(out / "prompts.jsonl", [{"prompt": text, "text": text} for text in PROMPTS])
+    names = {"target": models["target"], "draft": recipe.draft and models["draft"]}
+    run = Run(load_recipe(request.param, shrunk(recipe, prompts) | names), out / "run", "drafter")
+    run.teacher = run.target
+    run.execute()
+    folder, stock = run.out / "drafter", AutoModelForCausalLM.from_pretrained(models["target"])
+    for adapter in folder.glob("*/adapter_config.json"):
+        stock = PeftModel.from_pretrained(stock, adapter.parent)
+    target = load_target(Checkpoint(models["target"], tiny.hardware()), str(folder))
+    return Trained(run, folder, prompts, target, stock, load_drafter(str(folder), target))
+
+
+def both_selves(trained):
+    return trained.drafter, trained.run.start.create(trained.target).eval()
 
 
 def test_overfitted_exported_and_reloaded_it_has_nearly_every_draft_accepted(trained, tmp_path):
-    run, prompts = trained
-    report = draftsmith.evaluate(
-        drafter=run / "drafter",
-        prompts=prompts,
-        out=tmp_path,
-        max_new_tokens=21,
-        policy=f"chain:{DEPTH}",
-        timed_rows=0,
-        **CPU,
-    )
+    options = {"max_new_tokens": 21, "policy": f"chain:{DEPTH}", "timed_rows": 0, **CPU}
+    report = draftsmith.evaluate(drafter=trained.folder, prompts=trained.prompts, out=tmp_path, **options)
     assert report["overall"]["acceptance_rate"] > 0.9
     assert report["lossless"]["identical"] == 3
 
 
-def test_the_training_forward_replays_the_engines_rounds_on_unseen_prompts(trained, models):
-    target = LanguageModel.load(Checkpoint(models["target"], tiny.hardware()))
-    drafter = load_drafter(str(trained[0] / "drafter"), target)
-    requests = [Request(prompt, 60) for prompt in tiny.ragged_prompts(range(2, 14))]
+def test_the_training_forward_replays_the_engines_rounds_on_unseen_prompts(trained):
+    target, drafter = trained.target, trained.drafter
+    requests = [Request(prompt, 60) for prompt in tiny.ragged_prompts(range(2, 8))]
+    # These begin as it was taught and then go on, so that deep drafts are both accepted and rejected.
+    requests += [Request(row[:-21], 40) for row in trained.run.corpus.shard(0)["token_ids"].to_pylist()]
     replies = tiny.engine(target, drafter, f"chain:{DEPTH}", batch_size=5).generate(requests)
     for reply in replies:
         prompt, count = reply.request.prompt, len(reply.token_ids)
@@ -68,4 +114,118 @@ def test_the_training_forward_replays_the_engines_rounds_on_unseen_prompts(train
             replayed.append(run)
             emitted += run + 1
         assert [counts.accepted for counts in reply.rounds] == replayed
-    assert {0, 1} <= {counts.accepted for reply in replies for counts in reply.rounds}
+    assert {0, 1, DEPTH} <= {counts.accepted for reply in replies for counts in reply.rounds}
+
+
+def test_a_trees_guesses_are_those_of_the_training_forward_along_each_path(trained, monkeypatch):
+    target, drafter, prompt = trained.target, trained.drafter, tiny.ragged_prompts([9])[0]
+    seen, session = [], drafter.session
+
+    def spying_session(room):
+        inner = session(room)
+        guess = inner.guess
+
+        def spy(context, tree, width, depth):
+            guesses = guess(context, tree, width, depth)
+            before = context.history[0, : context.lengths[0]].tolist()
+            for place in range(-width, 0):
+                path = tree.tokens[0, tree.ancestors[0, place]].tolist()
+                seen.append((before, path, guesses.scores[0, place].clone()))
+            return guesses
+
+        inner.guess = spy
+        return inner
+
+    monkeypatch.setattr(drafter, "session", spying_session)
+    for policy in ("tree:6,depth=3", "dyspec:4,depth=3"):
+        tiny.engine(target, drafter, policy).generate([Request(prompt, 5)])
+    for before, path, scores in (entry for entry in seen if len(entry[1]) <= DEPTH):
+        row = Row([*before, *path, 0], [False] * len(before) + [True] * (len(path) + 1))
+        predictions = drafter(Distillation(drafter, target, TrainSettings()).read(**collate([row])))
+        prediction = predictions[min(len(path), len(predictions)) - 1]
+        hidden = prediction.hidden[prediction.teacher_rows == len(before) + len(path) - 1][0]
+        torch.testing.assert_close(scores, prediction.head(hidden), atol=2e-3, rtol=1e-3)
+    assert {len(path) for _, path, _ in seen} >= {1, 2}
+
+
+def test_greedy_output_is_the_targets_under_every_policy_trained_or_not(trained):
+    # The first two share an opening, and the last is one that it was taught.
+    prompts = [[5] * 12 + [7], [5] * 12 + [8, 9], *tiny.ragged_prompts((1, 19))]
+    prompts.append(trained.run.corpus.shard(0)["token_ids"][0].as_py()[:-21])
+    requests = [Request(prompt, 5 + row) for row, prompt in enumerate(prompts)]
+    expected = [tiny.stock_greedy(trained.stock, *request[:2]) for request in requests]
+    for drafter, policies in zip(both_selves(trained), (tiny.POLICIES, ["chain:2", "tree:5"]), strict=True):
+        for policy in policies:
+            replies = tiny.engine(trained.target, drafter, policy, batch_size=3).generate(requests)
+            assert [reply.token_ids for reply in replies] == expected, policy
+
+
+def test_its_rounds_are_the_same_alone_in_a_batch_and_replayed(trained):
+    target, drafter = trained.target, trained.drafter
+    rows = trained.run.corpus.shard(0)["token_ids"].to_pylist()
+    requests = [Request(row[: cut - 21], 30 - 2 * cut) for row in rows for cut in (0, 7)]
+    for policy in ("chain:3", "tree:8"):
+        alone = tiny.engine(target, drafter, policy)
+        expected = [alone.generate([request])[0] for request in requests]
+        transcript = Transcript(target, expected, drafter.feature_layers)
+        for replies in (
+            tiny.engine(target, drafter, policy, batch_size=4).generate(requests),
+            Replay(target, transcript, alone.strategy, drafter, 4).run(),
+        ):
+            assert [[c[:3] for c in r.rounds] for r in replies] == [[c[:3] for c in r.rounds] for r in expected]
+
+
+@pytest.mark.parametrize("policy", ["chain:3", "fixed:2x2", "tree:4"])
+def test_sampled_output_fits_the_targets_distribution_trained_or_not(trained, policy):
+    samples, length, sampling = 1000, 4, Sampling(temperature=0.7, top_k=3)
+    prompt, exact = trained.run.corpus.shard(0)["token_ids"][0].as_py()[:-21], {(): 1.0}
+    for _ in range(length):
+        with torch.no_grad():
+            best = trained.stock(torch.tensor([[*prompt, *reply] for reply in exact])).logits[:, -1].topk(3)
+        steps = zip(exact.items(), best.indices.tolist(), (best.values / 0.7).softmax(-1).tolist(), strict=True)
+        exact = {(*r, token): p * q for (r, p), tokens, qs in steps for token, q in zip(tokens, qs, strict=True)}
+    for drafter in both_selves(trained):
+        engine = tiny.engine(trained.target, drafter, policy, sampling, samples)
+        replies = engine.generate([Request(prompt, length, seed) for seed in range(samples)])
+        counts = Counter(tuple(reply.token_ids) for reply in replies)
+        assert counts.keys() <= exact.keys()
+        common = [reply for reply, chance in exact.items() if chance * samples >= 8]
+        observed, expected = [counts[reply] for reply in common], [exact[reply] * samples for reply in common]
+        rest = [samples - sum(observed)], [max(samples - sum(expected), 1e-3)]
+        assert chisquare(observed + rest[0], expected + rest[1], sum_check=False).pvalue > 1e-4
+
+
+def test_only_the_drafters_weights_change_and_only_they_are_saved(trained, models):
+    original = load_file(Path(models["target"], "model.safetensors"))
+    after = trained.run.teacher.model.state_dict()
+    assert after.keys() == original.keys() and all(torch.equal(after[name], original[name]) for name in original)
+
+    saved = [tensor for path in trained.folder.rglob("*.safetensors") for tensor in load_file(path).values()]
+    weights = [tensor for tensor in saved if tensor.is_floating_point()]
+    matrices = [tensor.half().float() for tensor in original.values() if tensor.ndim == 2]
+    assert not any(torch.equal(weight.half().float(), matrix) for weight in weights for matrix in matrices)
+    last = trained.run.out / "stages" / list(trained.run.recipe.stages)[-1]
+    (checkpoint,) = last.glob("checkpoint-*/model.safetensors")
+    assert sum(map(torch.numel, weights)) == sum(map(torch.numel, load_file(checkpoint).values()))
+
+    # Every one of them learnt something, so none is dead weight.
+    torch.manual_seed(0)
+    initial, learnt = trained.run.start.create(trained.run.teacher).state_dict(), load_file(checkpoint)
+    assert not [name for name in learnt.keys() & initial.keys() if torch.equal(learnt[name], initial[name])]
+
+
+def test_an_acceptance_head_attaches_to_it_or_is_refused_with_the_reason(trained, models, tmp_path):
+    settings = {"train.max_steps": 4, "runtime": CPU, "eval": {"policy": "chain:3,risk=0.6"}}
+    options = {"target": models["target"], "draft": trained.folder, "corpus": trained.run.out, "overrides": settings}
+    if not trained.drafter.reads_drafts or trained.stock.__class__.__name__.startswith("Peft"):
+        with pytest.raises(draftsmith.DraftsmithError, match=r"no state for each draft|comes with an adapter"):
+            draftsmith.train_drafter("specdec++", out=tmp_path, **options)
+        return
+    folder = draftsmith.train_drafter("specdec++", out=tmp_path, **options) / "drafter"
+    before, after = (load_file(place / "model.safetensors") for place in (trained.folder, folder))
+    assert before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
+    drafter, prompt = load_drafter(str(folder), trained.target), tiny.ragged_prompts([7])[0]
+    (reply,) = tiny.engine(trained.target, drafter, drafter.policy).generate([Request(prompt, 20)])
+    assert reply.token_ids == tiny.stock_greedy(trained.stock, prompt, 20)
+    forecasts = [chance for counts in reply.rounds for chance in counts.forecasts]
+    assert len(set(forecasts)) > 1 and all(0 < chance < 1 and math.isfinite(chance) for chance in forecasts)

@@ -1,14 +1,12 @@
 import math
-import weakref
 from functools import partial
 
 import pytest
 import torch
+from memory import PeakMemory
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from draftsmith.target.head import Head
+from draftsmith.target.head import Head, Vocabulary
 from draftsmith.train import loss, objectives
 from draftsmith.train.distillation import largest_share
 from draftsmith.train.loss import States, distillation_loss, score_tokens
@@ -19,6 +17,8 @@ ALL = {
     "jsd": partial(objectives.jsd, weight=0.3),
     "tvd": objectives.tvd,
     "hard_labels": objectives.hard_labels,
+    "lk_likelihood": objectives.lk_likelihood,
+    "lk_hybrid": partial(objectives.lk_hybrid, decay=3.0),
 }
 
 
@@ -39,6 +39,8 @@ def as_states(logits):
         ),
         ("tvd", 0.4),
         ("hard_labels", -math.log(0.6)),
+        ("lk_likelihood", -math.log(0.6)),
+        ("lk_hybrid", math.exp(-1.8) * (0.8 * math.log(2) + 0.2 * math.log(1 / 3)) + (1 - math.exp(-1.8)) * 0.4),
     ],
 )
 def test_values_worked_out_by_hand(name, expected):
@@ -61,6 +63,27 @@ def test_values_and_gradients_equal_trls(name, beta):
     torch.testing.assert_close((total, ours.grad), (expected, theirs.grad))
 
 
+def test_lks_blend_passes_no_gradient():
+    logits, p = torch.tensor([[0.4, 0.6]]).log().requires_grad_(), torch.tensor([[0.8, 0.2]])
+    distillation_loss(as_states(logits), as_states(p.log()), torch.tensor([0]), ALL["lk_hybrid"])[0].backward()
+    # On the first logit KL's gradient is q - p, and that of 1 - acceptance is -q (1 - q).
+    assert logits.grad[0, 0].item() == pytest.approx(math.exp(-1.8) * -0.4 + (1 - math.exp(-1.8)) * -0.24)
+
+
+def test_with_a_reduced_vocabulary_kl_renormalises_the_target_and_acceptance_does_not():
+    target = as_states(torch.tensor([[0.3, 0.6, 0.1]]).log())
+    draft = States(torch.tensor([[0.8, 0.2]]).log(), Head(torch.eye(2), vocabulary=Vocabulary(torch.tensor([0, 2]), 3)))
+
+    def scores(name):
+        return [score.item() for score in distillation_loss(draft, target, torch.tensor([2]), ALL[name])[1]]
+
+    assert scores("forward_kl") == pytest.approx(
+        [0.75 * math.log(0.75 / 0.8) + 0.25 * math.log(1.25), 0.4, 0], abs=1e-6
+    )
+    assert scores("lk_likelihood")[0] == pytest.approx(-math.log(0.4))
+    assert scores("hard_labels")[0] == pytest.approx(-math.log(0.2))
+
+
 def problem():
     """Unlike widths, a bias, scaling and soft-capping; 150 tokens make three chunks."""
     torch.manual_seed(0)
@@ -76,7 +99,7 @@ def test_chunks_give_the_gradients_of_whole_logits(name, monkeypatch):
     hidden, weight, bias = leaves
     log_q = (3 * torch.tanh((hidden @ weight.T + bias) * 0.5 / 3)).log_softmax(-1)
     log_p = (4 * torch.tanh(teacher.hidden @ teacher.head.weight.T / 4)).log_softmax(-1)
-    expected = ALL[name](log_p, log_q, labels)
+    expected = ALL[name](objectives.Tokens(log_p, log_q, labels))
     total, scores = distillation_loss(student, teacher, labels, ALL[name])
     torch.testing.assert_close(scores.loss, expected)
     torch.testing.assert_close(score_tokens([student], teacher, labels, ALL[name])[0], scores)
@@ -116,22 +139,6 @@ def test_no_tokens_give_no_loss_and_no_gradient():
 def test_adaspec_keeps_the_largest_gaps_and_their_ties():
     assert largest_share(torch.tensor([0.1, 3.0, -2.0, 0.5, 0.2]), 0.4).tolist() == [False, True, False, True, False]
     assert largest_share(torch.tensor([1.0, 1.0, 1.0, 0.0, 0.0]), 0.4).tolist() == [True, True, True, False, False]
-
-
-class PeakMemory(TorchDispatchMode):
-    """The most bytes that tensors made under it held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
 
 
 def test_memory_at_a_vocabulary_of_152k_does_not_grow_with_the_logits():

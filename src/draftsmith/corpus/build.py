@@ -3,10 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from draftsmith.config import Recipe
+from draftsmith.corpus.budget import rows_within
 from draftsmith.corpus.own_prompts import write_own_prompts
+from draftsmith.corpus.states import Recorder
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import plain_strategy
@@ -14,6 +17,7 @@ from draftsmith.decode.turns import answer, first_history, turns
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.corpus import MANIFEST, Manifest, Row, shard_counts, shard_path, write_shard
 from draftsmith.formats.files import fingerprint, refuse_if_stale
+from draftsmith.formats.states import KeptStates, drop_states
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation, Selection, Source, select_prompts
 from draftsmith.target.chat import Chat
@@ -41,7 +45,7 @@ class CorpusBuild:
     ) -> None:
         self.folder, self.settings, self.seed = folder, recipe.corpus, recipe.seed
         self.chat, self.prompts, self.exclude = chat, prompts, exclude
-        stated = self.settings.model_dump(exclude={"prompts", "batch_size"})
+        stated = self.settings.model_dump(exclude={"prompts", "batch_size", "keep_states_gb"})
         self.manifest = Manifest(
             target=target.name,
             sources=[source.path for source in self.settings.prompts],
@@ -62,12 +66,16 @@ class CorpusBuild:
         if not self.is_finished:
             self._check_prompts()
 
-    def run(self, load_target: Callable[[], LanguageModel]) -> None:
+    def run(self, load_target: Callable[[], LanguageModel], kept: KeptStates | None = None) -> None:
         settings, prompts = self.settings, self.prompts
         # A fixed set is only tokenized.
         engine = None
+        recorder = Recorder(load_target(), kept.layers) if kept and not settings.given_answers else None
         if settings.given_answers < 1:
-            engine = Engine(load_target(), self.chat.stop_ids, plain_strategy(settings), batch_size=settings.batch_size)
+            engine = Engine(load_target(), self.chat.stop_ids, plain_strategy(settings), recorder, settings.batch_size)
+        if engine and settings.minutes and not self.manifest.budget_rows:
+            self.manifest.budget_rows = rows_within(settings.minutes, engine.target, self.chat, settings, prompts)
+        wanted = min(settings.rows, self.manifest.budget_rows or settings.rows)
         self.manifest.shard_sizes = None
         self.manifest.write(self.folder / MANIFEST)
         if prompts is None:
@@ -75,28 +83,35 @@ class CorpusBuild:
                 load_target(),
                 self.chat,
                 self.folder / "prompts",
-                settings.rows,
+                wanted,
                 self.seed,
                 settings.batch_size,
                 self.exclude,
             )
             own = Source(path=str(files[0].parent))
-            prompts = select_prompts([own], settings.rows, self.seed, self.exclude)
+            prompts = select_prompts([own], wanted, self.seed, self.exclude)
         totals, sizes = Counter(dict.fromkeys(_COUNTS, 0)), []
-        firsts = range(0, len(prompts), settings.shard_rows)
+        wanted = min(wanted, len(prompts))
+        firsts = range(0, wanted, settings.shard_rows)
         missing = [first for index, first in enumerate(firsts) if not shard_path(self.folder, index).exists()]
-        left = sum(min(settings.shard_rows, len(prompts) - first) for first in missing)
-        with progress("Writing the corpus", len(prompts), len(prompts) - left) as advance:
+        left = sum(min(settings.shard_rows, wanted - first) for first in missing)
+        with progress("Writing the corpus", wanted, wanted - left) as advance:
             for index, first in enumerate(firsts):
                 if not (path := shard_path(self.folder, index)).exists():
-                    write_shard(
-                        path, *self._shard(engine, prompts[first : first + settings.shard_rows], first, advance)
-                    )
+                    asked = prompts[first : min(first + settings.shard_rows, wanted)]
+                    rows, new_counts = self._shard(engine, asked, first, advance)
+                    drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
+                    if kept and recorder:
+                        states = recorder.take(rows)
+                        if kept.fits(totals["tokens"] + new_counts["tokens"]):
+                            kept.write(index, states)
+                    write_shard(path, rows, new_counts)
                 totals.update(counts := shard_counts(path))
                 sizes.append(counts["rows"])
         self.manifest.shard_sizes = sizes
-        self.manifest.counts = {**prompts.counts, "conversations": len(prompts), **totals}
+        self.manifest.counts = {**prompts.counts, "conversations": wanted, **totals}
         self.manifest.write(self.folder / MANIFEST)
+        self.is_finished = True
         logger.info("Corpus: %s.", ", ".join(f"{key} {count:,}" for key, count in self.manifest.counts.items()))
 
     def _continue_from(self, stored: Manifest) -> None:
@@ -143,7 +158,10 @@ class CorpusBuild:
         advance(len(conversations) - len(asked))
         if engine:
             seeds = [derive_seed(self.seed, "corpus", row) for row in asked]
-            answers = answer(engine, self.chat, list(asked.values()), seeds, settings.max_new_tokens, advance=advance)
+            ask = partial(answer, engine, self.chat, list(asked.values()), seeds, advance=advance)
+            if isinstance(engine.drafter, Recorder):
+                ask = partial(ask, on_tokens=engine.drafter.collect)
+            answers = ask(settings.max_new_tokens)
             for row, replies in zip(asked, answers, strict=True):
                 exchanges[row] = [(reply.request.prompt, reply.token_ids) for reply in replies]
         rows = []

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.corpus import MANIFEST, Manifest, read_shard, shard_path
@@ -30,6 +32,13 @@ class Corpus:
 
     def shard(self, index: int) -> pa.Table:
         return read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key"])
+
+    def reply_token_counts(self, vocab_size: int) -> np.ndarray:
+        counts = np.zeros(vocab_size, np.int64)
+        for table in map(self.shard, range(len(self.shard_sizes))):
+            tokens = pc.list_flatten(table["token_ids"]).filter(pc.list_flatten(table["reply_mask"]))
+            counts += np.bincount(tokens.to_numpy(), minlength=vocab_size)
+        return counts
 
     def holds(self, keys: Collection[int]) -> set[int]:
         """Those of these prompts that the corpus answers."""

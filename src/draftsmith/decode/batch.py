@@ -1,6 +1,9 @@
 """The rows being decoded, as tensors, and the two things that happen to them: a prefill and a round."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +11,8 @@ from torch import Tensor
 from draftsmith.decode.proposal import Choice, Proposal, Round
 from draftsmith.decode.sampling import Dice
 from draftsmith.decode.strategy import Strategy, plain_strategy
-from draftsmith.drafters.base import Context, Drafter, Guesses, Reading, Session
+from draftsmith.decode.verifiers import Verifier
+from draftsmith.drafters.base import Context, Drafter, Guesses, Reading, Room, Session, Silent
 from draftsmith.drafters.tree import Tree, pick
 from draftsmith.target.cache import Cache
 from draftsmith.target.graphs import Graphs
@@ -17,9 +21,22 @@ from draftsmith.target.model import LanguageModel, causal
 PREFILL_TOKENS = 1024  # read in one pass, over all rows
 
 
-class _NoDrafter(Session):
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
-        raise AssertionError("plain decoding proposes nothing")
+class _GraphedSession(Session):
+    """Makes each guess a graph of its own, for policies that look at it before they go on."""
+
+    def __init__(self, session: Session, graphs: Graphs) -> None:
+        self.session, self.graphs = session, graphs
+
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        def run(lengths: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            # A replay skips this assignment, and loses nothing: a session's guesses always have the same fields.
+            self._sample = self.session.guess(replace(context, lengths=lengths), Tree(*tensors), width, depth)
+            return tuple(value for value in vars(self._sample).values() if isinstance(value, Tensor))
+
+        outputs = self.graphs.run(("guess", context.span, width, depth), run, context.lengths, *vars(tree).values())
+        names = [name for name, value in vars(self._sample).items() if isinstance(value, Tensor)]
+        fields: dict[str, Any] = dict(zip(names, outputs, strict=True))
+        return replace(self._sample, **fields)
 
 
 class Batch:
@@ -30,9 +47,14 @@ class Batch:
     ) -> None:
         self.target, self.strategy, self.rows, self.capacity = target, strategy, rows, capacity
         self.graphs = Graphs(target.hardware.graphs)
-        self.session = drafter.session(rows, capacity, self.graphs) if drafter else _NoDrafter()
         self._feature_layers = drafter.feature_layers if drafter else ()
+        self._shared_layers = drafter.shared_layers if drafter else 0
+        self._observes = bool(drafter and drafter.observes)
         self._cache = Cache(target.shapes, rows, capacity)
+        self.session = (
+            drafter.session(Room(rows, capacity, strategy.policy.slots, self._cache)) if drafter else Silent()
+        )
+        self._graphed_session = _GraphedSession(self.session, self.graphs) if self.graphs.enabled else self.session
         self._history = torch.zeros(rows, capacity, dtype=torch.long, device=target.device)
         # Rows past the live ones pad a bucket. They are decoded like any other, and kept at length 0.
         self._lengths, self._seeds, self._is_live = (torch.zeros_like(self._history[:, 0]) for _ in range(3))
@@ -55,41 +77,44 @@ class Batch:
             end = min(begin + PREFILL_TOKENS, longest)
             start, count = torch.full_like(lengths, begin), lengths.clamp(max=end) - begin
             ancestors = causal(len(prompts), end - begin, history.device)
-            hidden, features = self.target.step(
-                self._cache, rows, end, history[:, begin:end], start, ancestors, self._feature_layers
-            )
+            hidden, features = self._step(rows, end, history[:, begin:end], start, ancestors)
             if end == longest:
                 round = self._begin(rows, end, lengths - 1, self.static)
-                logits = self.target.logits(pick(hidden, count - 1))[:, None]
                 verify = plain_strategy(round.sampling).verify
-                _, roots = verify(Proposal(round.root(), 0, Choice.RANKED), logits, round)
+                last = pick(hidden, count[:, None] - 1)
+                _, roots = self._judge(verify, Proposal(round.root(), 0, Choice.RANKED), last, round, observe=False)
                 history.scatter_(1, lengths[:, None], roots[:, None])
             tokens = history[:, begin : end + 1]
             self.session.read(Reading(rows, end + 1, start, count, tokens, hidden, features, is_prompt=True))
         return roots.tolist()
 
-    def round(self, rows: int, span: int) -> list[list[int]]:
-        """For each row: drafts accepted, judged and proposed, the last accepted node, then the new tokens."""
+    def round(self, rows: int, span: int) -> Iterator[tuple[list[int], list[float]]]:
+        """For each row, its outcome and any acceptance head's forecasts.
+
+        An outcome is the drafts accepted, judged and proposed, the last accepted node, then the new tokens.
+        """
         policy, live = self.strategy.policy, slice(0, rows)
 
-        def propose(static: bool) -> tuple[Proposal, Round]:
+        def propose(session: Session, static: bool) -> tuple[Proposal, Round]:
             round = self._begin(live, span, self._lengths[live].clone(), static)
-            return policy.propose(self.session, round), round
+            return policy.propose(session, round), round
 
-        if not (self.static and policy.stops_early):
-            (outcome,) = self.graphs.run((rows, span), lambda: self._verify(*propose(self.static)))
-            return outcome.tolist()
+        if not policy.stops_early:
+            (outcome,) = self.graphs.run((rows, span), lambda: self._verify(*propose(self.session, self.static)))
+            return zip(outcome.tolist(), itertools.repeat([]))
 
         # Drafting syncs with the host to see when to stop. All that follows it is still one graph.
-        drafted, _ = propose(static=False)
+        drafted, _ = propose(self._graphed_session, static=False)
 
         def verify(*tensors: Tensor) -> tuple[Tensor]:
             distributions = dict(zip(drafted.distributions, tensors[4:], strict=True))
-            round = self._begin(live, span, self._lengths[live].clone(), static=True)
+            round = self._begin(live, span, self._lengths[live].clone(), self.static)
             return self._verify(Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round)
 
         inputs = *vars(drafted.tree).values(), *drafted.distributions.values()
-        return self.graphs.run((rows, span, drafted.depth), verify, *inputs)[0].tolist()
+        (outcome,) = self.graphs.run((rows, span, drafted.depth), verify, *inputs)
+        forecasts = [[]] * rows if drafted.forecasts is None else drafted.forecasts.tolist()
+        return zip(outcome.tolist(), forecasts, strict=True)
 
     def release(self, row: int, last: int, length: int) -> None:
         """Frees `row`, and fills the gap with the `last` live row, which holds `length` tokens."""
@@ -111,16 +136,28 @@ class Batch:
         context = Context(rows, self._history[rows, :span], lengths)
         return Round(context, self.strategy.sampling, Dice(self._seeds[rows], lengths), static)
 
+    def _step(
+        self, rows: slice, span: int, tokens: Tensor, start: Tensor, ancestors: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self.target.step(self._cache, rows, span, tokens, start, ancestors, self._feature_layers, **options)
+
+    def _judge(
+        self, verify: Verifier, proposal: Proposal, hidden: Tensor, round: Round, observe: bool
+    ) -> tuple[Tensor, Tensor]:
+        tree, logits = proposal.tree, self.target.logits(hidden)
+        if observe:
+            self.session.observe(replace(tree, live=tree.live & self._is_live[round.context.rows, None].bool()), logits)
+        return verify(proposal, logits, round)
+
     def _verify(self, proposal: Proposal, round: Round) -> tuple[Tensor]:
         """One target pass over the proposal; then the target and the drafter keep the accepted path."""
         tree, context, is_chain = proposal.tree, round.context, self.strategy.policy.is_chain
         rows, span, start = context.rows, context.span, context.lengths
-        hidden, features = self.target.step(
-            self._cache, rows, span, tree.tokens, start, tree.ancestors, self._feature_layers, compiled=True
-        )
-        logits = self.target.logits(hidden)
-        node, follower = self.strategy.verify(proposal, logits, round)
-        self.session.observe(replace(tree, live=tree.live & self._is_live[rows, None].bool()), logits)
+        resume = None
+        if self._shared_layers and is_chain:
+            resume = self._shared_layers, self.session.shared_states(context, tree)
+        hidden, features = self._step(rows, span, tree.tokens, start, tree.ancestors, compiled=True, resume=resume)
+        node, follower = self._judge(self.strategy.verify, proposal, hidden, round, observe=self._observes)
 
         path, count = tree.path_to(node, proposal.depth + 1)
         if not round.static:

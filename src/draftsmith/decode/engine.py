@@ -30,6 +30,7 @@ class RoundCounts(NamedTuple):
     judged: int  # those, and the first rejected position if there was one
     drafted: int
     node: int  # where in the proposal the accepted path ended
+    forecasts: Sequence[float] = ()  # an acceptance head's chances for the first of those judged
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Reply:
     token_ids: list[int] = field(default_factory=list)  # the stop token included
     rounds: list[RoundCounts] = field(default_factory=list)
     finish: Literal["stop", "length", "context"] | None = None
+    row: int = 0  # its place in the batch, until the engine goes on
 
     @property
     def length(self) -> int:
@@ -85,6 +87,7 @@ class Engine:
                 if live[row].finish:
                     batch.release(row, len(live) - 1, live[-1].length)
                     live[row] = live[-1]
+                    live[row].row = row
                     live.pop()
 
     @property
@@ -108,16 +111,18 @@ class Engine:
             prompts, seeds = [reply.request.prompt for reply in group], [reply.request.seed for reply in group]
             for reply, token in zip(group, batch.prefill(len(live), prompts, seeds, shared), strict=True):
                 self._extend(reply, [token])
-            live += group
+                reply.row = len(live)
+                live.append(reply)
 
     def _advance(self, batch: Batch, live: list[Reply]) -> None:
         rows, span = len(live), max(reply.length for reply in live) + self.strategy.policy.slots
         if batch.static:
             rows, span = min(row_bucket(rows), batch.rows), min(span_bucket(span), batch.capacity)
-        for reply, (accepted, judged, drafted, node, *tokens) in zip(live, batch.round(rows, span), strict=False):
+        for reply, (outcome, forecasts) in zip(live, batch.round(rows, span), strict=False):
+            accepted, judged, drafted, node, *tokens = outcome
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
-            reply.rounds.append(RoundCounts(accepted, judged, drafted, node))
+            reply.rounds.append(RoundCounts(accepted, judged, drafted, node, tuple(forecasts[:judged])))
 
     def _extend(self, reply: Reply, tokens: list[int]) -> int:
         """Appends tokens until the reply ends, and returns how many that was."""
@@ -147,9 +152,12 @@ class Engine:
             self._batch, self._asked_rows = None, rows
             capacity = span_bucket(needed) if self.target.hardware.graphs else needed
             rows = self._rows_that_fit(rows, capacity)
-            self._batch = Batch(self.target, self.drafter, self.strategy, rows, capacity)
+            self._batch = self._new_batch(rows, capacity)
         self._batch.clear()
         return self._batch
+
+    def _new_batch(self, rows: int, capacity: int) -> Batch:
+        return Batch(self.target, self.drafter, self.strategy, rows, capacity)
 
     def _rows_that_fit(self, rows: int, capacity: int) -> int:
         slots, group = self.strategy.policy.slots, self.target.shapes[0].group

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftsmith.decode.proposal import Choice, Proposal, Round
 from draftsmith.decode.sampling import distribution, draw, normalised
+from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import Guesses, Session
 from draftsmith.drafters.lookup import LookupSession
 from draftsmith.drafters.tree import Tree, pick, trues_first
@@ -34,15 +35,20 @@ class Policy(ABC):
 
 @dataclass
 class Chains(Policy):
-    """One chain, or several sampled independently (SpecTr). A chain ends with its first unconfident token."""
+    """One chain, or several sampled independently (SpecTr).
+
+    A chain ends with its first unconfident token, or once the `head` puts the chance of a rejection over `risk`.
+    """
 
     depth: int
     choice: Choice = Choice.RANKED
     count: int = 1
     confidence: float = 0.0
+    risk: float = 1.0
+    head: AcceptanceHead | None = None
 
     def __post_init__(self) -> None:
-        self.is_chain, self.stops_early = self.count == 1, self.confidence > 0
+        self.is_chain, self.stops_early = self.count == 1, self.confidence > 0 or self.head is not None
 
     @property
     def slots(self) -> int:
@@ -51,10 +57,10 @@ class Chains(Policy):
     def propose(self, session: Session, round: Round) -> Proposal:
         tree = round.root()
         distributions: dict[int, Tensor] = {}
-        going = tree.live
-        for _ in range(self.depth):
+        going, forecasts = tree.live, tree.tokens[:, :0].float()
+        for depth in range(self.depth):
             width = min(self.count, tree.size)
-            guesses = session.guess(round.context, tree, width)
+            guesses = session.guess(round.context, tree, width, depth)
             if self.choice is Choice.RANKED:
                 tokens, scores = (best[..., 0] for best in guesses.best(1))
                 going = going & (scores > -torch.inf)
@@ -66,11 +72,16 @@ class Chains(Policy):
                 tokens = draw(drafts.expand(-1, self.count, -1), round.dice.for_drafts(self.count))
             parents = torch.arange(tree.size - width, tree.size, device=tokens.device)
             tree = tree.grow(tokens, parents.expand_as(tokens), going.expand_as(tokens))
-            if self.stops_early:
+            if self.confidence:
                 going = going & (guesses.best(1)[1][..., 0] >= math.log(self.confidence))
-                if round.none(going):
-                    break
-        return Proposal(tree, (tree.size - 1) // self.count, self.choice, distributions)
+            if self.head and (depth or self.head.looks_ahead):  # the root needs no forecast
+                assert guesses.states is not None
+                forecasts = torch.cat([forecasts, self.head.chance(guesses.states)], 1)
+                going = going & (1 - forecasts.prod(1, keepdim=True) <= self.risk)
+            if self.stops_early and round.none(going):
+                break
+        levels = (tree.size - 1) // self.count
+        return Proposal(tree, levels, self.choice, distributions, forecasts if self.head else None)
 
 
 class FixedTree(Policy):
@@ -91,10 +102,10 @@ class FixedTree(Policy):
         rows, device = len(tree.tokens), tree.tokens.device
         if device not in self._plans:
             self._plans[device] = [self._plan(depth, device) for depth in range(self.depth)]
-        for level in self._plans[device]:
+        for depth, level in enumerate(self._plans[device]):
             # The drafter reads only the nodes that have children.
             inner = tree.take(level.inner.expand(rows, -1))
-            guesses = session.guess(round.context, inner, len(level.frontier))
+            guesses = session.guess(round.context, inner, len(level.frontier), depth)
             if self.choice is Choice.RANKED:
                 tokens, scores = guesses.best(level.ranks)
                 live = scores > -torch.inf
@@ -150,14 +161,16 @@ class DynamicTree(Policy):
         floor = math.log(self.confidence) if self.confidence else -math.inf
         scores = torch.zeros_like(tree.tokens, dtype=torch.float32)
         expanded = frontier = torch.zeros_like(tree.parents)
-        for _ in range(self.depth):
-            guesses = session.guess(round.context, tree.take(expanded), frontier.shape[1])
+        for depth in range(self.depth):
+            guesses = session.guess(round.context, tree.take(expanded) if depth else tree, frontier.shape[1], depth)
             tokens, steps = guesses.best(self.width)
             paths = (scores.gather(1, frontier)[..., None] + steps.clamp(max=0)).flatten(1)
             best, places = paths.topk(min(self.nodes, paths.shape[1]))
             first, parents = tree.size, frontier.gather(1, places // self.width)
             tree = tree.grow(tokens.flatten(1).gather(1, places), parents, best > floor)
             scores = torch.cat([scores, best], 1)
+            if depth + 1 == self.depth:
+                break
             # A child never outscores its parent, so only a node that is itself in the running can add one.
             bar = scores.topk(self.nodes + 1).values[:, -1] if tree.size > self.nodes else floor
             if round.none((best[:, 0] > bar) & (best[:, 0] > floor)):
@@ -193,7 +206,7 @@ class SlotQueue(Policy):
         reach = torch.zeros(len(rows), self.slots, device=rows.device)
         reach[:, 0] = 1.0
         for newest in range(self.nodes):
-            draft = _draft_distribution(session.guess(round.context, tree, 1), round)[:, 0]
+            draft = _draft_distribution(session.guess(round.context, tree, 1, None), round)[:, 0]
             if newest == 0:
                 undrawn = draft.new_zeros(len(rows), self.nodes, draft.shape[-1])
             distributions[newest] = undrawn[:, newest] = draft
@@ -239,9 +252,8 @@ class WithLookup(Policy):
 
 def _draft_distribution(guesses: Guesses, round: Round) -> Tensor:
     """Under greedy decoding a policy that needs probabilities takes the drafter's own."""
-    if round.sampling.greedy:
-        return guesses.scores.softmax(-1)
-    return distribution(guesses.scores, round.sampling)
+    drafts = guesses.scores.softmax(-1) if round.sampling.greedy else distribution(guesses.scores, round.sampling)
+    return guesses.vocabulary.widen(drafts) if guesses.vocabulary else drafts
 
 
 def _draw_distinct(drafts: Tensor, count: int, round: Round) -> tuple[Tensor, Tensor]:
@@ -256,4 +268,6 @@ def _draw_distinct(drafts: Tensor, count: int, round: Round) -> tuple[Tensor, Te
 
 def _without_padding(tree: Tree, round: Round) -> Tree:
     """The target pays for every column, so drop those that no row needs."""
-    return tree if round.static else tree.take(trues_first(tree.live)[:, : int(tree.live.sum(1).max())])
+    if round.static or (needed := int(tree.live.sum(1).max())) == tree.size:
+        return tree
+    return tree.take(trues_first(tree.live)[:, :needed])

@@ -27,6 +27,7 @@ class Proposal:
     choice: Choice
     # For sampled candidates: a node's index, to the distribution [rows, vocab] its children were drawn from.
     distributions: dict[int, Tensor] = field(default_factory=dict)
+    forecasts: Tensor | None = None  # [rows, count]: an acceptance head's chances for a chain's first drafts
 
 
 @dataclass(frozen=True)

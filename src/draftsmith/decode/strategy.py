@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draftsmith.config import Sampling
 from draftsmith.decode import verifiers
@@ -21,7 +21,7 @@ _NUMBER = r"[1-9]\d*"
 _RANKS = r"\d+(\.\d+)*"
 # For each kind: the pattern of its size, an example, and its options besides `verifier`.
 _KINDS = {
-    "chain": (_NUMBER, "chain:4", {"confidence", "lookup"}),
+    "chain": (_NUMBER, "chain:4", {"confidence", "risk", "lookup"}),
     "chains": (f"{_NUMBER}x{_NUMBER}", "chains:3x4", set()),
     "tree": (_NUMBER, "tree:32", {"depth", "width", "confidence", "lookup"}),
     "dyspec": (_NUMBER, "dyspec:16", {"depth", "lookup"}),
@@ -30,8 +30,11 @@ _KINDS = {
     "searched": (_NUMBER, "searched:16", {"depth", "lookup"}),
 }
 _OPTIONS = {
-    "confidence": (r"0?\.\d+|0", "a number from 0 to below 1"),
-    "verifier": ("greedy|match|standard|block|rsd|kseq", "greedy, match, standard, block, rsd or kseq"),
+    **dict.fromkeys(("confidence", "risk"), (r"0?\.\d+|0", "a number from 0 to below 1")),
+    "verifier": (
+        "greedy|match|standard|block|rsd|kseq|typical",
+        "greedy, match, standard, block, rsd, kseq or typical",
+    ),
     **dict.fromkeys(("depth", "width", "lookup"), (_NUMBER, "a whole number from 1")),
 }
 
@@ -70,6 +73,9 @@ class PolicySpec:
     def option(self, name: str, default: int) -> int:
         return int(self.options.get(name, default))
 
+    def without(self, *names: str) -> "PolicySpec":
+        return replace(self, options={name: value for name, value in self.options.items() if name not in names})
+
     def numbers(self) -> list[int]:
         return [int(number) for number in self.size.split("x")]
 
@@ -95,6 +101,10 @@ class Strategy:
     name: str  # the policy as it could be passed again
     verifier_name: str
 
+    @property
+    def is_lossy(self) -> bool:
+        return self.verify is verifiers.typical
+
 
 def plain_strategy(sampling: Sampling) -> Strategy:
     """Plain decoding is the proposal that holds only its root."""
@@ -105,10 +115,17 @@ def choose_strategy(spec: PolicySpec, drafter: Drafter | type[Drafter], sampling
     """Drafts are sampled wherever that is exact and asked for, since sampled drafts are accepted more."""
     asked = spec.options.get("verifier")
     can_sample = drafter.has_probabilities and not sampling.greedy and "lookup" not in spec.options
-    sampled = can_sample and asked != "match"
+    sampled = can_sample and asked not in ("match", "typical")
     confidence = float(spec.options.get("confidence", 0))
     if spec.kind in ("chains", "dyspec") and not drafter.has_probabilities:
         raise DraftsmithError(f"Policy {spec} needs probabilities, which {drafter.family} lacks. Use tree:N.")
+
+    head = getattr(drafter, "acceptance_head", None) if "risk" in spec.options else None
+    if "risk" in spec.options and not head:
+        raise DraftsmithError(
+            f"Policy {spec} needs an acceptance head, which this {drafter.family} drafter lacks. "
+            "Use confidence=, or train one with --recipe specdec++."
+        )
 
     def clamp(depth: int) -> int:
         if drafter.max_depth is None or depth <= drafter.max_depth:
@@ -118,7 +135,8 @@ def choose_strategy(spec: PolicySpec, drafter: Drafter | type[Drafter], sampling
 
     policy: Policy
     if spec.kind == "chain":
-        policy = Chains(clamp(int(spec.size)), Choice.CHAIN if sampled else Choice.RANKED, 1, confidence)
+        choice, risk = Choice.CHAIN if sampled else Choice.RANKED, float(spec.options.get("risk", 1))
+        policy = Chains(clamp(int(spec.size)), choice, 1, confidence, risk, head)
     elif spec.kind == "chains":
         count, depth = spec.numbers()
         policy = Chains(clamp(depth), Choice.INDEPENDENT, count)
@@ -146,6 +164,8 @@ def default_depth(nodes: int, drafter: Drafter | type[Drafter]) -> int:
 def _with_verifier(sampling: Sampling, policy: Policy, name: str, asked: str | None) -> Strategy:
     if sampling.greedy:  # the limit of every rule as the temperature falls
         return Strategy(sampling, policy, verifiers.greedy, name, "greedy")
+    if asked == "typical":
+        return Strategy(sampling, policy, verifiers.typical, name, asked)
     exact = verifiers.EXACT[policy.choice]
     chosen = asked or next(iter(exact))
     if chosen not in exact:

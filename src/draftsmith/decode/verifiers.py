@@ -1,4 +1,4 @@
-"""The rules that judge a proposal. Each leaves the target's distribution exactly as it is.
+"""The rules that judge a proposal. All but `typical` leave the target's distribution exactly as it is.
 
 A verifier takes the target's logits at every node, [rows, nodes, vocab], and returns for each row the last
 accepted node and the token that follows it.
@@ -11,13 +11,19 @@ from torch import Tensor
 
 from draftsmith.decode.proposal import Choice, Proposal, Round
 from draftsmith.decode.sampling import distribution, draw, normalised
-from draftsmith.drafters.tree import pick
+from draftsmith.drafters.tree import Tree, pick
 
 Verifier = Callable[[Proposal, Tensor, Round], tuple[Tensor, Tensor]]
 
+_TYPICAL_CAP, _TYPICAL_SHARE = 0.09, 0.3  # the paper's epsilon and delta
+
 
 def greedy(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Tensor]:
-    tree, best = proposal.tree, logits.max(-1).indices
+    return longest_match(proposal.tree, logits.max(-1).indices)
+
+
+def longest_match(tree: Tree, best: Tensor) -> tuple[Tensor, Tensor]:
+    """`best` [rows, nodes] is the token that must follow each node."""
     wrong = ~tree.live | (tree.tokens != best.gather(1, tree.parents))
     accepted = ~(tree.ancestors[..., 1:] & wrong[:, None, 1:]).any(-1)
     node = (tree.depths * accepted).argmax(-1)
@@ -131,6 +137,22 @@ def _k_seq_terms(target: Tensor, draft: Tensor, count: Tensor) -> tuple[Tensor, 
         low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)
     chances, tries = passing(high)
     return high, residual(target, chances * tries)
+
+
+def typical(proposal: Proposal, logits: Tensor, round: Round) -> tuple[Tensor, Tensor]:
+    """LOSSY. Medusa's rule (arXiv 2401.10774) takes any draft that is likely enough for its parent's entropy.
+
+    The longest such path wins, and of those the likeliest. The paper's code then emits the argmax; we sample.
+    """
+    tree, targets = proposal.tree, distribution(logits, round.sampling)
+    thresholds = (_TYPICAL_SHARE * (-torch.special.entr(targets).sum(-1)).exp()).clamp(max=_TYPICAL_CAP)
+    chances = targets.flatten(1).gather(1, tree.parents * targets.shape[-1] + tree.tokens)
+    passes = tree.live & (chances > thresholds.gather(1, tree.parents))
+    scores = torch.where(passes, chances.log(), -torch.inf)
+    paths = torch.where(tree.ancestors[..., 1:], scores[:, None, 1:], 0).sum(-1)
+    depths = torch.where(paths > -torch.inf, tree.depths, -1)
+    node = torch.where(depths == depths.amax(-1, keepdim=True), paths, -torch.inf).argmax(-1)
+    return node, draw(pick(targets, node), round.dice.for_verifier(1)[:, 0])
 
 
 def residual(target: Tensor, draft: Tensor) -> Tensor:

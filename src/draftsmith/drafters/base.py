@@ -1,18 +1,31 @@
-"""What a drafter owes the trainer and the engine. They know no family."""
+"""What a drafter owes the engine and the trainer. They know no family."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from draftsmith.config import DrafterSettings
+from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.tree import Tree
+from draftsmith.drafters.tuned_target import TunedTarget
+from draftsmith.target.cache import Cache
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.graphs import Graphs
-from draftsmith.target.head import Head
+from draftsmith.target.head import Head, Vocabulary
 from draftsmith.target.model import LanguageModel
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a session is made for."""
+
+    rows: int
+    capacity: int  # slots in a row
+    nodes: int  # the most that it is shown in a round
+    target_cache: Cache  # for a drafter that runs the target's first layers itself
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,8 @@ class Guesses:
 
     scores: Tensor  # [rows, width, choices]: logits over the vocabulary, or log-probabilities of `tokens`
     tokens: Tensor | None = None  # [rows, width, choices]; a score of -inf marks an empty place
+    vocabulary: Vocabulary | None = None  # the part of it that the logits cover, if not all
+    states: Tensor | None = None  # [rows, width, any]: what the logits were made from, for an acceptance head
 
     def best(self, count: int) -> tuple[Tensor, Tensor]:
         """The likeliest tokens and their log-probabilities, each [rows, width, count]."""
@@ -57,19 +72,25 @@ class Guesses:
             tokens, scores = self.best(count - lacking)
             pad = nn.functional.pad
             return pad(tokens, (0, lacking)), pad(scores, (0, lacking), value=float("-inf"))
-        if self.tokens is None:
-            scores, tokens = self.scores.log_softmax(-1).topk(count)
-            return tokens, scores
-        scores, places = self.scores.topk(count)
-        return self.tokens.gather(-1, places), scores
+        if self.tokens is not None:
+            scores, places = self.scores.topk(count)
+            return self.tokens.gather(-1, places), scores
+        # Heads that ignore the path give all nodes a view of the same logits, which need ranking only once.
+        logits = self.scores[:, :1] if self.scores.stride(1) == 0 else self.scores
+        scores, places = logits.log_softmax(-1).topk(count)
+        tokens = self.vocabulary.tokens[places] if self.vocabulary else places
+        return tokens.expand(-1, self.scores.shape[1], -1), scores.expand(-1, self.scores.shape[1], -1)
 
 
 class Session(ABC):
     """A drafter's state for one batch. It lives in tensors updated in place, so that rounds can be graphed."""
 
     @abstractmethod
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
-        """Guesses for the last `width` nodes. A round asks for the root alone, then as the tree grows."""
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        """Guesses for the last `width` nodes, which all lie at `depth` if that is given.
+
+        A round asks for the root alone, then for each node that it adds to this tree.
+        """
 
     def read(self, reading: Reading) -> None:  # noqa: B027
         """Takes in accepted text, and forgets whatever was drafted."""
@@ -80,17 +101,32 @@ class Session(ABC):
     def copy(self, source: int, destination: int, length: int) -> None:  # noqa: B027
         """Gives `destination` the state of `source`, of whose tokens only the first `length` matter."""
 
+    def shared_states(self, context: Context, chain: Tree) -> Tensor:
+        """For a drafter with `shared_layers`: their output at each node of the chain it has just drafted."""
+        raise NotImplementedError
+
+
+class Silent(Session):
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        raise AssertionError("plain decoding proposes nothing")
+
 
 class Drafter(nn.Module, ABC):
     family: ClassVar[str]
     has_probabilities: ClassVar[bool] = True  # its guesses are whole distributions, so it can sample
+    observes: ClassVar[bool] = False  # its session needs `observe`, so its rounds cannot be replayed on a text
     max_depth: int | None = None
     feature_layers: tuple[int, ...] = ()  # the target layers whose inputs it reads
+    shared_layers: int = 0  # it runs this many of the target's first layers, in the target's cache
     cache_bytes_per_token: int = 0
     policy: str | None = None  # stored with an exported drafter
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.acceptance_head: AcceptanceHead | None = None
+
     @abstractmethod
-    def session(self, rows: int, capacity: int, graphs: Graphs) -> Session: ...
+    def session(self, room: Room) -> Session: ...
 
     def default_policy(self, on_gpu: bool) -> str:
         return "chain:4"
@@ -100,23 +136,70 @@ class Drafter(nn.Module, ABC):
 
 
 @dataclass(frozen=True)
+class Text:
+    """Right-padded rows to learn from, with the target's states for them."""
+
+    tokens: Tensor  # [rows, length]
+    reply_mask: Tensor  # [rows, length]: the tokens that are to be predicted
+    hidden: Tensor  # [rows, length, target width]
+    features: Tensor  # [rows, length, layers * target width]
+    noise: Tensor  # [rows, length]: uniform numbers that follow from the seed, the step and the row
+    may_sample: bool = False  # a drafter may predict from just some positions, chosen by that noise
+    first_depth_only: bool = False  # a drafter that unrolls may leave out its later steps
+
+    def ahead(self, steps: int) -> Tensor:
+        """At each position, the token that many steps on."""
+        return nn.functional.pad(self.tokens, (0, steps))[:, steps:]
+
+    def positions(self) -> Tensor:
+        return self.tokens.new_ones(self.tokens.shape).cumsum(1) - 1
+
+
+@dataclass(frozen=True)
 class Prediction:
     """One depth of a drafter's training pass."""
 
     hidden: Tensor  # [rows, positions, width]
     head: Head
     teacher_rows: Tensor  # [rows, positions]: the target position whose next-token distribution is the lesson
-    weight: float = 1.0
+
+
+class Outline(NamedTuple):
+    """What is known of a drafter before any weights are loaded."""
+
+    parameters: int
+    feature_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a drafter is made from."""
+
+    settings: DrafterSettings
+    target: Checkpoint
+    draft: str | None  # a small model, or a trained drafter of the family
+    token_counts: Callable[[], Tensor]  # [vocab]: how often the corpus's replies hold each
 
 
 class TrainedDrafter(Drafter):
     """A drafter with weights. Its parameters are its own: the target's are never among them."""
 
-    starts_from_draft: ClassVar[bool] = False  # `create` needs the recipe's `draft`
+    options: ClassVar[frozenset[str]]  # the `drafter` keys of a recipe that apply to it
+    reads_target: ClassVar[bool] = True  # it needs the target's states, and so fits targets of one shape only
+    reads_drafts: ClassVar[bool] = True  # it has a state for each draft, which an acceptance head can judge
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tuned_target: TunedTarget | None = None
 
     @classmethod
     @abstractmethod
-    def create(cls, target: LanguageModel, settings: DrafterSettings, draft: Checkpoint | None) -> Self:
+    def outline(cls, origin: Origin) -> Outline:
+        """Refuses settings that do not fit the target."""
+
+    @classmethod
+    @abstractmethod
+    def create(cls, target: LanguageModel, origin: Origin) -> Self:
         """The drafter before training, with float32 weights."""
 
     @classmethod
@@ -129,8 +212,13 @@ class TrainedDrafter(Drafter):
         """Writes the weights for serving with drafts of `depth` tokens. Training ends here."""
 
     @abstractmethod
-    def forward(self, tokens: Tensor, hidden: Tensor, features: Tensor) -> list[Prediction]:
-        """A teacher-forced pass over right-padded rows, given the target's states for them."""
+    def forward(self, text: Text) -> list[Prediction]:
+        """A teacher-forced pass. A single prediction stands for every depth."""
+
+    @property
+    @abstractmethod
+    def state_width(self) -> int:
+        """Of the `hidden` in its predictions, and the `states` in its guesses."""
 
     def checkpoint_activations(self) -> None:
         """Trades compute for memory, where the drafter is deep enough for that to matter."""

@@ -7,9 +7,8 @@ gives the ranked guesses and rough probabilities that trees and confidence stops
 import torch
 import torch.nn.functional as F
 
-from draftsmith.drafters.base import Context, Drafter, Guesses, Session
+from draftsmith.drafters.base import Context, Drafter, Guesses, Room, Session
 from draftsmith.drafters.tree import Tree
-from draftsmith.target.graphs import Graphs
 
 _LONGEST_NGRAM = 4
 _VOTERS = 8
@@ -21,7 +20,7 @@ class Lookup(Drafter):
     family = "lookup"
     has_probabilities = False
 
-    def session(self, rows: int, capacity: int, graphs: Graphs) -> Session:
+    def session(self, room: Room) -> Session:
         return LookupSession()
 
     def default_policy(self, on_gpu: bool) -> str:
@@ -29,7 +28,7 @@ class Lookup(Drafter):
 
 
 class LookupSession(Session):
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
         history, span = context.history, context.span
         ends = torch.arange(span, device=history.device)
         earlier = F.pad(history, (_LONGEST_NGRAM, 0), value=-1)[:, None]

@@ -7,9 +7,8 @@ The table starts empty and carries over from reply to reply, so acceptance depen
 import torch
 from torch import Tensor
 
-from draftsmith.drafters.base import Context, Drafter, Guesses, Session
+from draftsmith.drafters.base import Context, Drafter, Guesses, Room, Session
 from draftsmith.drafters.tree import Tree
-from draftsmith.target.graphs import Graphs
 from draftsmith.target.model import LanguageModel
 
 _SUCCESSORS = 8
@@ -20,6 +19,7 @@ class Recycling(Drafter, Session):
 
     family = "recycling"
     has_probabilities = False
+    observes = True
 
     def __init__(self, target: LanguageModel) -> None:
         super().__init__()
@@ -28,13 +28,13 @@ class Recycling(Drafter, Session):
         self.successors = torch.zeros(shape, dtype=torch.long, device=target.device)
         self.scores = torch.full(shape, -torch.inf, device=target.device)
 
-    def session(self, rows: int, capacity: int, graphs: Graphs) -> Session:
+    def session(self, room: Room) -> Session:
         return self
 
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:63" if on_gpu else "tree:5"
 
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
         frontier = tree.tokens[:, -width:]
         return Guesses(self.scores[frontier], self.successors[frontier])
 

@@ -7,22 +7,33 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 from transformers import GenerationConfig
 
-from draftsmith.config import DrafterSettings
-from draftsmith.drafters.base import Context, Guesses, Prediction, Reading, Session, TrainedDrafter
+from draftsmith.drafters.base import (
+    Context,
+    Guesses,
+    Origin,
+    Outline,
+    Prediction,
+    Reading,
+    Room,
+    Session,
+    Text,
+    TrainedDrafter,
+)
 from draftsmith.drafters.tree import Tree, pick
+from draftsmith.drafters.tuned_target import with_lora
 from draftsmith.errors import DraftsmithError
 from draftsmith.target.cache import Cache
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.graphs import Graphs
 from draftsmith.target.model import LanguageModel, causal
+from draftsmith.target.packing import round_for_serving
 
 
 class Standalone(TrainedDrafter):
     family = "standalone"
-    starts_from_draft = True
+    options = frozenset({"lora"})
+    reads_target = False
 
     def __init__(self, draft: LanguageModel, adapted: Any = None) -> None:
         super().__init__()
@@ -31,21 +42,21 @@ class Standalone(TrainedDrafter):
         self.cache_bytes_per_token = draft.cache_bytes_per_token
 
     @classmethod
-    def create(cls, target: LanguageModel, settings: DrafterSettings, draft: Checkpoint | None) -> Self:
-        assert draft is not None
-        model = _fit_vocabulary(draft.load(torch.float32), target.vocab_size).requires_grad_()
-        adapted = None
-        if lora := settings.lora:
-            from peft import LoraConfig, get_peft_model  # slow to import
+    def outline(cls, origin: Origin) -> Outline:
+        if not origin.draft:
+            raise DraftsmithError("This recipe starts from a small model, and names none. Pass --draft MODEL.")
+        return Outline(Checkpoint(origin.draft, origin.target.hardware).parameter_count)
 
-            config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules)
-            try:
-                adapted = get_peft_model(model, config)
-            except ValueError as error:
-                raise DraftsmithError(f"drafter.lora.modules: {error}") from error
-            if hasattr(model.get_output_embeddings(), "base_layer"):
-                raise DraftsmithError("drafter.lora.modules: LoRA cannot adapt the output head. Leave it out.")
-        return cls(LanguageModel(model, target.hardware, draft.name, frozen=False), adapted)
+    @classmethod
+    def initial_model(cls, origin: Origin) -> Any:
+        assert origin.draft
+        return Checkpoint(origin.draft, origin.target.hardware).load(torch.float32)
+
+    @classmethod
+    def create(cls, target: LanguageModel, origin: Origin) -> Self:
+        model = _fit_vocabulary(cls.initial_model(origin), target.vocab_size).to(target.device).requires_grad_()
+        adapted = with_lora(model, origin.settings.lora) if origin.settings.lora else None
+        return cls(LanguageModel(model, target.hardware, origin.draft or cls.family, frozen=False), adapted)
 
     @classmethod
     def load(cls, target: LanguageModel, name: str) -> Self:
@@ -54,12 +65,7 @@ class Standalone(TrainedDrafter):
 
     def save(self, folder: Path, target: Checkpoint, depth: int) -> None:
         model = self.model if self.model is self.draft.model else self.model.merge_and_unload()
-        if (dtype := target.hardware.dtype) == torch.float32:
-            # Weights that fit float16 decode about twice as fast on a CPU: see target/packing.py.
-            for parameter in model.parameters():
-                parameter.data.copy_(parameter.data.clamp(-65504, 65504).half())
-        for parameter in model.parameters():  # not `model.to`, which would round the RoPE frequencies too
-            parameter.data = parameter.data.to(dtype)
+        round_for_serving(model.parameters(), target.hardware.dtype)
         model.config.use_cache = True
         # transformers' assisted generation reads these from the draft, and ignores them as arguments.
         model.generation_config = GenerationConfig(
@@ -72,25 +78,28 @@ class Standalone(TrainedDrafter):
         model.save_pretrained(folder)
         target.tokenizer.save_pretrained(folder)
 
-    def forward(self, tokens: Tensor, hidden: Tensor, features: Tensor) -> list[Prediction]:
-        tokens = tokens[:, : self.draft.context]
-        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        return [Prediction(self.draft.read(tokens)[0], self.draft.head, positions)]
+    def forward(self, text: Text) -> list[Prediction]:
+        readable = slice(None), slice(self.draft.context)
+        return [Prediction(self.draft.read(text.tokens[readable])[0], self.draft.head, text.positions()[readable])]
+
+    @property
+    def state_width(self) -> int:
+        return self.draft.width
 
     def checkpoint_activations(self) -> None:
         self.draft.model.activation_checkpointing_enable()
 
-    def session(self, rows: int, capacity: int, graphs: Graphs) -> Session:
-        return _Session(self.draft, rows, capacity, graphs)
+    def session(self, room: Room) -> Session:
+        return _Session(self.draft, room)
 
 
 class _Session(Session):
     """Its cache runs one token ahead of the target's: it has read the root."""
 
-    def __init__(self, draft: LanguageModel, rows: int, capacity: int, graphs: Graphs) -> None:
-        self.draft, self.graphs = draft, graphs
-        self.cache = Cache(draft.shapes, rows, capacity)
-        self.roots = draft.head.weight.new_zeros(rows, draft.head.weight.shape[1], device=draft.device)
+    def __init__(self, draft: LanguageModel, room: Room) -> None:
+        self.draft = draft
+        self.cache = Cache(draft.shapes, room.rows, room.capacity)
+        self.roots = draft.head.weight.new_zeros(room.rows, draft.width, device=draft.device)
 
     def read(self, reading: Reading) -> None:
         tokens, start, last = reading.tokens, reading.start, reading.count
@@ -106,17 +115,13 @@ class _Session(Session):
         )
         self.roots[reading.rows] = pick(hidden, last)
 
-    def guess(self, context: Context, tree: Tree, width: int) -> Guesses:
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
         if tree.size == 1:
-            return Guesses(self.draft.logits(self.roots[context.rows, None]))
-
-        def step(*inputs: Tensor) -> tuple[Tensor]:
-            tokens, start, ancestors = inputs
-            hidden, _ = self.draft.step(self.cache, context.rows, context.span, tokens, start, ancestors, compiled=True)
-            return (self.draft.logits(hidden),)
-
-        inputs = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]
-        return Guesses(self.graphs.run(("draft", context.span), step, *inputs)[0])
+            hidden = self.roots[context.rows, None]
+        else:
+            nodes = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]
+            hidden, _ = self.draft.step(self.cache, context.rows, context.span, *nodes, compiled=True)
+        return Guesses(self.draft.logits(hidden), states=hidden)
 
     def copy(self, source: int, destination: int, length: int) -> None:
         self.cache.copy(source, destination, length)

@@ -6,19 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from draftsmith.config import Decoding, EvalSettings, Sampling
+from draftsmith.config import EvalSettings, Sampling
 from draftsmith.decode.engine import Engine, Reply
+from draftsmith.decode.replay import Replay, Transcript, can_replay
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import PolicySpec, Strategy, choose_strategy, plain_strategy
 from draftsmith.decode.turns import answer
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.lookup import Lookup
+from draftsmith.eval.forecasts import judge_forecasts
 from draftsmith.eval.lossless import check_lossless
 from draftsmith.eval.statistics import DEFINITIONS, PromptCounts, Timing, by_position, length_gain, summarise
 from draftsmith.eval.timing import time_engines, timed_batches
-from draftsmith.eval.tree_search import search_tree
+from draftsmith.eval.tuning import strategy_for
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation, select_prompts
 from draftsmith.target.chat import Chat
@@ -46,12 +48,10 @@ def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversa
     return list(every[: settings.rows]), {prompt.key for prompt in every}
 
 
-def strategy_for(drafter: Drafter, settings: Decoding, target: LanguageModel, chat: Chat) -> Strategy:
-    """The policy asked for, or else the drafter's own, or else one that suits the device."""
-    spec = PolicySpec.parse(settings.policy or drafter.policy or drafter.default_policy(target.device.type == "cuda"))
-    if spec.kind == "searched":
-        spec = search_tree(spec, target, chat, drafter, settings)
-    return choose_strategy(spec, drafter, settings)
+class Rival(NamedTuple):
+    drafter: Drafter
+    policy: str | None = None  # by default, the measured drafter's
+    is_timed: bool = True
 
 
 @dataclass
@@ -62,35 +62,35 @@ class Evaluation:
     settings: EvalSettings
     seed: int
 
-    def measure(self, drafter: Drafter, rivals: Mapping[str, Drafter]) -> dict[str, Any]:
-        """Rivals decode with the drafter's policy. Lookup, the free baseline, joins them with its own."""
+    def measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
+        """Lookup, the free baseline, joins the rivals."""
         target, settings = self.target, self.settings
         strategy = strategy_for(drafter, settings, target, self.chat)
+        if not isinstance(drafter, Lookup):
+            rivals = {**rivals, "lookup": Rival(Lookup(), Lookup().default_policy(target.device.type == "cuda"))}
         entrants = {"drafter": (strategy, drafter)}
         for name, rival in rivals.items():
-            entrants[name] = choose_strategy(PolicySpec.parse(strategy.name), rival, settings), rival
-        if not isinstance(drafter, Lookup):
-            lookup = Lookup()
-            entrants["lookup"] = (
-                strategy_for(lookup, settings.model_copy(update={"policy": None}), target, self.chat),
-                lookup,
-            )
+            spec = PolicySpec.parse(rival.policy or strategy.name)
+            spec = spec if rival.drafter.acceptance_head else spec.without("risk")
+            entrants[name] = choose_strategy(spec, rival.drafter, settings), rival.drafter
 
         categories = [prompt.category or "uncategorised" for prompt in self.prompts]
         engines = {
             name: Engine(target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
             for name, entrant in {"plain": (plain_strategy(settings), None), **entrants}.items()
+            if name not in rivals or rivals[name].is_timed
         }
         batches = timed_batches(categories, settings.timed_rows, settings.batch_size)
         timings, warm_up = time_engines(engines, batches, self._count_new_tokens, settings.max_new_tokens)
         del engines  # and their caches
 
-        answers = {name: self._answer_all(f"Measuring {name}", *entrant) for name, entrant in entrants.items()}
+        answers = {"drafter": self._answer_all("Measuring the drafter", strategy, drafter)}
+        answers |= self._count_rivals({name: entrants[name] for name in rivals}, answers["drafter"])
         greedy = answers["drafter"]
         if not settings.greedy:
             spec = PolicySpec.parse(strategy.name)
             greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
-        lossless = check_lossless(target, [reply for replies in greedy for reply in replies])
+        lossless = check_lossless(target, _flat(greedy))
 
         keys = [prompt.key for prompt in self.prompts]
         counts = {name: list(map(PromptCounts.of, keys, categories, answers[name])) for name in entrants}
@@ -99,11 +99,13 @@ class Evaluation:
                 "family": entrant.family,
                 "policy": used.name,
                 "verifier": used.verifier_name,
-                **_figures(counts[name], timings[name], timings["plain"]),
-                "by_position": by_position([reply for replies in answers[name] for reply in replies]),
-                "warm_up_seconds": warm_up[name],
+                "lossy": used.is_lossy,
+                **_figures(counts[name], timings.get(name, []), timings["plain"]),
+                "by_position": by_position(_flat(answers[name])),
+                "forecasts": judge_forecasts(_flat(answers[name])),
+                "warm_up_seconds": warm_up.get(name),
                 "by_prompt": [asdict(prompt) for prompt in counts[name]],
-                "timings": [asdict(timing) for timing in timings[name]],
+                "timings": [asdict(timing) for timing in timings.get(name, [])],
             }
             for name, (used, entrant) in entrants.items()
         }
@@ -120,6 +122,25 @@ class Evaluation:
             "definitions": DEFINITIONS,
         }
 
+    def _count_rivals(
+        self, rivals: Mapping[str, tuple[Strategy, Drafter]], ours: list[list[Reply]]
+    ) -> dict[str, list[list[Reply]]]:
+        """Greedy replies are the same for every drafter, so rivals replay ours instead of decoding them again."""
+        replayed = {name: pair for name, pair in rivals.items() if self.settings.greedy and can_replay(*pair)}
+        answers = {
+            name: [] if name in replayed else self._answer_all(f"Measuring {name}", *rivals[name]) for name in rivals
+        }
+        layers = {layer for _, rival in replayed.values() for layer in rival.feature_layers}
+        size = self.settings.untimed_batch_size
+        with progress("Measuring its rivals", len(ours)) as advance:
+            for group in (ours[first : first + size] for first in range(0, len(ours) * bool(replayed), size)):
+                transcript = Transcript(self.target, _flat(group), layers)
+                for name, pair in replayed.items():
+                    replies = iter(Replay(self.target, transcript, *pair, size).run())
+                    answers[name] += [[next(replies) for _ in turns] for turns in group]
+                advance(len(group))
+        return answers
+
     def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
         drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
@@ -132,6 +153,10 @@ class Evaluation:
     def _answer(self, engine: Engine, rows: Sequence[int], limit: int, **callbacks: Any) -> list[list[Reply]]:
         seeds = [derive_seed(self.seed, row) for row in rows]
         return answer(engine, self.chat, [self.prompts[row] for row in rows], seeds, limit, **callbacks)
+
+
+def _flat(answers: Sequence[Sequence[Reply]]) -> list[Reply]:
+    return [reply for replies in answers for reply in replies]
 
 
 def _figures(counts: list[PromptCounts], timings: list[Timing], plain: list[Timing]) -> dict[str, Any]:

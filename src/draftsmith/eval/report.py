@@ -9,6 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from draftsmith.formats.drafter import DrafterRecord, describe_change
 from draftsmith.formats.files import write_text
 
 logger = logging.getLogger(__name__)
@@ -18,16 +19,18 @@ FORMAT_VERSION = 1
 
 def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     report = {"format_version": FORMAT_VERSION, **content}
-    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "figure": _figure}
-    template = environment.from_string(Path(__file__).with_name("report.md.jinja").read_text(encoding="utf-8"))
-    page = template.render(report=report, verdict=verdict(report))
+    page = _render("report.md.jinja", report=report, verdict=verdict(report))
     if (folder / "report.json").exists():
         _set_aside(folder)
     write_text(folder / "report.md", page)
     # Last, because its presence says that the report is whole.
     write_text(folder / "report.json", json.dumps(report, indent=1) + "\n")
     return report
+
+
+def write_card(folder: Path, record: DrafterRecord) -> None:
+    change = None if record.target_change is None else describe_change(record.target_change)
+    write_text(folder / "README.md", _render("card.md.jinja", record=record, change=change))
 
 
 def read_report(folder: Path) -> dict[str, Any] | None:
@@ -38,7 +41,7 @@ def read_report(folder: Path) -> dict[str, Any] | None:
 
 
 def verdict(report: dict[str, Any]) -> list[str]:
-    """Three sentences: how much is accepted, how fast it is, and whether the output is unchanged."""
+    """How much is accepted, how fast it is, and whether the output is unchanged."""
     overall, lossless = report["overall"], report["lossless"]
     length = _figure(overall, "accepted_length")
     accepted = f"Accepted length: {length} tokens a round, on {overall['prompts']} prompts."
@@ -62,7 +65,18 @@ def verdict(report: dict[str, Any]) -> list[str]:
         output = (
             f"Output: unchanged but for rounding. {tally}; the other {lossless['ties']} differ at half-precision ties."
         )
+    if report.get("target_change") is not None:
+        output = f"{describe_change(report['target_change'])} {tally.replace('plain', 'adapted')}."
+    if report["lossy"]:
+        accepted, speed = (f"LOSSY. {sentence}" for sentence in (accepted, speed))
+        output = f"LOSSY. Output: typical acceptance changes the distribution of sampled replies. {tally}."
     return [accepted, speed, output]
+
+
+def _render(name: str, **content: Any) -> str:
+    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": _as_text, "figure": _figure}
+    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8")).render(**content)
 
 
 def _set_aside(folder: Path) -> None:

@@ -14,6 +14,7 @@ DEFINITIONS = {
     "rounds": "Verification passes of the target. The prefill, which gives a reply's first token, is not one.",
     "accepted_length": "(new tokens - replies) / rounds. Plain decoding scores 1.",
     "acceptance_rate": "Accepted draft positions over those judged, the first rejected one included.",
+    "wasted_drafts": "The share of drafted tokens that were not accepted.",
     "tokens_per_second": "All new tokens over all time, the prefill included, on the timed prompts.",
     "speedup": "Tokens per second over those of the same engine without a drafter, timed in alternation.",
     "intervals": "95% percentile bootstrap over prompts (timed batches, for speed). Comparisons are paired.",
@@ -58,13 +59,14 @@ def summarise(counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: 
     names = ("replies", "new_tokens", "rounds", "accepted", "judged", "drafted")
     totals = {name: sum(getattr(prompt, name) for prompt in counts) for name in names}
     length, length_ci = _estimate(_ratio, *_length_terms(counts))
-    speedup, speedup_ci = _estimate(_ratio_of_ratios, *_speed_terms(timings), *_speed_terms(plain))
+    speedup, speedup_ci = _estimate(_ratio_of_ratios, *_speed_terms(timings), *_speed_terms(plain if timings else ()))
     return {
         "prompts": len(counts),
         **totals,
         "accepted_length": length,
         "accepted_length_ci": length_ci,
         "acceptance_rate": totals["accepted"] / totals["judged"] if totals["judged"] else None,
+        "wasted_drafts": 1 - totals["accepted"] / totals["drafted"] if totals["drafted"] else None,
         "timed_prompts": sum(timing.prompts for timing in timings),
         "tokens_per_second": float(_ratio(*_speed_terms(timings))) if timings else None,
         "baseline_tokens_per_second": float(_ratio(*_speed_terms(plain))) if plain else None,

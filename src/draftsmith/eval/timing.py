@@ -5,6 +5,10 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
 
 from draftsmith.decode.engine import Engine
 from draftsmith.errors import DraftsmithError
@@ -15,7 +19,17 @@ from draftsmith.target.hardware import synchronize
 # Decodes these rows of the evaluation, to at most this many tokens a reply, and returns the new tokens' count.
 Decode = Callable[[Engine, Sequence[int], int], int]
 
+Result = TypeVar("Result")
+
 _WARM_UP_TOKENS = 8
+
+
+def seconds(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    synchronize(device)
+    began = time.perf_counter()
+    result = work()
+    synchronize(device)
+    return result, time.perf_counter() - began
 
 
 def timed_batches(categories: Sequence[str], rows: int, batch_size: int) -> list[tuple[str | None, list[int]]]:
@@ -39,13 +53,10 @@ def time_engines(
     """Each engine's timings, and apart from them its seconds of warm-up and compilation."""
 
     def timed(engine: Engine, rows: Sequence[int], limit: int) -> tuple[int, float]:
-        synchronize(engine.target.device)
-        began = time.perf_counter()
-        new_tokens = decode(engine, rows, limit)
-        synchronize(engine.target.device)
+        new_tokens, elapsed = seconds(partial(decode, engine, rows, limit), engine.target.device)
         if engine.rows < len(rows):
             raise DraftsmithError(f"A timed batch of {len(rows)} does not fit in memory. Lower the batch size.")
-        return new_tokens, time.perf_counter() - began
+        return new_tokens, elapsed
 
     warm_up = {}
     for name, engine in engines.items():

@@ -29,6 +29,7 @@ class Row(NamedTuple):
     reply_mask: list[bool]  # true on the tokens of a reply, its stop token included
     prompt_key: int = 0
     category: str | None = None
+    states: Any = None  # in memory only: the target's, as in `KeptStates`, where they are at hand
 
 
 class Manifest(Record):
@@ -36,6 +37,7 @@ class Manifest(Record):
     sources: list[str]
     inputs: dict[str, Any]  # all that the shards depend on
     excluded: str  # a digest of the evaluation prompts that were kept out
+    budget_rows: int | None = None  # what `corpus.minutes` came to, measured once
     # Both are set when the last shard is written.
     shard_sizes: list[int] | None = None
     counts: dict[str, int] = Field(default_factory=dict)

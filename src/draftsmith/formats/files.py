@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -95,6 +95,17 @@ def free_disk(path: Path) -> int:
 
 def fingerprint(inputs: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    digests = []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise DraftsmithError(f"Cannot read {path}: {error.strerror}.") from error
+    return fingerprint({"files": digests})
 
 
 def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], mend: str = "") -> None:

@@ -58,9 +58,19 @@ class Checkpoint:
     @cached_property
     def revision(self) -> str:
         """Changes when the weights do: the Hub commit, or a digest of a folder's model files."""
-        return "+".join(
-            folder.name if folder.parent.name == "snapshots" else _folder_digest(folder) for folder in self._folders
-        )
+        return "+".join(map(revision_of, self._folders))
+
+    @cached_property
+    def shape(self) -> dict[str, int | str]:
+        """What a drafter that reads the model's states depends on. A fine-tune may add special tokens."""
+        added = self.tokenizer.get_added_vocab()
+        words = sorted(item for item in self.tokenizer.get_vocab().items() if item[0] not in added)
+        return {
+            "width": self.config.hidden_size,
+            "layers": self.config.num_hidden_layers,
+            "vocabulary": self.config.vocab_size,
+            "tokenizer": _digest(json.dumps(words).encode()),
+        }
 
     @cached_property
     def parameter_count(self) -> int:
@@ -74,8 +84,8 @@ class Checkpoint:
         ours = short.get_vocab()
         return ours.items() <= theirs.items() and theirs.keys() - ours.keys() <= added.keys()
 
-    def load(self, dtype: torch.dtype | None = None, spread: bool = False) -> Any:
-        """The stock transformers model, with any adapter merged in."""
+    def load(self, dtype: torch.dtype | None = None, spread: bool = False, adapter: Path | None = None) -> Any:
+        """The stock transformers model, with its own adapter and then `adapter` merged in."""
         allow_pickle = self.hardware.runtime.allow_pickle
         with _explained(self.name):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -92,15 +102,19 @@ class Checkpoint:
                     f"{self.base} lacks {len(missing)} weight(s), such as {missing[0]}, which would be "
                     "left random. Give a whole causal language model."
                 )
-            if self.base != self.name:
+            for name in [self.name] * (self.base != self.name) + [str(adapter)] * bool(adapter):
                 from peft import PeftModel  # slow to import, and seldom needed
 
-                if not (allow_pickle or find_file(self.name, "adapter_model.safetensors")):
+                if not (allow_pickle or find_file(name, "adapter_model.safetensors")):
                     raise OSError("no adapter_model.safetensors")
-                model = PeftModel.from_pretrained(model, self.name).merge_and_unload()
+                model = PeftModel.from_pretrained(model, name).merge_and_unload()
         if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and spread:
             raise DraftsmithError(f"{self.name} does not fit on the visible GPUs together. Add GPUs.")
         return model.eval()
+
+
+def revision_of(folder: Path) -> str:
+    return folder.name if folder.parent.name == "snapshots" else _folder_digest(folder)
 
 
 def find_file(name: str, filename: str) -> Path | None:

@@ -1,11 +1,27 @@
 """The map from hidden states to logits, apart from any model, so that the loss can apply it in chunks."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Vocabulary(NamedTuple):
+    """A part of the target's vocabulary."""
+
+    tokens: Tensor  # their ids, ascending
+    size: int  # of the whole
+
+    def widen(self, probabilities: Tensor) -> Tensor:
+        """From these tokens to all of them, with zeros for the rest."""
+        return probabilities.new_zeros(*probabilities.shape[:-1], self.size).index_copy_(-1, self.tokens, probabilities)
+
+    def places(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each token is among these, and whether it is."""
+        places = torch.searchsorted(self.tokens, tokens).clamp(max=len(self.tokens) - 1)
+        return places, self.tokens[places] == tokens
 
 
 @dataclass(frozen=True)
@@ -14,12 +30,19 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
+    vocabulary: Vocabulary | None = None  # the tokens that its rows stand for, if not all
 
     @classmethod
     def of(cls, model: Any) -> "Head":
         config, linear = model.config.get_text_config(), model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+    def over(self, vocabulary: Vocabulary | None, device: torch.device) -> "Head":
+        """Its rows for those tokens."""
+        rows = vocabulary.tokens.to(self.weight.device) if vocabulary else slice(None)
+        bias = None if self.bias is None else self.bias[rows].to(device)
+        return replace(self, weight=self.weight[rows].to(device), bias=bias, vocabulary=vocabulary)
 
     def project(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden.to(self.weight), self.weight, self.bias)

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ def causal(rows: int, width: int, device: torch.device) -> Tensor:
     return torch.ones(width, width, dtype=torch.bool, device=device).tril().expand(rows, -1, -1)
 
 
+class _Reached(Exception):
+    """Ends a pass at a layer, from inside the model's own forward."""
+
+
 class LanguageModel:
     """Not an `nn.Module`, so a drafter can hold its target without owning the weights.
 
@@ -39,6 +44,7 @@ class LanguageModel:
         self._decoder = model.get_decoder()
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.vocab_size: int = model.get_output_embeddings().out_features
+        self.width: int = model.get_output_embeddings().in_features
         self.context, clamp_reason = anatomy.context_length(self._decoder.config)
         if clamp_reason:
             logger.warning("%s is limited to %d tokens: %s.", name, self.context, clamp_reason)
@@ -56,8 +62,8 @@ class LanguageModel:
             raise DraftsmithError(f"Cannot decode with {name}: {reason}.") from error
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "LanguageModel":
-        model = checkpoint.load(spread=checkpoint.hardware.spread)
+    def load(cls, checkpoint: Checkpoint, adapter: Path | None = None) -> "LanguageModel":
+        model = checkpoint.load(spread=checkpoint.hardware.spread, adapter=adapter)
         for setting, neutral in _UNAPPLIED_SETTINGS.items():
             if getattr(model.generation_config, setting, None) not in (None, neutral):
                 logger.warning(
@@ -84,11 +90,16 @@ class LanguageModel:
         ancestors: Tensor,
         feature_layers: Sequence[int] = (),
         compiled: bool = False,
+        until: int | None = None,
+        resume: tuple[int, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Reads `tokens` [rows, width], the last nodes of a tree that follows `start` cached tokens.
 
         `ancestors` is [rows, width, nodes], and `span` bounds `start + nodes`. Returns the last hidden
         states and the features: the inputs of `feature_layers`, side by side.
+
+        The pass can be split at a layer. With `until` it stops there, and returns that layer's input in place of
+        the last hidden states. `resume` takes the layer and its input, and runs the rest.
         """
         # A node past the context is never emitted, but must not index past a table of positions.
         positions = (start[:, None] + ancestors.sum(-1) - 1).clamp(max=self.context - 1)
@@ -97,8 +108,14 @@ class LanguageModel:
         inputs: dict[int, Tensor] = {}
 
         def run_layer(index: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kw: Any) -> Any:
-            if index in feature_layers:
+            if resume and index < resume[0]:
+                return (hidden, None) if self._layers_return_tuples else hidden
+            if resume and index == resume[0]:
+                hidden = resume[1].to(hidden)
+            if index in feature_layers or index == until:
                 inputs[index] = hidden.to(self.device)
+            if index == until:
+                raise _Reached
             entries = cache.layers[index][rows]
             return forward(hidden, *args, entries=entries, visible=visible[self.shapes[index]], **kw)
 
@@ -109,13 +126,19 @@ class LanguageModel:
             for index, (layer, forward) in enumerate(zip(self._layers, forwards, strict=True))
         ]
         limit = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=True) if compiled else nullcontext()
-        with anatomy.overridden(self._overrides + routes), limit:
+        with anatomy.overridden(self._overrides + routes), limit, suppress(_Reached):
             output = self._decoder(input_ids=tokens, position_ids=positions, use_cache=False)
-        hidden = output.last_hidden_state.to(self.device)
+        hidden = output.last_hidden_state.to(self.device) if until is None else inputs[until]
         return hidden, _side_by_side([inputs[index] for index in feature_layers], hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.finish(self._project(hidden)).to(self.device)
+        return self._head.finish(self.project(hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self._project(hidden.to(self._head.weight.dtype)).to(self.device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(tokens)
 
     def read(self, tokens: Tensor, feature_layers: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """As `step`, for whole right-padded rows, by the model's own forward. Gradients flow."""
@@ -133,7 +156,10 @@ class LanguageModel:
     def _prepare(self, frozen: bool) -> None:
         self._layers = anatomy.find_layers(self._decoder)
         probe = torch.zeros(1, 2, dtype=torch.long, device=self.device)
-        self.shapes = anatomy.observe_attention(self._decoder, probe)
+        outputs: list[object] = []
+        with self._layers[0].register_forward_hook(lambda layer, inputs, output: outputs.append(output)):
+            self.shapes = anatomy.observe_attention(self._decoder, probe)
+        self._layers_return_tuples = isinstance(outputs[0], tuple)
         self._distinct_shapes = set(self.shapes)
         self._forwards = [layer.forward for layer in self._layers]
         # transformers picks graph-safe experts only when it sees a capture, and compiled code hides that from it.

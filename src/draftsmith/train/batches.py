@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from draftsmith.corpus.reader import Corpus
 from draftsmith.formats.corpus import Row
+from draftsmith.formats.states import KeptStates
 
 _WINDOW_ROWS = 8192  # shuffled together, and so held in memory together
 _STEPS_SORTED_TOGETHER = 32
@@ -32,8 +35,11 @@ def heldout_count(rows: int, asked: int) -> int:
 class Batches:
     """An epoch visits windows of shards in a seeded order. In a window, rows of like length share a step."""
 
-    def __init__(self, corpus: Corpus, batch_rows: int, heldout_rows: int, seed: int) -> None:
-        self.corpus, self.batch_rows, self.seed = corpus, batch_rows, seed
+    def __init__(
+        self, corpus: Corpus, batch_rows: int, heldout_rows: int, seed: int, states: KeptStates | None = None
+    ) -> None:
+        self.corpus, self.batch_rows, self.seed, self.states = corpus, batch_rows, seed, states
+        self.facts: dict[str, float] = {}  # a `Stream` has some to log
         sizes = corpus.shard_sizes
         starts = [0, *itertools.accumulate(sizes)]
         count = heldout_count(min(len(corpus), corpus.manifest.counts["conversations"]), heldout_rows)
@@ -49,11 +55,12 @@ class Batches:
             for window in self._windows
         ]
         self.steps_per_epoch = sum(self._window_steps)
+        self.tokens_per_step = corpus.manifest.counts["tokens"] / len(corpus) * min(batch_rows, len(corpus))
         self._loaded: _Window | None = None
 
     def heldout(self) -> list[Row]:
-        tables = (self.corpus.shard(shard).take(rows) for shard, rows in enumerate(self._heldout) if rows)
-        return sorted((row for table in tables for row in _rows(table)), key=lambda row: len(row.token_ids))
+        tables = (self._shard(shard).take(rows) for shard, rows in enumerate(self._heldout) if rows)
+        return sorted((row for table in tables for row in self._rows(table)), key=lambda row: len(row.token_ids))
 
     def rows(self, step: int) -> list[Row]:
         """Shortest first, so that consecutive rows pad well together."""
@@ -64,12 +71,26 @@ class Batches:
             step -= self._window_steps[index]
         if not self._loaded or self._loaded[:2] != (epoch, index):
             self._loaded = self._load(epoch, index)
-        return _rows(self._loaded.rows.take(self._loaded.steps[step]))
+        return self._rows(self._loaded.rows.take(self._loaded.steps[step]))
+
+    def _shard(self, shard: int) -> pa.Table:
+        """With each row's place, by which its states are found."""
+        table = self.corpus.shard(shard)
+        lengths = pc.list_value_length(table["token_ids"]).to_numpy().astype(np.int64)
+        firsts = np.cumsum(lengths) - lengths
+        return table.append_column("shard", [np.full_like(firsts, shard)]).append_column("first", [firsts])
+
+    def _rows(self, table: pa.Table) -> list[Row]:
+        rows = []
+        for row in table.to_pylist():
+            place = row.pop("shard"), row.pop("first"), len(row["token_ids"])
+            rows.append(Row(**row, states=self.states.read(*place) if self.states else None))
+        return rows
 
     def _load(self, epoch: int, index: int) -> _Window:
         tables = []
         for shard in self._windows[index]:
-            table = self.corpus.shard(shard)
+            table = self._shard(shard)
             tables.append(table.take(np.delete(np.arange(len(table)), self._heldout[shard])))
         table = pa.concat_tables(tables).combine_chunks()
         lengths = pc.list_value_length(table["token_ids"]).to_numpy()
@@ -80,18 +101,17 @@ class Batches:
         return _Window(epoch, index, table, [steps[place] for place in random.permutation(len(steps))])
 
 
-def collate(rows: list[Row]) -> dict[str, Tensor]:
+def collate(rows: list[Row], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
     """Pads on the right, where causal attention needs no mask and no pad token."""
     rows = rows or [Row([0], [False])]
-    longest = max(len(row.token_ids) for row in rows)
-    return {
-        "tokens": torch.tensor([row.token_ids + [0] * (longest - len(row.token_ids)) for row in rows]),
-        "reply_mask": torch.tensor([row.reply_mask + [False] * (longest - len(row.reply_mask)) for row in rows]),
+    batch = {
+        "tokens": pad_sequence([torch.tensor(row.token_ids) for row in rows], batch_first=True),
+        "reply_mask": pad_sequence([torch.tensor(row.reply_mask) for row in rows], batch_first=True),
+        "seeds": torch.tensor(seeds or [row.prompt_key for row in rows]),
     }
-
-
-def _rows(table: pa.Table) -> list[Row]:
-    return [Row(**row) for row in table.to_pylist()]
+    if all(row.states is not None for row in rows):
+        batch["states"] = pad_sequence([row.states for row in rows], batch_first=True)
+    return batch
 
 
 def _split(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -1,34 +1,23 @@
-"""The module that the trainer wraps: a drafter, taught by a target that it does not own."""
+"""Teaches a drafter the target's distribution at every depth."""
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftsmith.config import TrainSettings
-from draftsmith.drafters.base import Prediction, TrainedDrafter
-from draftsmith.drafters.tree import pick
+from draftsmith.drafters.base import Prediction, Text, TrainedDrafter
+from draftsmith.target.head import Head
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.loss import States, TokenScores, distillation_loss, score_tokens
-from draftsmith.train.objectives import choose_objective
+from draftsmith.train.objectives import choose_objective, forward_kl
+from draftsmith.train.task import Lesson, Task
 
 
-class _Teachers(NamedTuple):
-    """A tuple keeps them out of the module's parameters, and so out of the optimizer and checkpoints."""
-
-    target: LanguageModel
-    reference: TrainedDrafter | None
-
-
-class _Lesson(NamedTuple):
-    student: States
-    teacher: States
-    labels: Tensor
-    mask: Tensor  # [rows, positions]: which of the prediction's positions these are
-
-
-class Distillation(nn.Module):
+class Distillation(Task):
     def __init__(
         self,
         drafter: TrainedDrafter,
@@ -36,50 +25,102 @@ class Distillation(nn.Module):
         settings: TrainSettings,
         reference: TrainedDrafter | None = None,
     ) -> None:
-        super().__init__()
-        self.drafter, self.objective = drafter, choose_objective(settings)
-        self.teachers = _Teachers(target, reference.eval() if reference else None)
-        self.keep = settings.keep if reference else 1.0
+        super().__init__(drafter, target, settings)
+        self.objective = choose_objective(settings)
+        # A list keeps it out of the module's parameters, and so out of the optimizer and checkpoints.
+        self._references = [reference.eval()] if reference else []
+        self._teacher: Head | None = None
 
-    def forward(self, tokens: Tensor, reply_mask: Tensor) -> Tensor:
-        """The loss summed over reply tokens. With a reference, over those kept, divided by the share kept."""
-        hidden, features = self._read_target(tokens)
-        predictions = self.drafter(tokens, hidden, features)
-        with torch.no_grad():
-            references = self.teachers.reference(tokens, hidden, features) if self.teachers.reference else None
-        losses = []
-        for depth, prediction in enumerate(predictions):
-            student, teacher, labels, mask = self._lesson(prediction, tokens, reply_mask, hidden)
-            if references:
-                reference = States(references[depth].hidden[mask], references[depth].head)
-                ours, theirs = score_tokens([student, reference], teacher, labels, self.objective)
-                kept = largest_share(ours.loss - theirs.loss, self.keep)
-                student, teacher, labels = student.where(kept), teacher.where(kept), labels[kept]
-            losses.append(prediction.weight * distillation_loss(student, teacher, labels, self.objective)[0])
-        return torch.stack(losses).sum() / self.keep
+    def forward(self, first_depth_only: bool = False, **batch: Tensor) -> Tensor:
+        """With a reference, the loss is summed over the tokens kept, and divided by the share kept."""
+        text = replace(self.read(**batch), may_sample=True, first_depth_only=first_depth_only)
+        seen = self._as_the_drafter_sees_it(text)
+        lessons = [self.lesson(prediction, text) for prediction in self.drafter(seen)]
+        for reference in self._references:
+            with torch.no_grad():
+                theirs = [self.lesson(prediction, text).student for prediction in reference(text)]
+            lessons = [self._where_it_trails(*pair) for pair in zip(lessons, theirs, strict=True)]
+        # Depths that share a head go through the loss together, which forms that head's gradient once.
+        groups = itertools.groupby(enumerate(lessons), lambda entry: id(entry[1].student.head))
+        loss = torch.stack([self._loss(dict(group)) for _, group in groups]).sum()
+        if self._references:
+            loss = loss / self.settings.keep
+        if self.drafter.tuned_target:
+            student, teacher, labels, _ = self._self_distillation(seen, text)
+            loss = loss + self.settings.self_distillation * distillation_loss(student, teacher, labels, forward_kl)[0]
+        return loss
 
     @torch.no_grad()
-    def score(self, tokens: Tensor, reply_mask: Tensor) -> list[TokenScores]:
+    def score(self, depths: int | None = None, **batch: Tensor) -> list[TokenScores]:
         """For each depth, the scores of every reply token, in order."""
-        hidden, features = self._read_target(tokens)
-        lessons = [self._lesson(p, tokens, reply_mask, hidden) for p in self.drafter(tokens, hidden, features)]
-        return [score_tokens([one.student], one.teacher, one.labels, self.objective)[0] for one in lessons]
+        text = replace(self.read(**batch), first_depth_only=depths == 1)
+        lessons = [self.lesson(one, text) for one in self.drafter(self._as_the_drafter_sees_it(text))[:depths]]
+        return [self._scores(lesson) for lesson in lessons]
 
-    def _read_target(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        # The target runs in its own dtype, as it does when it verifies.
-        with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
-            return self.teachers.target.read(tokens, self.drafter.feature_layers)
+    @torch.no_grad()
+    def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
+        """Of the first draft position; and how far a tuned target has moved."""
+        drafts, drift = [], []
+        for batch in batches:
+            drafts.append(torch.stack(self.score(1, **batch)[0]))
+            if self.drafter.tuned_target:
+                text = self.read(**batch)
+                student, teacher, labels, _ = self._self_distillation(self._as_the_drafter_sees_it(text), text)
+                drift.append(torch.stack(score_tokens([student], teacher, labels, forward_kl)[0]))
+        figures = dict(zip(("loss", "acceptance", "agreement"), torch.cat(drafts, 1).mean(1).tolist(), strict=True))
+        if drift:
+            figures["target_divergence"], _, figures["target_agreement"] = torch.cat(drift, 1).mean(1).tolist()
+        return figures
 
-    def _lesson(self, prediction: Prediction, tokens: Tensor, reply_mask: Tensor, hidden: Tensor) -> _Lesson:
-        # A position counts if the token it predicts is in a reply. Past the row's end nothing is.
-        rows = prediction.teacher_rows.clamp(max=tokens.shape[1] - 1)
-        mask = F.pad(reply_mask, (0, 1)).gather(1, rows + 1)
-        return _Lesson(
-            States(prediction.hidden[mask], prediction.head),
-            States(pick(hidden, rows)[mask], self.teachers.target.head),
-            F.pad(tokens, (0, 1)).gather(1, rows + 1)[mask],
-            mask,
+    def _as_the_drafter_sees_it(self, text: Text) -> Text:
+        if not self.drafter.tuned_target:
+            return text
+        hidden, features = self.drafter.tuned_target(text.tokens, self.drafter.feature_layers)
+        return replace(text, hidden=hidden, features=features)
+
+    def _self_distillation(self, tuned: Text, original: Text) -> Lesson:
+        return self.lesson(Prediction(tuned.hidden, self.target.head, tuned.positions()), original)
+
+    def _scores(self, lesson: Lesson) -> TokenScores:
+        teacher = None if self.settings.text else lesson.teacher
+        return score_tokens([lesson.student], teacher, lesson.labels, self.objective)[0]
+
+    def _where_it_trails(self, lesson: Lesson, reference: States) -> Lesson:
+        ours, theirs = score_tokens([lesson.student, reference], lesson.teacher, lesson.labels, self.objective)
+        return lesson.where(largest_share(ours.loss - theirs.loss, self.settings.keep))
+
+    def _loss(self, lessons: dict[int, Lesson]) -> Tensor:
+        """`lessons` are by depth, and share a head."""
+        settings, head = self.settings, next(iter(lessons.values())).student.head
+        hidden, states, labels = (
+            torch.cat(parts)
+            for parts in zip(*((x.student.hidden, x.teacher.hidden, x.labels) for x in lessons.values()), strict=True)
         )
+        by_depth = torch.cat(
+            [
+                torch.full_like(x.labels, settings.depth_decay**depth, dtype=torch.float32)
+                for depth, x in lessons.items()
+            ]
+        )
+        # Where the text goes on with a token that the drafter cannot propose, it has nothing to learn.
+        reachable = head.vocabulary.places(labels)[1] if head.vocabulary else torch.ones_like(labels)
+        teacher = None if settings.text else States(states, self._teacher_head(head))
+        loss, scores = distillation_loss(States(hidden, head), teacher, labels, self.objective, by_depth * reachable)
+        if (forecaster := self.drafter.acceptance_head) and forecaster.looks_ahead:
+            accepted = scores.agreement if settings.forecast == "greedy" else scores.acceptance
+            loss = loss + (by_depth * forecaster.loss(hidden, accepted * reachable)).sum()
+        return loss
+
+    def _teacher_head(self, student: Head) -> Head:
+        """Only the draft vocabulary's rows, unless the objective counts what lies outside: that is much cheaper."""
+        if not self._teacher:
+            objectives = (
+                [self.settings.objective] if isinstance(self.settings.objective, str) else self.settings.objective
+            )
+            head = self.target.head
+            is_whole = not student.vocabulary or any(name.startswith("lk_") for name in objectives)
+            self._teacher = head if is_whole else head.over(student.vocabulary, self.target.device)
+        return self._teacher
 
 
 def largest_share(gaps: Tensor, share: float) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.target.head import Head
-from draftsmith.train.objectives import Objective
+from draftsmith.train.objectives import Objective, Tokens
 
 # Logits in a chunk. A GPU needs large matmuls; a CPU holds several float32 copies between its kernels.
 _CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
@@ -35,31 +35,35 @@ class TokenScores(NamedTuple):
 
 
 def distillation_loss(
-    student: States, teacher: States, labels: Tensor, objective: Objective
+    student: States, teacher: States | None, labels: Tensor, objective: Objective, weights: Tensor | None = None
 ) -> tuple[Tensor, TokenScores]:
-    """The loss summed over tokens, and each token's scores. Gradients reach the student alone."""
-    head = student.head
-    total, *scores = _ChunkedLoss.apply(student.hidden, head.weight, head.bias, head, teacher, labels, objective)
+    """The weighted loss summed over tokens, and each token's scores. Gradients reach the student alone.
+
+    Without a teacher, the labels stand for its distribution.
+    """
+    head, weights = student.head, torch.ones_like(labels) if weights is None else weights
+    inputs = student.hidden, head.weight, head.bias
+    total, *scores = _ChunkedLoss.apply(*inputs, head, teacher, labels, weights, objective)
     return total, TokenScores(*scores)
 
 
 @torch.no_grad()
 def score_tokens(
-    students: Sequence[States], teacher: States, labels: Tensor, objective: Objective
+    students: Sequence[States], teacher: States | None, labels: Tensor, objective: Objective
 ) -> list[TokenScores]:
     """Scores without gradients. The students share each chunk of the teacher's logits."""
     heads = [_in_compute_dtype(student.head) for student in students]
     score = _fused(_score_chunk, labels.device.type)
-    chunks = []
-    for chunk in _chunks(labels, teacher.head):
-        lesson = _project_teacher(teacher, chunk, labels.device)
-        chunks.append(
+    parts = []
+    for chunk in chunks(labels, teacher.head if teacher else heads[0]):
+        lesson = *_project_teacher(teacher, chunk, labels.device), labels[chunk], torch.ones_like(labels[chunk])
+        parts.append(
             [
-                score(head.project(student.hidden[chunk]), head, lesson, teacher.head, labels[chunk], objective)[1]
+                score(head.project(student.hidden[chunk]), head, *lesson, objective)[1]
                 for student, head in zip(students, heads, strict=True)
             ]
         )
-    return [TokenScores(*torch.cat(parts, 1)) for parts in zip(*chunks, strict=True)]
+    return [TokenScores(*torch.cat(scores, 1)) for scores in zip(*parts, strict=True)]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -70,8 +74,9 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: Head,
-        teacher: States,
+        teacher: States | None,
         labels: Tensor,
+        weights: Tensor,
         objective: Objective,
     ) -> tuple[Tensor, ...]:
         head, differentiate = _in_compute_dtype(head), _fused(_differentiate_chunk, labels.device.type)
@@ -81,10 +86,10 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         scores = []
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(labels, head):
+            for chunk in chunks(labels, teacher.head if teacher else head):
                 inputs, lesson = (hidden[chunk].to(head.weight.dtype), _project_teacher(teacher, chunk, labels.device))
                 gradient, chunk_scores = differentiate(
-                    head.project(inputs), head, lesson, teacher.head, labels[chunk], objective
+                    head.project(inputs), head, *lesson, labels[chunk], weights[chunk], objective
                 )
                 scores.append(chunk_scores)
                 if hidden_grad is not None:
@@ -97,24 +102,40 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx.gradients = hidden_grad, weight_grad, bias_grad
         per_token = torch.cat(scores, 1).unbind()
         ctx.mark_non_differentiable(*per_token)
-        return per_token[0].sum(), *per_token
+        return (per_token[0] * weights).sum(), *per_token
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # In place, since the head's gradient is the largest tensor here. Backward can thus run only once.
         gradients = vars(ctx).pop("gradients")
-        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4
+        return *(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5
 
 
 def _score_chunk(
-    projected: Tensor, head: Head, lesson: Tensor, teacher_head: Head, labels: Tensor, objective: Objective
+    projected: Tensor,
+    head: Head,
+    lesson: Tensor | None,
+    teacher_head: Head | None,
+    labels: Tensor,
+    weights: Tensor,
+    objective: Objective,
 ) -> tuple[Tensor, Tensor]:
-    log_q, log_p = head.finish(projected).log_softmax(-1), teacher_head.finish(lesson).log_softmax(-1)
-    losses = objective(log_p, log_q, labels)
-    log_q = log_q.detach()
-    acceptance = torch.minimum(log_p, log_q).exp().sum(-1)
-    agreement = log_p.max(-1).indices == log_q.max(-1).indices
-    return losses.sum(), torch.stack([losses.detach(), acceptance, agreement])
+    log_q, vocabulary = head.finish(projected).log_softmax(-1), head.vocabulary
+    labels = vocabulary.places(labels)[0] if vocabulary else labels
+    guess = log_q.detach().max(-1).indices
+    if lesson is None or teacher_head is None:
+        tokens = Tokens(torch.full_like(log_q, -torch.inf).scatter(1, labels[:, None], 0.0), log_q, labels)
+        best = labels
+    else:
+        tokens = Tokens(teacher_head.finish(lesson).log_softmax(-1), log_q, labels)
+        best = tokens.log_p.max(-1).indices
+        if vocabulary and not teacher_head.vocabulary:
+            log_p, guess = tokens.log_p[:, vocabulary.tokens], vocabulary.tokens[guess]
+            log_mass = log_p.logsumexp(-1, keepdim=True)
+            tokens = Tokens(log_p - log_mass, log_q, labels, log_mass)
+    losses = objective(tokens)
+    acceptance = torch.minimum(tokens.log_p + tokens.log_mass, log_q.detach()).exp().sum(-1)
+    return (losses * weights).sum(), torch.stack([losses.detach(), acceptance, guess == best])
 
 
 def _differentiate_chunk(projected: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -149,14 +170,16 @@ def _has_widening_matmul(device: torch.device) -> bool:
     return bool((total == 9).all())
 
 
-def _chunks(labels: Tensor, head: Head) -> list[slice]:
+def chunks(labels: Tensor, head: Head) -> list[slice]:
     size = max(64, _CHUNK_LOGITS[labels.device.type] // len(head.weight) // 64 * 64)
     return [slice(first, first + size) for first in range(0, max(len(labels), 1), size)]
 
 
-def _project_teacher(teacher: States, chunk: slice, device: torch.device) -> Tensor:
+def _project_teacher(teacher: States | None, chunk: slice, device: torch.device) -> tuple[Tensor | None, Head | None]:
+    if teacher is None:
+        return None, None
     with torch.autocast(device.type, enabled=False):
-        return teacher.head.project(teacher.hidden[chunk]).to(device)
+        return teacher.head.project(teacher.hidden[chunk]).to(device), teacher.head
 
 
 def _in_compute_dtype(head: Head) -> Head:

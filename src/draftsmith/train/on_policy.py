@@ -38,7 +38,7 @@ class OnPolicy:
         for index, reply in zip(requests, self._engine.generate(list(requests.values())), strict=True):
             prompt, row = reply.request.prompt, rows[index]
             mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
-            rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask)
+            rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask, states=None)
         return sorted(rows, key=lambda row: len(row.token_ids))
 
 

@@ -3,108 +3,175 @@
 import gc
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.integrations import get_available_reporting_integrations
 
-from draftsmith.config import Recipe, TrainSettings
+from draftsmith.config import Lora, Recipe
+from draftsmith.corpus.plain_text import check_text, pack_text, text_files
 from draftsmith.corpus.reader import Corpus
+from draftsmith.decode.engine import Engine
+from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import TrainedDrafter
 from draftsmith.drafters.standalone import Standalone
+from draftsmith.drafters.tuned_target import TunedTarget
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.files import Record, refuse_if_stale
-from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.eval.tuning import strategy_for
+from draftsmith.formats.corpus import MANIFEST
+from draftsmith.formats.files import Record, digest_files, refuse_if_stale
+from draftsmith.formats.states import KeptStates
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import Batches, heldout_count
+from draftsmith.train.budget import steps_within
 from draftsmith.train.checkpoints import RECORD, CheckpointRecord, checkpoints, load_weights, newest_whole_checkpoint
 from draftsmith.train.distillation import Distillation
+from draftsmith.train.forecasting import Forecasting
 from draftsmith.train.on_policy import OnPolicy
+from draftsmith.train.stream import Stream
+from draftsmith.train.task import Task
 from draftsmith.train.trainer import DistillationTrainer, training_arguments
 
 _NO_EFFECT_ON_WEIGHTS = {"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"}
+_HEAD_BLOCKS = 3
 
 
 class StageRecord(Record):
     inputs: dict[str, Any]
+    budget_steps: int | None = None  # what `train.minutes` came to, measured once
     result: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Materials:
+    """What a run gives its stages."""
+
+    create: Callable[[], TrainedDrafter]
+    target: LanguageModel
+    chat: Chat
+    corpus: Corpus | None
+    states: KeptStates | None
+    stream: Sequence[Conversation]  # the prompts of an online stage
 
 
 class Stage:
     """Making one refuses a folder that holds other work, and writes nothing."""
 
-    def __init__(self, folder: Path, recipe: Recipe, inputs: dict[str, Any], reference: "Stage | None") -> None:
-        self.folder, self.recipe, self.reference = folder, recipe, reference
-        self.settings = recipe.stage(folder.name)
+    def __init__(self, folder: Path, recipe: Recipe, inputs: dict[str, Any], earlier: dict[str, "Stage"]) -> None:
+        self.folder, self.recipe = folder, recipe
+        self.settings = settings = recipe.stage(folder.name)
+        self.reference, self.start = earlier.get(settings.reference or ""), earlier.get(settings.start_from or "")
         # The split of a step changes its gradient only where tokens are selected within each part.
-        stated = self.settings.model_dump(
-            exclude=_NO_EFFECT_ON_WEIGHTS | (set() if reference else {"micro_batch_rows"})
+        stated = settings.model_dump(
+            exclude=_NO_EFFECT_ON_WEIGHTS | (set() if self.reference else {"micro_batch_rows"})
         )
         inputs = inputs | {f"train.{key}": value for key, value in stated.items()}
-        if reference:
-            inputs["reference's inputs"] = reference.record.inputs
+        for role, stage in (("reference's inputs", self.reference), ("earlier stage's inputs", self.start)):
+            inputs[role] = stage and stage.record.inputs
+        if settings.text and (files := text_files(settings.text)):
+            inputs["train.text"] = digest_files(files)
         self.record: StageRecord = StageRecord(inputs=inputs)
         self._path = folder / "stage.json"
-        if checkpoints(folder) or (self._path.exists() and StageRecord.read(self._path).result):
-            stored = StageRecord.read(self._path)
+        stored = StageRecord.read(self._path) if checkpoints(folder) or self._path.exists() else None
+        if stored and (checkpoints(folder) or stored.result):
             refuse_if_stale(folder, stored.inputs, inputs)
+        if stored and stored.inputs == inputs:
             self.record = stored
-        if absent := set(self.settings.trackers) - set(get_available_reporting_integrations()):
+        elif settings.text:
+            check_text(settings)
+        if absent := set(settings.trackers) - set(get_available_reporting_integrations()):
             raise DraftsmithError(
                 f"train.trackers: {min(absent)} is not installed, or is no tracker. Install or remove it."
             )
 
     def planned_steps(self, rows: int) -> int:
-        trained_on = rows - heldout_count(rows, self.settings.heldout_rows)
-        return _steps(self.settings, math.ceil(trained_on / self.settings.batch_rows))
+        """At most: a time budget or a short text may allow fewer."""
+        settings = self.settings
+        rows = math.ceil(settings.text_tokens / settings.text_row_tokens) if settings.text else rows
+        trained_on = rows if settings.online else rows - heldout_count(rows, settings.heldout_rows)
+        return self._steps(math.ceil(trained_on / settings.batch_rows))
 
-    def trained(
-        self, create: Callable[[], TrainedDrafter], target: LanguageModel, checkpoint: Checkpoint, corpus: Corpus
-    ) -> TrainedDrafter:
-        """The drafter as this stage leaves it. Trains whatever is missing, the reference included."""
-        settings, seed = self.settings, self.recipe.seed
-        batches = Batches(corpus, settings.batch_rows, settings.heldout_rows, seed)
-        steps = _steps(settings, batches.steps_per_epoch)
+    def trained(self, materials: Materials) -> TrainedDrafter:
+        """The drafter as this stage leaves it. Trains whatever is missing, earlier stages included."""
+        drafter = self._initial(materials)
+        feed = self._feed(drafter, materials)
         last = newest_whole_checkpoint(self.folder)
-        is_done = last is not None and last.name == f"checkpoint-{steps}"
-        reference = (
-            self.reference.trained(create, target, checkpoint, corpus) if self.reference and not is_done else None
-        )
-        torch.manual_seed(seed)
-        drafter = create()
-        if last and is_done:
+        if last and last.name == f"checkpoint-{self._steps(feed.steps_per_epoch)}":
             load_weights(drafter, last)
         else:
-            if settings.gradient_checkpointing:
-                drafter.checkpoint_activations()
-            self.record.result = None
-            self.record.write(self._path)
-            arguments = training_arguments(self.folder, settings, steps, target.hardware, seed)
-            on_policy = self._on_policy(drafter, target, checkpoint, corpus) if settings.on_policy else None
-            distillation = Distillation(drafter, target, settings, reference)
             with torch.compiler.set_stance("force_eager" if self.recipe.runtime.compile is False else "default"):
-                DistillationTrainer(distillation, arguments, settings, batches, on_policy).fit()
+                self._train(drafter, feed, materials)
             gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
         if not self.record.result:
-            self.record.result = _result(self.folder / f"checkpoint-{steps}")
+            self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
             self.record.write(self._path)
         return drafter.eval()
 
-    def _on_policy(
-        self, drafter: TrainedDrafter, target: LanguageModel, checkpoint: Checkpoint, corpus: Corpus
-    ) -> OnPolicy:
-        if not isinstance(drafter, Standalone):
-            raise DraftsmithError(f"train.on_policy: a {drafter.family} drafter cannot write alone. Set it to 0.")
-        limit = corpus.manifest.inputs["corpus.max_new_tokens"]
+    def _initial(self, materials: Materials) -> TrainedDrafter:
+        """With gradients on just the part that this stage trains."""
+        torch.manual_seed(self.recipe.seed)
+        drafter = self.start.trained(materials) if self.start else materials.create()
+        torch.manual_seed(self.recipe.seed)  # however much of the earlier stage had to be trained just now
+        if self.settings.part == "drafter_and_target" and not drafter.tuned_target:
+            drafter.tuned_target = TunedTarget(materials.target, self.recipe.drafter.lora or Lora())
+        if self.settings.part == "acceptance_head":
+            head = AcceptanceHead(drafter.state_width, _HEAD_BLOCKS, False, self.settings.rejection_weight)
+            drafter.requires_grad_(False).acceptance_head = head.to(materials.target.device)
+        return drafter
+
+    def _feed(self, drafter: TrainedDrafter, materials: Materials) -> Batches | Stream:
+        settings, recipe, chat = self.settings, self.recipe, materials.chat
+        if settings.online:
+            decoding = recipe.eval.model_copy(
+                update=recipe.corpus.model_dump(include={"temperature", "top_p", "top_k"})
+            )
+            frozen = self._initial(materials).eval()
+            strategy = strategy_for(frozen, decoding, materials.target, chat)
+            engine = Engine(materials.target, chat.stop_ids, strategy, drafter, settings.batch_rows)
+            return Stream(engine, frozen, chat, materials.stream, recipe.corpus, recipe.seed)
+        corpus, states = materials.corpus, materials.states
+        if settings.text:
+            if not (checkpoints(self.folder) and (self.folder / "text" / MANIFEST).exists()):
+                pack_text(self.folder / "text", settings, chat.tokenizer, chat.tokenizer.eos_token or "\n\n")
+            corpus, states = Corpus(self.folder / "text"), None
+        assert corpus
+        return Batches(corpus, settings.batch_rows, settings.heldout_rows, recipe.seed, states)
+
+    def _train(self, drafter: TrainedDrafter, feed: Batches | Stream, materials: Materials) -> None:
+        settings, target = self.settings, materials.target
+        task: Task = Forecasting(drafter, target, settings)
+        if settings.part != "acceptance_head":
+            reference = self.reference.trained(materials) if self.reference else None
+            task = Distillation(drafter, target, settings, reference)
+        if settings.gradient_checkpointing:
+            drafter.checkpoint_activations()
+            if drafter.tuned_target:
+                drafter.tuned_target.checkpoint_activations()
+        if settings.minutes and not (settings.max_steps or self.record.budget_steps):
+            self.record.budget_steps = steps_within(settings.minutes, task, feed)
+        self.record.result = None
+        self.record.write(self._path)
+        steps = self._steps(feed.steps_per_epoch)
+        arguments = training_arguments(self.folder, settings, steps, target.hardware, self.recipe.seed)
+        DistillationTrainer(task, arguments, feed, self._on_policy(drafter, materials)).fit()
+
+    def _steps(self, steps_per_epoch: int) -> int:
+        by_epochs = math.ceil(self.settings.epochs * steps_per_epoch)
+        return self.settings.max_steps or min(by_epochs, self.record.budget_steps or by_epochs)
+
+    def _on_policy(self, drafter: TrainedDrafter, materials: Materials) -> OnPolicy | None:
+        if not self.settings.on_policy:
+            return None
+        assert isinstance(drafter, Standalone) and materials.corpus
+        limit, context = materials.corpus.manifest.inputs["corpus.max_new_tokens"], materials.target.context
         return OnPolicy(
-            drafter.draft, checkpoint.stop_ids, self.settings.on_policy, limit, target.context, self.recipe.seed
+            drafter.draft, materials.chat.stop_ids, self.settings.on_policy, limit, context, self.recipe.seed
         )
-
-
-def _steps(settings: TrainSettings, steps_per_epoch: int) -> int:
-    return settings.max_steps or math.ceil(settings.epochs * steps_per_epoch)
 
 
 def _result(checkpoint: Path) -> dict[str, Any]:

@@ -22,8 +22,10 @@ from draftsmith.target.hardware import Hardware
 from draftsmith.train import checkpoints
 from draftsmith.train.batches import Batches, collate
 from draftsmith.train.checkpoints import CheckpointRecord
-from draftsmith.train.distillation import Distillation
 from draftsmith.train.on_policy import OnPolicy
+from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.stream import Stream
+from draftsmith.train.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +42,7 @@ def training_arguments(
         max_steps=steps,
         per_device_train_batch_size=settings.micro_batch_rows,
         gradient_accumulation_steps=math.ceil(settings.batch_rows / settings.micro_batch_rows),
-        optim="adamw_torch_fused",
         learning_rate=settings.learning_rate,
-        adam_beta2=0.95,
-        weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
         lr_scheduler_type="constant_with_warmup" if settings.schedule == "constant" else settings.schedule,
         warmup_steps=int(settings.warmup * steps),
@@ -68,19 +67,14 @@ class DistillationTrainer(Trainer):
     loss_is_scaled_for_ga = True
 
     def __init__(
-        self,
-        distillation: Distillation,
-        arguments: TrainingArguments,
-        settings: TrainSettings,
-        batches: Batches,
-        on_policy: OnPolicy | None,
+        self, task: Task, arguments: TrainingArguments, feed: Batches | Stream, on_policy: OnPolicy | None
     ) -> None:
-        super().__init__(distillation, arguments)
+        super().__init__(task, arguments, optimizers=(Optimizer(task.drafter, task.settings), None))
         self.remove_callback(PrinterCallback)
-        self.distillation, self.settings, self.batches, self.on_policy = (distillation, settings, batches, on_policy)
+        self.task, self.settings, self.feed, self.on_policy = task, task.settings, feed, on_policy
         self.folder = Path(str(arguments.output_dir))
         self.totals = CheckpointRecord(file_sizes={}, tokens=0, skipped_steps=0, seconds=0)
-        self._heldout = batches.heldout()
+        self._heldout = feed.heldout()
         self._rows: list[Row] = []
         self._failures: list[list[Row]] = []
         self._step_began = 0.0
@@ -103,13 +97,18 @@ class DistillationTrainer(Trainer):
         step, size = self.state.global_step, self.settings.micro_batch_rows
         self._step_began = time.perf_counter()
         torch.manual_seed(derive_seed(self.args.seed, "step", step))
-        rows = self.batches.rows(step)
+        self.task.eval()  # the drafter may decode now
+        rows = self.feed.rows(step)
         if self.on_policy:
-            self.distillation.eval()
             rows = self.on_policy.rewrite(rows, step)
         self._rows = rows
         self.totals.tokens += sum(len(row.token_ids) for row in rows)
-        micro_batches = [collate(rows[index * size : (index + 1) * size]) for index in range(num_batches)]
+        # An online step has a row for each turn, and so may have more than `batch_rows`.
+        size = max(size, math.ceil(len(rows) / num_batches))
+        seeds = [derive_seed(self.args.seed, "row", step, row) for row in range(len(rows))]
+        depth = {"first_depth_only": step < self.settings.unroll_after * self.args.max_steps}
+        parts = [slice(index * size, (index + 1) * size) for index in range(num_batches)]
+        micro_batches = [collate(rows[part], seeds[part]) | depth for part in parts]
         return micro_batches, sum(sum(row.reply_mask) for row in rows)
 
     def compute_loss(
@@ -124,6 +123,8 @@ class DistillationTrainer(Trainer):
             self._failures.clear()
             return norm
         model.zero_grad(set_to_none=True)  # the optimizer passes over a weight that has no gradient
+        if self.settings.online and math.isfinite(norm):  # every draft was accepted
+            return norm
         self.totals.skipped_steps += 1
         self._failures.append(self._rows)
         logger.warning("Step %d has no finite gradient, and is skipped.", self.state.global_step + 1)
@@ -138,31 +139,31 @@ class DistillationTrainer(Trainer):
 
     def finish_step(self) -> None:
         self.totals.seconds += time.perf_counter() - self._step_began
+        if self.feed.facts:
+            self._log_aside(dict(self.feed.facts))
         step = self.state.global_step
         if step % self.settings.eval_steps == 0 or step == self.args.max_steps:
             self.log_heldout()
 
     def log_heldout(self) -> None:
-        """The first draft position's loss and acceptance, on rows that no step trains on."""
         if not (rows := self._heldout):
             return
-        self.distillation.eval()
         size = self.settings.micro_batch_rows
+        batches = (self._prepare_inputs(collate(rows[first : first + size])) for first in range(0, len(rows), size))
         with self.accelerator.autocast():
-            batches = (self._prepare_inputs(collate(rows[first : first + size])) for first in range(0, len(rows), size))
-            scores = torch.cat([torch.stack(self.distillation.score(**batch)[0]) for batch in batches], 1)
-        loss, acceptance, agreement = scores.mean(1).tolist()
-        pending = self.control.should_log
-        self.log({"eval_loss": loss, "eval_acceptance": acceptance, "eval_agreement": agreement})
+            figures = self.task.eval().summarise(batches)
+        self._log_aside({f"eval_{name}": value for name, value in figures.items()})
+        listed = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items())
+        logger.info("Step %d, held out: %s.", self.state.global_step, listed)
+
+    def _log_aside(self, figures: dict[str, float]) -> None:
+        pending = self.control.should_log  # `log` clears it, and the step's own loss would go unlogged
+        self.log(figures)
         self.control.should_log = pending
-        logger.info(
-            "Step %d, held out: loss %.3f, acceptance %.3f sampled and %.3f greedy.",
-            *(self.state.global_step, loss, acceptance, agreement),
-        )
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         with whole_or_absent(self.folder / f"checkpoint-{self.state.global_step}") as partial:
-            checkpoints.save_weights(self.distillation.drafter, partial)
+            checkpoints.save_weights(self.task.drafter, partial)
             self._save_optimizer_and_scheduler(str(partial))
             self._save_rng_state(str(partial))
             self.state.save_to_json(str(partial / "trainer_state.json"))
@@ -171,7 +172,7 @@ class DistillationTrainer(Trainer):
         checkpoints.drop_old_checkpoints(self.folder)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        checkpoints.load_weights(self.distillation.drafter, Path(resume_from_checkpoint))
+        checkpoints.load_weights(self.task.drafter, Path(resume_from_checkpoint))
         self.totals = CheckpointRecord.read(Path(resume_from_checkpoint) / checkpoints.RECORD)
 
     def _load_callback_state(self) -> None:

@@ -1,0 +1,72 @@
+"""Is the quickstart's drafter faster than plain decoding by itself, and with lookup faster than lookup alone?
+
+    make quickstart && python benchmarks/quickstart_speed.py --questions spec_bench_question.jsonl
+
+Each of the three takes its fastest policy on the built-in tuning prompts, and is then timed on the questions.
+"""
+
+import argparse
+from collections.abc import Sequence
+
+from harness import heading
+from questions import REPLY_TOKENS, Questions, with_interval
+
+from draftsmith.config import Decoding
+from draftsmith.decode.engine import Engine
+from draftsmith.drafters.lookup import Lookup
+from draftsmith.eval.statistics import PromptCounts, summarise
+from draftsmith.eval.timing import time_engines
+from draftsmith.eval.tuning import Trial
+from draftsmith.formats.drafter import load_drafter, read_record
+
+LOOKUP_POLICIES = [
+    "chain:2",
+    "chain:3",
+    "chain:5",
+    "chain:8",
+    "chain:5,confidence=0.3",
+    "tree:5",
+    "tree:5,confidence=0.1",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--questions", required=True)
+    parser.add_argument("--drafter", default="runs/quickstart/drafter")
+    parser.add_argument("--rows", type=int, default=24)
+    args = parser.parse_args()
+    questions, lookup = Questions([args.questions], args.rows), Lookup()
+    drafter, tuned = load_drafter(args.drafter, questions.target), read_record(args.drafter).tuning["tokens_per_second"]
+    lookups = Trial(questions.target, questions.chat, lookup, Decoding(), rows=24).speeds(LOOKUP_POLICIES)
+    entrants = {
+        "none": (None, ""),
+        "the drafter by itself": (drafter, max((p for p in tuned if "lookup" not in p), key=tuned.get)),
+        "the drafter with lookup": (drafter, max((p for p in tuned if "lookup" in p), key=tuned.get)),
+        "lookup alone": (lookup, max(lookups, key=lookups.get)),
+    }
+    engines = {name: questions.engine(*entrant) for name, entrant in entrants.items()}
+    replies: dict[Engine, dict] = {engine: {} for engine in engines.values()}
+
+    def decode(engine: Engine, rows: Sequence[int], limit: int) -> int:
+        (reply,) = engine.generate([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
+        replies[engine][rows[0]] = reply
+        return len(reply.token_ids)
+
+    timings, _ = time_engines(engines, [(None, [row]) for row in range(len(questions.requests))], decode, REPLY_TOKENS)
+    heading(questions.target.hardware, f"{len(questions.requests)} questions, greedy, batch 1")
+    print("| Drafter | Policy | Accepted length | Tokens a second | Speedup | Identical replies |\n" + "|---" * 6 + "|")
+    for name, engine in engines.items():
+        counts = [PromptCounts.of(row, "", [reply]) for row, reply in replies[engine].items()]
+        figures = summarise(counts, timings[name], timings["none"])
+        same = sum(reply.token_ids == replies[engines["none"]][row].token_ids for row, reply in replies[engine].items())
+        print(
+            f"| {name} | {entrants[name][1]} | {figures['accepted_length']:.2f} | {figures['tokens_per_second']:.1f} "
+            f"| {with_interval(figures, 'speedup')} | {same} |"
+        )
+    merged = summarise(counts, timings["the drafter with lookup"], timings["lookup alone"])
+    print("With lookup, over lookup alone:", with_interval(merged, "speedup"))
+
+
+if __name__ == "__main__":
+    main()

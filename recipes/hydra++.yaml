@@ -1,0 +1,34 @@
+# Hydra++ (arXiv 2402.05109): Hydra with deeper heads, the target's distribution as the label, and a decoder
+# layer over the target's hidden states that all heads share.
+#
+# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
+# corpus.rows, so on a GPU raise it to tens of thousands.
+description: Hydra with deeper heads and prefix attention.
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+
+drafter:
+  family: hydra
+  depth: 3
+  layers: 4              # blocks in each head
+  prefix_attention: true
+  vocab_size: 8192
+
+corpus:
+  # prompts: [my.jsonl]  # without any, the target writes its own; --corpus reuses another run's
+  rows: 512
+  max_new_tokens: 128
+  temperature: 0.6
+  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+
+train:
+  objective: forward_kl  # the paper's teacher loss
+  depth_decay: 1
+  epochs: 2
+  batch_rows: 4
+  learning_rate: 1e-3
+
+eval:
+  policy: searched:5     # the best fixed tree, found on held-out prompts and stored; on a GPU, try searched:63
+  rows: 24
+  max_new_tokens: 64
+  timed_rows: 6

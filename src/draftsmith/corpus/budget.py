@@ -1,0 +1,39 @@
+"""Turns a time budget into a number of prompts, by timing a few rounds of a full batch."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from draftsmith.config import CorpusSettings
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.strategy import plain_strategy
+from draftsmith.decode.turns import first_history, turns
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat
+from draftsmith.target.model import LanguageModel
+
+logger = logging.getLogger(__name__)
+
+_TIMED_ROUNDS = 4
+# Rough costs, in tokens of those first rounds. Later ones attend to more, but some replies end early.
+_REPLY_TOKEN, _PROMPT_TOKEN, _OWN_PROMPT = 1.1, 0.7, 90
+
+
+def rows_within(
+    minutes: float, target: LanguageModel, chat: Chat, settings: CorpusSettings, prompts: Sequence[Conversation] | None
+) -> int:
+    engine = Engine(target, (), plain_strategy(settings), batch_size=settings.batch_size)
+    requests = [Request(chat.user_opening(), _TIMED_ROUNDS + 3, seed) for seed in range(settings.batch_size)]
+    # The first tokens come from the prefill, and the next two rounds may be compiled and captured.
+    times = [time.perf_counter() for reply in engine.stream(requests) if reply.index == 0][2:]
+    token_seconds = (times[-1] - times[0]) / _TIMED_ROUNDS / engine.rows
+    reply = _REPLY_TOKEN * settings.max_new_tokens
+    costs = [
+        (_PROMPT_TOKEN * len(chat.encode(prompt, first_history(prompt))) + reply) * len(list(turns(prompt)))
+        for prompt in (prompts or ())[:64]
+    ] or [_OWN_PROMPT + reply]
+    rows = max(1, int(60 * minutes / token_seconds / (sum(costs) / len(costs))))
+    logger.info(
+        "The target writes %.0f tokens a second, so %g minutes allow %d prompts.", 1 / token_seconds, minutes, rows
+    )
+    return rows

@@ -1,0 +1,81 @@
+"""Rounds without the target: a drafter proposes, and a reply that the target wrote earlier is the judge.
+
+Ranked drafts are accepted exactly where they spell the reply. So this gives the engine's own counts, for greedy
+decoding and for `verifier=match`, at the cost of drafting alone.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from draftsmith.decode.batch import Batch
+from draftsmith.decode.engine import Engine, Reply, Request
+from draftsmith.decode.proposal import Choice, Proposal, Round
+from draftsmith.decode.strategy import Strategy
+from draftsmith.decode.verifiers import Verifier, longest_match
+from draftsmith.drafters.base import Drafter
+from draftsmith.target.model import LanguageModel
+
+
+def can_replay(strategy: Strategy, drafter: Drafter) -> bool:
+    return strategy.policy.choice is Choice.RANKED and not strategy.is_lossy and not drafter.observes
+
+
+class Transcript:
+    """Replies, with the target's states for them at `layers`. One pass over each serves every replay."""
+
+    @torch.no_grad()
+    def __init__(self, target: LanguageModel, replies: Sequence[Reply], layers: Collection[int]) -> None:
+        # A request's seed is its place here, which is how a row finds its text wherever the engine moves it.
+        self.requests = [Request(reply.request.prompt, len(reply.token_ids), n) for n, reply in enumerate(replies)]
+        rows = [torch.tensor(reply.request.prompt + reply.token_ids, device=target.device) for reply in replies]
+        hidden, features = zip(*(target.read(row[None], sorted(layers)) for row in rows), strict=True)
+        self.tokens = pad_sequence(rows, batch_first=True)
+        self.hidden = pad_sequence([row[0] for row in hidden], batch_first=True)
+        joined = pad_sequence([row[0] for row in features], batch_first=True)
+        self.features = dict(zip(sorted(layers), joined.tensor_split(max(len(layers), 1), -1), strict=False))
+
+
+class Replay(Engine):
+    def __init__(
+        self, target: LanguageModel, transcript: Transcript, strategy: Strategy, drafter: Drafter, batch_size: int = 1
+    ) -> None:
+        assert can_replay(strategy, drafter)
+        super().__init__(target, (), strategy, drafter, batch_size)
+        self.transcript = transcript
+
+    def run(self) -> list[Reply]:
+        return self.generate(self.transcript.requests)
+
+    def _new_batch(self, rows: int, capacity: int) -> Batch:
+        batch = _ReplayedBatch(self.target, self.drafter, self.strategy, rows, capacity)
+        batch.transcript = self.transcript
+        return batch
+
+
+class _ReplayedBatch(Batch):
+    """A node is given the states of the reply at its position. They are right wherever it is accepted."""
+
+    transcript: Transcript
+
+    def _step(
+        self, rows: slice, span: int, tokens: Tensor, start: Tensor, ancestors: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self._shared_layers and not options.get("resume"):  # the drafter reads their cache
+            self.target.step(self._cache, rows, span, tokens, start, ancestors, until=self._shared_layers)
+        places = self._places(rows, start[:, None] + ancestors.sum(-1) - 1)
+        hidden = self.transcript.hidden[places]
+        features = [self.transcript.features[layer][places] for layer in self._feature_layers]
+        return hidden, torch.cat([hidden[..., :0], *features], -1)
+
+    def _judge(
+        self, verify: Verifier, proposal: Proposal, hidden: Tensor, round: Round, observe: bool
+    ) -> tuple[Tensor, Tensor]:
+        following = round.context.lengths[:, None] + proposal.tree.depths + 1
+        return longest_match(proposal.tree, self.transcript.tokens[self._places(round.context.rows, following)])
+
+    def _places(self, rows: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._seeds[rows, None], positions.clamp(max=self.transcript.tokens.shape[1] - 1)

@@ -1,0 +1,170 @@
+"""DFlash (arXiv 2602.06036) and DSpark (DeepSeek's DeepSpec): a whole block of drafts from one pass.
+
+A block is its anchor x_a, which in decoding is the root, and then mask tokens. It sees all of itself, and the fused
+target features of positions before a. DFlash's slot k predicts x_{a+k}, so the anchor's slot predicts nothing.
+DSpark's predicts x_{a+k+1}. DSpark also adds a low-rank bias from the token before each draft (the Markov head),
+and forecasts each draft's acceptance. We do not refit that forecast's temperature for each slot, as its paper does.
+"""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from draftsmith.drafters.acceptance_head import AcceptanceHead
+from draftsmith.drafters.architecture import Architecture
+from draftsmith.drafters.base import Context, Guesses, Origin, Prediction, Reading, Room, Session, Text
+from draftsmith.drafters.grown import Grown, Output
+from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, rotary_angles
+from draftsmith.drafters.memory import Memory
+from draftsmith.drafters.tree import Tree, pick
+from draftsmith.target.model import LanguageModel
+
+
+class DFlash(Grown):
+    family = "dflash"
+    options = frozenset(
+        {"depth", "layers", "feature_layers", "anchors", "vocab_size", "train_head", "mlp_width", "key_value_heads"}
+    )
+    reads_drafts = False
+    first_slot = 1  # the one that gives the first draft
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__(sizes)
+        self.max_depth, self.block_size = sizes.depth, self.first_slot + sizes.depth
+        self.fc = nn.Linear(len(sizes.feature_layers) * sizes.width, sizes.width, bias=False)
+        self.layers: Any = nn.ModuleList(DecoderLayer(sizes, normed=True) for _ in range(sizes.layers))
+        self.hidden_norm, self.norm, self.lm_head = Norm(sizes.width), Norm(sizes.width), Output(sizes)
+        if sizes.markov_rank:
+            self.markov_w1 = nn.Embedding(sizes.target_vocab_size, sizes.markov_rank)
+            self.markov_w2 = nn.Linear(sizes.markov_rank, sizes.vocab_size, bias=False)
+            nn.init.normal_(self.markov_w1.weight, std=0.01)
+        self._recomputes = False
+
+    @staticmethod
+    def defaults(target_layers: int) -> dict[str, Any]:
+        # The outputs of five layers, evenly from the second to the third last.
+        low, high = min(2, target_layers - 1), max(target_layers - 2, 0)
+        spaced = {round(low + (high - low) * step / 4) for step in range(5)}
+        return {"depth": 15, "layers": 5, "anchors": 512, "feature_layers": sorted(spaced)}
+
+    @property
+    def state_width(self) -> int:
+        return self.sizes.width + self.sizes.markov_rank
+
+    def fuse(self, features: Tensor) -> Tensor:
+        return self.hidden_norm(self.fc(features.to(self.like.dtype)))
+
+    def embed_blocks(self, anchor_tokens: Tensor) -> Tensor:
+        """[rows, anchors] to [rows, anchors * block size, width]."""
+        tokens = F.pad(anchor_tokens[..., None], (0, self.block_size - 1), value=self.sizes.mask_token)
+        return self.embed(tokens.flatten(1))
+
+    def forward(self, text: Text) -> list[Prediction]:
+        length, device = text.tokens.shape[1], text.tokens.device
+        anchors = self._choose_anchors(text)
+        angles = rotary_angles(self.sizes, length + self.block_size, self.like)
+        turned = angles[(anchors[..., None] + torch.arange(self.block_size, device=device)).flatten(1)]
+        visible = torch.arange(length, device=device) < anchors.repeat_interleave(self.block_size, 1)[..., None]
+        context, states = self.fuse(text.features), self.embed_blocks(text.tokens.gather(1, anchors))
+
+        def run(layer: DecoderLayer, states: Tensor, context: Tensor) -> Tensor:
+            attention, inputs = layer.self_attn, layer.input_layernorm(states)
+            keys, values = (
+                part.unflatten(2, (-1, self.block_size)) for part in attention.keys_and_values(inputs, turned)
+            )
+            shared = attention.keys_and_values(context, angles[:length])
+            mixed = attend_in_training(attention.queries(inputs, turned), *shared, (keys, values), visible)
+            return layer.finish(states, attention.output(mixed))
+
+        for layer in self.layers:
+            inputs = layer, states, context
+            states = checkpoint(run, *inputs, use_reentrant=False) if self._recomputes else run(*inputs)
+        drafts = self.norm(states).unflatten(1, (-1, self.block_size))[:, :, self.first_slot :]
+        head = self.lm_head.head
+        if self.sizes.markov_rank:
+            # The bias is linear too, so the shared loss sees one wider state under one wider head.
+            previous = torch.stack([text.ahead(depth).gather(1, anchors) for depth in range(self.sizes.depth)], -1)
+            drafts = torch.cat([drafts, self.markov_w1(previous)], -1)
+            head = replace(head, weight=torch.cat([head.weight, self.markov_w2.weight], 1))
+        return [Prediction(hidden, head, anchors + depth) for depth, hidden in enumerate(drafts.unbind(2))]
+
+    def checkpoint_activations(self) -> None:
+        self._recomputes = True
+
+    def session(self, room: Room) -> Session:
+        return _Session(self, room)
+
+    def default_policy(self, on_gpu: bool) -> str:
+        return f"chain:{self.sizes.depth}" if on_gpu else "tree:4"
+
+    def _choose_anchors(self, text: Text) -> Tensor:
+        """Positions that a reply token follows: a sample, or else all. The last position pads a row."""
+        eligible = F.pad(text.reply_mask[:, 1:], (0, 1))
+        count = max(1, int(eligible.sum(1).max()))
+        chosen = torch.where(eligible, text.noise, -1).topk(
+            min(count, self.sizes.anchors) if text.may_sample else count
+        )
+        return torch.where(chosen.values >= 0, chosen.indices, eligible.shape[1] - 1).sort().values
+
+
+class DSpark(DFlash):
+    family = "dspark"
+    options = DFlash.options | {"markov_rank"}
+    first_slot = 0
+
+    @staticmethod
+    def defaults(target_layers: int) -> dict[str, Any]:
+        return DFlash.defaults(target_layers) | {"depth": 7, "markov_rank": 256}
+
+    @classmethod
+    def create(cls, target: LanguageModel, origin: Origin) -> Self:
+        drafter = super().create(target, origin)
+        drafter.acceptance_head = AcceptanceHead(drafter.state_width, blocks=0, looks_ahead=True).to(target.device)
+        return drafter
+
+    def default_policy(self, on_gpu: bool) -> str:
+        return super().default_policy(on_gpu) if on_gpu else f"chain:{self.sizes.depth},risk=0.6"
+
+
+class _Session(Session):
+    """Only features stay in the cache. A block's own keys are overwritten by the next reading."""
+
+    def __init__(self, drafter: DFlash, room: Room) -> None:
+        sizes, self.drafter = drafter.sizes, drafter
+        self.memories = [Memory(layer.self_attn, sizes, room, drafter.block_size) for layer in drafter.layers]
+        self.states = drafter.like.new_zeros(room.rows, sizes.depth, sizes.width)
+        self.projected = drafter.like.new_zeros(room.rows, sizes.depth, sizes.vocab_size)
+
+    def read(self, reading: Reading) -> None:
+        context = self.drafter.fuse(reading.features)
+        for memory in self.memories:
+            memory.keep(context, reading)
+
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        drafter, head = self.drafter, self.drafter.lm_head.head
+        if tree.size == 1:
+            self._draft_block(context, tree)
+        slots = tree.depths[:, -(width if depth is None else 1) :].clamp(max=drafter.sizes.depth - 1)
+        states, projected = pick(self.states[context.rows], slots), pick(self.projected[context.rows], slots)
+        if drafter.sizes.markov_rank:
+            previous = drafter.markov_w1(tree.tokens[:, -width:])
+            states = torch.cat([states.expand(-1, width, -1), previous], -1)
+            projected = projected + drafter.markov_w2(previous)
+        return Guesses(head.finish(projected).expand(-1, width, -1), vocabulary=head.vocabulary, states=states)
+
+    def copy(self, source: int, destination: int, length: int) -> None:
+        for memory in self.memories:
+            memory.copy(source, destination, length)
+
+    def _draft_block(self, context: Context, root: Tree) -> None:
+        drafter, size = self.drafter, self.drafter.block_size
+        states, sees_all = drafter.embed_blocks(root.tokens), root.ancestors.expand(-1, size, size)
+        where = context.rows, context.span + size, context.lengths, sees_all, torch.arange(size, device=states.device)
+        for layer, memory in zip(drafter.layers, self.memories, strict=True):
+            states = layer.finish(states, memory.attend(layer.input_layernorm(states), *where))
+        self.states[context.rows] = states = drafter.norm(states[:, drafter.first_slot :])
+        self.projected[context.rows] = drafter.lm_head.project(states)

@@ -1,0 +1,131 @@
+"""EAGLE-3 (arXiv 2503.01840): one decoder layer over fused target features, fed its own output to go deeper.
+
+At step j, row t reads x_{t+1+j} with the fused feature g_t (j = 0) or its own last output. It stands at position
+t + j and answers to teacher row t + 1 + j. It sees the step-0 keys of rows up to t, and its own row's later ones.
+
+Each feature is normalised before they are fused, and the state that is fed back is the normalised one. vLLM, SGLang
+and speculators call these options `fc_norm` and `norm_output`.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from draftsmith.drafters.architecture import Architecture
+from draftsmith.drafters.base import Context, Guesses, Origin, Prediction, Reading, Room, Session, Text
+from draftsmith.drafters.grown import Grown, Output
+from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, rotary_angles
+from draftsmith.drafters.memory import Memory
+from draftsmith.drafters.tree import Tree, pick
+from draftsmith.drafters.wiring import wire
+from draftsmith.target.model import LanguageModel
+
+
+class _Layer(DecoderLayer):
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__(sizes, 2 * sizes.width)
+        self.hidden_norm = Norm(sizes.width)
+
+    def inputs(self, embeddings: Tensor, states: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], -1)
+
+
+class Eagle3(Grown):
+    family = "eagle3"
+    options = frozenset(
+        {"depth", "feature_layers", "vocab_size", "train_head", "mlp_width", "key_value_heads", "wired"}
+    )
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__(sizes)
+        self.fc_norm = nn.ModuleList(Norm(sizes.width) for _ in sizes.feature_layers)
+        self.fc = nn.Linear(len(sizes.feature_layers) * sizes.width, sizes.width, bias=False)
+        self.midlayer, self.norm, self.lm_head = _Layer(sizes), Norm(sizes.width), Output(sizes)
+        self._recomputes = False
+
+    @staticmethod
+    def defaults(target_layers: int) -> dict[str, Any]:
+        # The paper has 2, N / 2 and N - 3. Later layers know more of what comes next, and did better here.
+        layers = [min(2, target_layers // 4), target_layers * 7 // 10, max(target_layers - 2, target_layers // 2)]
+        return {"depth": 7, "feature_layers": layers, "vocab_size": 32000}
+
+    @classmethod
+    def create(cls, target: LanguageModel, origin: Origin) -> Self:
+        drafter = super().create(target, origin)
+        if not origin.draft and origin.settings.wired is not False:
+            wire(drafter, drafter.fc, drafter.midlayer.self_attn, drafter.lm_head.head.weight)
+        return drafter
+
+    def fuse(self, features: Tensor) -> Tensor:
+        parts = features.chunk(len(self.fc_norm), -1)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
+
+    def finish(self, states: Tensor, attended: Tensor) -> Tensor:
+        if self._recomputes and torch.is_grad_enabled():
+            return self.norm(checkpoint(self.midlayer.finish, states, attended, use_reentrant=False))
+        return self.norm(self.midlayer.finish(states, attended))
+
+    def forward(self, text: Text) -> list[Prediction]:
+        attention, head, length = self.midlayer.self_attn, self.lm_head.head, text.tokens.shape[1]
+        steps = 1 if text.first_depth_only else self.sizes.depth
+        angles = rotary_angles(self.sizes, length + steps, self.like)
+        states = self.fuse(text.features)
+        inputs = self.midlayer.inputs(self.embed(text.ahead(1)), states)
+        keys, values = attention.keys_and_values(inputs, angles[:length])
+        # Rows before this predict no reply token at any step. They are needed as keys, and for nothing else.
+        first = max(0, int(text.reply_mask.any(0).byte().argmax()) - 1 - steps)
+        states, inputs, positions = states[:, first:], inputs[:, first:], text.positions()[:, first:]
+        later: list[tuple[Tensor, Tensor]] = []
+        predictions = []
+        for step in range(steps):
+            turned, own = angles[first + step : length + step], None
+            if step:
+                inputs = self.midlayer.inputs(self.embed(text.ahead(step + 1)[:, first:]), states)
+                later.append(attention.keys_and_values(inputs, turned))
+                own = torch.stack([key for key, _ in later], 3), torch.stack([value for _, value in later], 3)
+            mixed = attend_in_training(attention.queries(inputs, turned), keys, values, own)
+            states = self.finish(states, attention.output(mixed))
+            predictions.append(Prediction(states, head, positions + step + 1))
+        return predictions
+
+    def checkpoint_activations(self) -> None:
+        self._recomputes = True
+
+    def session(self, room: Room) -> Session:
+        return _Session(self, room)
+
+    def default_policy(self, on_gpu: bool) -> str:
+        return "tree:48,depth=6" if on_gpu else "tree:5"
+
+
+class _Session(Session):
+    """Slot t holds the key of g_t with x_{t+1}, so the root lies one slot earlier than in the target's cache."""
+
+    def __init__(self, drafter: Eagle3, room: Room) -> None:
+        self.drafter, self.memory = drafter, Memory(drafter.midlayer.self_attn, drafter.sizes, room)
+        self.states = drafter.like.new_zeros(room.rows, room.nodes, drafter.sizes.width)
+
+    def read(self, reading: Reading) -> None:
+        """Even an accepted draft is read again: its key was made from a predicted state, not a true feature."""
+        drafter = self.drafter
+        fused = drafter.fuse(reading.features)
+        inputs = drafter.midlayer.inputs(drafter.embed(reading.tokens[:, 1:]), fused)
+        attended = self.memory.keep_and_attend(inputs, reading)
+        self.states[reading.rows, :1] = drafter.finish(pick(fused, reading.count[:, None] - 1), attended)
+
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        drafter, states = self.drafter, self.states[context.rows]
+        if tree.size == 1:
+            return drafter.lm_head(states[:, :1])
+        parents = pick(states, tree.parents[:, -width:])
+        inputs = drafter.midlayer.inputs(drafter.embed(tree.tokens[:, -width:]), parents)
+        root = (context.lengths - 1).clamp(min=0)  # a row that only pads the batch has no length
+        attended = self.memory.attend(inputs, context.rows, context.span, root, tree.ancestors[:, -width:])
+        states[:, tree.size - width : tree.size] = outputs = drafter.finish(parents, attended)
+        return drafter.lm_head(outputs)
+
+    def copy(self, source: int, destination: int, length: int) -> None:
+        self.memory.copy(source, destination, length)
+        self.states[destination, 0] = self.states[source, 0]

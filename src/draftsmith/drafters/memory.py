@@ -1,0 +1,53 @@
+"""A drafter's own keys and values while it decodes, in the same kind of cache as the target's."""
+
+import torch
+from torch import Tensor
+
+from draftsmith.drafters.architecture import Architecture
+from draftsmith.drafters.base import Reading, Room
+from draftsmith.drafters.layers import Attention, rotary_angles
+from draftsmith.drafters.tree import pick
+from draftsmith.target.attention import attend, visibility
+from draftsmith.target.cache import AttentionShape, Cache
+from draftsmith.target.model import causal
+
+
+class Memory:
+    """For one attention layer. `spare` slots follow each row's capacity."""
+
+    def __init__(self, attention: Attention, sizes: Architecture, room: Room, spare: int = 0) -> None:
+        like, group = attention.o_proj.weight, sizes.attention_heads // sizes.key_value_heads
+        self._attention = attention
+        self._shape = AttentionShape(sizes.key_value_heads, group, 2 * sizes.head_width, None, like.dtype, like.device)
+        self._cache = Cache([self._shape], room.rows, room.capacity + spare)
+        self._angles = rotary_angles(sizes, room.capacity + spare, like)
+        self.copy = self._cache.copy
+
+    def keep(self, inputs: Tensor, reading: Reading) -> None:
+        """Writes the keys and values of accepted text, over whatever drafting left in their slots."""
+        slots = reading.start[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
+        entries = torch.cat(self._attention.keys_and_values(inputs, self._angles[slots]), -1).transpose(1, 2)
+        self._cache.layers[0][reading.rows][torch.arange(len(slots), device=slots.device)[:, None], :, slots] = entries
+
+    def keep_and_attend(self, inputs: Tensor, reading: Reading) -> Tensor:
+        """As `keep`, and gives the attention's output [rows, 1, width] at the last of that text."""
+        sees = causal(len(inputs), inputs.shape[1], inputs.device)
+        return pick(self.attend(inputs, reading.rows, reading.span, reading.start, sees), reading.count[:, None] - 1)
+
+    def attend(
+        self, inputs: Tensor, rows: slice, span: int, start: Tensor, sees: Tensor, depths: Tensor | None = None
+    ) -> Tensor:
+        """Writes and attends from the last nodes of a tree that follows `start` slots, as the target does.
+
+        `sees` is [rows, width, nodes]. Unless `depths` is given, a node lies as deep as the nodes it sees.
+        """
+        angles = self._angles[start[:, None] + (sees.sum(-1) - 1 if depths is None else depths)]
+        mixed, _ = attend(
+            self._attention,
+            self._attention.queries(inputs, angles),
+            *self._attention.keys_and_values(inputs, angles),
+            attention_mask=None,
+            entries=self._cache.layers[0][rows],
+            visible=visibility(start, sees, span, self._shape, ()),
+        )
+        return self._attention.o_proj(mixed.flatten(2))

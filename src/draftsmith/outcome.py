@@ -1,0 +1,166 @@
+"""What a run hands over once its stages are trained: the exported drafter, its policy and card, and the report."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from draftsmith.config import Recipe
+from draftsmith.corpus.reader import Corpus
+from draftsmith.decode.strategy import PolicySpec
+from draftsmith.errors import DraftsmithError
+from draftsmith.eval.measure import Evaluation, Rival
+from draftsmith.eval.report import read_report, write_card, write_report
+from draftsmith.eval.stream_plot import plot_stream
+from draftsmith.eval.tuning import Trial
+from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, load_target, save_drafter
+from draftsmith.formats.files import fingerprint, refuse_if_stale
+from draftsmith.prompts import Conversation
+from draftsmith.starting_point import StartingPoint
+from draftsmith.target.chat import Chat
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.model import LanguageModel
+from draftsmith.train.batches import Batches
+from draftsmith.train.stages import Materials, Stage
+
+logger = logging.getLogger(__name__)
+
+Loader = Callable[[], LanguageModel]
+
+
+class Outcome:
+    """Making one refuses an export of other inputs. What is tuned and measured is the export, read back."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        out: Path,
+        checkpoint: Checkpoint,
+        chat: Chat,
+        start: StartingPoint,
+        stages: dict[str, Stage],
+    ) -> None:
+        self.recipe, self.out, self.checkpoint, self.chat = recipe, out, checkpoint, chat
+        self.start, self.stages, self.folder = start, stages, out / "drafter"
+        self._last = stages[list(stages)[-1]]
+        self._fingerprint = fingerprint(self._last.record.inputs)
+        self._adapted: LanguageModel | None = None
+        self.is_exported = self.folder.exists()
+        if self.is_exported:
+            refuse_if_stale(self.folder, {"fingerprint": self._record.fingerprint}, {"fingerprint": self._fingerprint})
+
+    def export(self, materials: Materials) -> None:
+        drafter = self._last.trained(materials)
+        logs = [entry for stage in self.stages.values() for entry in (stage.record.result or {}).get("log", ())]
+        changes = [
+            {"divergence": entry["eval_target_divergence"], "agreement": entry["eval_target_agreement"]}
+            for entry in logs
+            if "eval_target_divergence" in entry
+        ]
+        record = DrafterRecord(
+            family=drafter.family,
+            target=self._target_name,
+            target_revision=self.checkpoint.revision,
+            target_shape=self.checkpoint.shape,
+            template=self.recipe.template,
+            policy=None,
+            recipe=self.recipe.name,
+            fingerprint=self._fingerprint,
+            target_change=[{}, *changes][-1] if drafter.tuned_target else None,
+        )
+        policy = PolicySpec.parse(self.recipe.eval.policy or "chain:4")
+        depth = int(policy.size) if policy.kind == "chain" else 4
+        save_drafter(drafter, self.folder, record, self.checkpoint, depth)
+
+    def settle_policy(self, load_original: Loader, corpus: Corpus | None) -> None:
+        """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
+        settings, record = self.recipe.eval, self._record
+        groups = {"drafter": settings.policies, **settings.rivals}
+        inputs = settings.model_dump(exclude={"prompts", "rows", "timed_rows"}) | self.checkpoint.hardware.describe()
+        if not any(len(group) > 1 or "searched" in "".join(group) for group in groups.values()):
+            record.tuning = None
+        elif (record.tuning or {}).get("fingerprint") != fingerprint(inputs):
+            target = self._target(load_original)
+            drafter = load_drafter(str(self.folder), target)
+            trial = Trial(target, self.chat, drafter, settings, self._heldout_prompts(corpus), settings.tuning_rows)
+            named = {name: [trial.strategy(policy).name for policy in group] for name, group in groups.items() if group}
+            speeds = trial.speeds(list(dict.fromkeys(p for group in named.values() if len(group) > 1 for p in group)))
+            chosen = {name: max(group, key=lambda policy: speeds.get(policy, 0)) for name, group in named.items()}
+            record.tuning = {"fingerprint": fingerprint(inputs), "chosen": chosen, "tokens_per_second": speeds}
+        inherited = self.start.record.policy if self.start.record else None
+        record.policy, record.target = self._chosen(record).get("drafter", inherited), self._target_name
+        record.write(self.folder / RECORD)
+        write_card(self.folder, record)
+        logger.info("The drafter is in %s%s.", self.folder, f", with the policy {record.policy}" * bool(record.policy))
+
+    def report(self, load_original: Loader, corpus: Corpus | None, eval_prompts: list[Conversation]) -> None:
+        recipe, folder, record = self.recipe, self.out / "report", self._record
+        seen = corpus.holds({prompt.key for prompt in eval_prompts}) if corpus else set()
+        if not (prompts := [prompt for prompt in eval_prompts if prompt.key not in seen]):
+            raise DraftsmithError("Every evaluation prompt is in the corpus. Pass other --eval-prompts.")
+        if seen:
+            logger.warning("%d evaluation prompts are in the corpus, so the report leaves them out.", len(seen))
+        inputs = {
+            "drafter": self._fingerprint,
+            "policies": self._chosen(record),
+            "prompts": [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts],
+            "eval": recipe.eval.model_dump(exclude={"prompts"}),
+            "runtime": recipe.runtime.model_dump() | self.checkpoint.hardware.describe(),
+        }
+        if (read_report(folder) or {}).get("fingerprint") != fingerprint(inputs):
+            target = self._target(load_original)
+            drafter = load_drafter(str(self.folder), target)
+            rivals = {
+                name: Rival(drafter, policy) for name, policy in self._chosen(record).items() if name != "drafter"
+            }
+            if any(stage.settings.part != "acceptance_head" for stage in self.stages.values()):
+                torch.manual_seed(recipe.seed)
+                before = load_drafter(recipe.draft, target) if recipe.draft else self.start.create(target).eval()
+                rivals[self.start.name] = Rival(before, is_timed=bool(recipe.draft))
+            settings = recipe.eval.model_copy(update={"policy": record.policy})
+            training = {name: stage.record.result for name, stage in self.stages.items() if stage.record.result}
+            content = {
+                "target": recipe.target,
+                "drafter": recipe.name,
+                "target_change": record.target_change,
+                **Evaluation(target, self.chat, prompts, settings, recipe.seed).measure(drafter, rivals),
+                "corpus": corpus and corpus.manifest.counts,
+                "training": training,
+                "tuning": record.tuning,
+                "fingerprint": fingerprint(inputs),
+            }
+            for result in training.values() if recipe.is_online else ():
+                plot_stream(result["log"], folder / "stream.png")
+            write_report(folder, content)
+        logger.info("The report is in %s.", folder / "report.md")
+
+    @property
+    def changes_target(self) -> bool:
+        return self._record.target_change is not None
+
+    @property
+    def _record(self) -> DrafterRecord:
+        return DrafterRecord.read(self.folder / RECORD)
+
+    @property
+    def _target_name(self) -> str:
+        target = Path(self.recipe.target)
+        return str(target.resolve()) if target.is_dir() else self.recipe.target
+
+    def _chosen(self, record: DrafterRecord) -> dict[str, str]:
+        """The policy of the drafter, if the recipe has one for it, and of each rival."""
+        groups = {"drafter": self.recipe.eval.policies, **self.recipe.eval.rivals}
+        return record.tuning["chosen"] if record.tuning else {name: group[0] for name, group in groups.items() if group}
+
+    def _target(self, load_original: Loader) -> LanguageModel:
+        if not self.changes_target:
+            return load_original()
+        self._adapted = self._adapted or load_target(self.checkpoint, str(self.folder))
+        return self._adapted
+
+    def _heldout_prompts(self, corpus: Corpus | None) -> list[list[int]]:
+        settings = self._last.settings
+        rows = Batches(corpus, settings.batch_rows, settings.heldout_rows, self.recipe.seed).heldout() if corpus else []
+        rows.sort(key=lambda row: row.prompt_key)  # a digest, so this shuffles them
+        return [row.token_ids[: row.reply_mask.index(True)] for row in rows]

@@ -1,0 +1,113 @@
+"""What a run's drafter starts from: nothing, a small model, or a trained drafter. Checked before any weights load."""
+
+import logging
+from collections.abc import Callable
+
+from torch import Tensor
+
+from draftsmith.config import Recipe
+from draftsmith.decode.strategy import PolicySpec, choose_strategy
+from draftsmith.drafters import FAMILIES
+from draftsmith.drafters.base import Origin, TrainedDrafter
+from draftsmith.drafters.dflash import DSpark
+from draftsmith.errors import DraftsmithError
+from draftsmith.formats.drafter import RECORD, attach_head_and_policy, check_drafter, read_record
+from draftsmith.target.checkpoint import Checkpoint, find_file, revision_of
+from draftsmith.target.model import LanguageModel
+
+logger = logging.getLogger(__name__)
+
+
+class StartingPoint:
+    def __init__(self, recipe: Recipe, target: Checkpoint, token_counts: Callable[[], Tensor]) -> None:
+        self.recipe, self.draft = recipe, recipe.draft
+        self.record = read_record(self.draft) if self.draft else None
+        self.family = self._choose_family()
+        self.revision = self._check_draft(self.draft, target) if self.draft else None
+        self._check_options()
+        self._check_stages()
+        self._check_policies()
+        self._origin = Origin(recipe.drafter, target, self.draft, token_counts)
+        self.outline = self.family.outline(self._origin)
+
+    @property
+    def name(self) -> str:
+        """In a report, beside the trained drafter."""
+        return "frozen" if self.record else "undistilled" if self.draft else "untrained"
+
+    def create(self, target: LanguageModel) -> TrainedDrafter:
+        drafter = self.family.create(target, self._origin)
+        if self.draft and self.record:
+            attach_head_and_policy(drafter, self.draft, self.record, target)
+            if (head := drafter.acceptance_head) and not head.looks_ahead:
+                head.requires_grad_(False)  # only a stage of its own trains it
+        return drafter
+
+    def _choose_family(self) -> type[TrainedDrafter]:
+        stated = self.recipe.drafter.family
+        if stated and stated not in FAMILIES:
+            raise DraftsmithError(f"drafter.family is {stated!r}. Use one of: {', '.join(FAMILIES)}.")
+        family = FAMILIES[stated or (self.record.family if self.record else "standalone")]
+        given = FAMILIES[self.record.family if self.record else "standalone"]
+        if self.draft and family is not given and (family.reads_target or given.reads_target):
+            raise DraftsmithError(
+                f"--draft {self.draft} is a {given.family} drafter, and this recipe trains a {family.family} one. "
+                f"Leave out --draft, or give a trained {family.family} drafter to go on from."
+            )
+        return family
+
+    def _check_draft(self, draft: str, target: Checkpoint) -> str:
+        """Returns its revision."""
+        if self.record and self.record.target_change is not None:
+            raise DraftsmithError(f"--draft {draft} comes with an adapter for its target, so no run can start from it.")
+        if not self.record:
+            small = Checkpoint(draft, target.hardware)
+            if not target.shares_tokenizer(small):
+                raise DraftsmithError(
+                    f"The draft {draft} and the target {target.name} have different tokenizers. "
+                    "Pass --draft with a small model of the target's own family."
+                )
+            return small.revision
+        check_drafter(draft, target)
+        path = find_file(draft, RECORD)
+        assert path
+        return revision_of(path.parent)
+
+    def _check_options(self) -> None:
+        stated = set(self.recipe.drafter.model_dump(exclude={"family"}, exclude_none=True))
+        if any(self.recipe.stage(name).part == "drafter_and_target" for name in self.recipe.stages):
+            stated -= {"lora"}
+        if foreign := stated - self.family.options:
+            raise DraftsmithError(
+                f"drafter.{min(foreign)} does not apply to a {self.family.family} drafter, which takes "
+                f"{', '.join(sorted(self.family.options))}. Remove it."
+            )
+        if self.draft and stated - {"lora"}:
+            logger.info("The drafter keeps the sizes of %s, so the recipe's are not used.", self.draft)
+
+    def _check_stages(self) -> None:
+        family = self.family
+        for name in self.recipe.stages:
+            stage = self.recipe.stage(name)
+            refusals = {
+                "on_policy": stage.on_policy and family.reads_target and "cannot write without its target",
+                "text": stage.text and family.reads_target and "cannot read without its target",
+                "part": (
+                    stage.part == "drafter_and_target" and not family.reads_target and "gains nothing by the target"
+                )
+                or (stage.part == "acceptance_head" and not family.reads_drafts and "has no state for each draft"),
+            }
+            for key, reason in refusals.items():
+                if reason:
+                    raise DraftsmithError(f"train.{key}: a {family.family} drafter {reason}. Remove that key.")
+
+    def _check_policies(self) -> None:
+        settings, stages = self.recipe.eval, map(self.recipe.stage, self.recipe.stages)
+        will_forecast = (
+            self.family is DSpark
+            or (self.record and self.record.has_acceptance_head)
+            or any(stage.part == "acceptance_head" for stage in stages)
+        )
+        for policy in [*settings.policies, *(policy for group in settings.rivals.values() for policy in group)]:
+            spec = PolicySpec.parse(policy)
+            choose_strategy(spec.without("risk") if will_forecast else spec, self.family, settings)

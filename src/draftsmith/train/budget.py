@@ -1,0 +1,47 @@
+"""Turns a time budget into a number of steps, by timing a few. The weights are as they were afterwards."""
+
+import logging
+import time
+
+import torch
+
+from draftsmith.target.hardware import synchronize
+from draftsmith.train.batches import Batches, collate
+from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.stream import Stream
+from draftsmith.train.task import Task
+
+logger = logging.getLogger(__name__)
+
+_TIMED_STEPS = 3
+
+
+def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
+    settings, device = task.settings, task.target.device
+    optimizer = Optimizer(task.drafter, settings.model_copy(update={"learning_rate": 0.0}))
+
+    def seconds(step: int, first_depth_only: bool) -> tuple[float, int]:
+        began, rows = time.perf_counter(), feed.rows(step)
+        for first in range(0, len(rows), settings.micro_batch_rows):
+            batch = {key: value.to(device) for key, value in collate(rows[first:][: settings.micro_batch_rows]).items()}
+            with torch.autocast(device.type, torch.bfloat16, enabled=task.target.hardware.dtype == torch.bfloat16):
+                loss = task.train()(first_depth_only, **batch)
+            loss.backward()
+        for weight in task.parameters():
+            if weight.grad is not None:
+                weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(device)
+        return time.perf_counter() - began, sum(len(row.token_ids) for row in rows)
+
+    step_seconds = 0.0
+    for share, first_depth_only in ((settings.unroll_after, True), (1 - settings.unroll_after, False)):
+        if share:
+            _, *timed = (seconds(step, first_depth_only) for step in range(1 + _TIMED_STEPS))  # the first warms up
+            elapsed, tokens = map(sum, zip(*timed, strict=True))
+            # A step's rows are of like length, so a few steps say little about the average one.
+            step_seconds += share * elapsed / tokens * (feed.tokens_per_step or tokens / _TIMED_STEPS)
+    steps = max(1, int(60 * minutes / step_seconds))
+    logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
+    return steps

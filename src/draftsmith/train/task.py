@@ -1,0 +1,65 @@
+"""What the trainer wraps: a drafter and a target that it does not own, turned into a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from draftsmith.config import TrainSettings
+from draftsmith.decode.sampling import Dice
+from draftsmith.drafters.base import Prediction, Text, TrainedDrafter
+from draftsmith.drafters.tree import pick
+from draftsmith.target.model import LanguageModel
+from draftsmith.train.loss import States
+
+
+class Lesson(NamedTuple):
+    """The positions of a prediction that count, flattened."""
+
+    student: States
+    teacher: States
+    labels: Tensor
+    mask: Tensor  # [rows, positions]: which those are
+
+    def where(self, kept: Tensor) -> "Lesson":
+        return Lesson(self.student.where(kept), self.teacher.where(kept), self.labels[kept], self.mask)
+
+
+class Task(nn.Module, ABC):
+    """Its `forward` takes a collated batch, and returns the loss summed over the batch's tokens."""
+
+    def __init__(self, drafter: TrainedDrafter, target: LanguageModel, settings: TrainSettings) -> None:
+        super().__init__()
+        self.drafter, self.target, self.settings = drafter, target, settings
+
+    @abstractmethod
+    def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
+        """Figures on held-out rows."""
+
+    def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> Text:
+        """The rows with the original target's states: those that were kept, or else new ones."""
+        if self.settings.text:  # plain text has no teacher
+            hidden = features = tokens.new_zeros(*tokens.shape, 0)
+        elif states is not None:
+            width = self.target.width
+            features, hidden = states.to(self.target.hardware.dtype).tensor_split([-width], -1)
+        else:
+            # The target runs in its own dtype, as it does when it verifies.
+            with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
+                hidden, features = self.target.read(tokens, self.drafter.feature_layers)
+        noise = Dice(seeds, torch.zeros_like(seeds)).for_target(tokens.shape[1])
+        return Text(tokens, reply_mask, hidden, features, noise)
+
+    def lesson(self, prediction: Prediction, text: Text) -> Lesson:
+        # A position counts if the token it predicts is in a reply. Past the row's end nothing is.
+        rows = prediction.teacher_rows.clamp(max=text.tokens.shape[1] - 1)
+        mask = F.pad(text.reply_mask, (0, 1)).gather(1, rows + 1)
+        return Lesson(
+            States(prediction.hidden[mask], prediction.head),
+            States(pick(text.hidden, rows)[mask], self.target.head),
+            text.ahead(1).gather(1, rows)[mask],
+            mask,
+        )

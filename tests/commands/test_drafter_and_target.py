@@ -1,0 +1,77 @@
+"""A drafter that grew on one target, given another, or damaged."""
+
+import shutil
+
+import pytest
+import tiny
+
+import draftsmith
+from draftsmith.target.checkpoint import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def drafter(models, tmp_path_factory):
+    overrides = {"corpus.rows": 4, "corpus.max_new_tokens": 6, "train.max_steps": 1, "runtime.device": "cpu"}
+    out = tmp_path_factory.mktemp("grown")
+    return draftsmith.train_drafter("dspark", target=models["target"], out=out, overrides=overrides) / "drafter"
+
+
+@pytest.mark.parametrize(
+    ("settings", "theirs", "ours"),
+    [
+        ({"hidden_size": 48}, "width 32", "width 48"),
+        ({"vocab_size": 128}, "vocabulary 100", "vocabulary 128"),
+        ({"num_hidden_layers": 3}, "layers 2", "layers 3"),
+        ({"reverse": True}, "tokenizer", "tokenizer"),
+    ],
+)
+def test_a_target_of_another_shape_is_refused_naming_both(
+    drafter, models, tmp_path, monkeypatch, settings, theirs, ours
+):
+    other = tiny.save(tmp_path / "other", **settings)
+    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    with pytest.raises(draftsmith.DraftsmithError) as refusal:
+        draftsmith.generate(other, drafter, prompt="hi")
+    assert f"{models['target']} ({theirs}" in str(refusal.value) and f"{other} ({ours}" in str(refusal.value)
+
+
+def test_the_same_shape_with_other_weights_works_with_a_warning(drafter, tmp_path, caplog):
+    other, options = tiny.save(tmp_path / "other", seed=5), {"prompt": "hi", "max_new_tokens": 9, "dtype": "float32"}
+    assert draftsmith.generate(other, drafter, **options)[0].text == draftsmith.generate(other, **options)[0].text
+    assert "was trained for other weights" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["architecture.json", "model.safetensors", "acceptance_head.safetensors"])
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:40])])
+def test_a_missing_or_damaged_file_is_named(drafter, tmp_path, name, damage):
+    damage(shutil.copytree(drafter, tmp_path / "copy") / name)
+    with pytest.raises(draftsmith.DraftsmithError, match=name):
+        draftsmith.generate(drafter=tmp_path / "copy", prompt="hi")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "message"),
+    [
+        ("kangaroo", {"drafter__exit_layer": 2}, "exit_layer is 2, and the target has 2 layers"),
+        ("kangaroo", {"drafter__exit_layer": 0}, "set it from 1 to 1"),
+        ("eagle3", {"drafter__feature_layers": [0, 2]}, "feature_layers has 2"),
+        ("medusa", {"drafter__anchors": 4}, "anchors does not apply to a medusa drafter"),
+        ("medusa", {"train__on_policy": 0.5}, "cannot write without its target"),
+        ("medusa", {"eval__policy": "chain:3,risk=0.5"}, "needs an acceptance head"),
+        ("medusa", {"draft": "DRAFTER"}, "is a dspark drafter, and this recipe trains a medusa one"),
+        ("medusa", {"train__objective": {"mse": 1}}, "'forward_kl'"),
+        ("medusa2", {"stages__joint__start_from": "later"}, "not an earlier stage"),
+        ("fastdraft", {"stages__pretrain__text": "absent.txt"}, "no file at absent.txt"),
+        ("fastdraft", {"stages__pretrain__text": "PROMPTS"}, "its columns are prompt"),
+        ("fastdraft", {}, "cannot read hf:"),
+        ("fastdraft", {"drafter__width": 100}, "multiple of 64"),
+        ("online", {"draft": "DRAFTER", "prompts": None}, "Pass --prompts"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(job, drafter, tmp_path, monkeypatch, recipe, settings, message):
+    places = {"DRAFTER": str(drafter), "PROMPTS": job()["prompts"]}
+    settings = {"draft": None} | {key: places.get(str(value), value) for key, value in settings.items()}
+    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    with pytest.raises(draftsmith.DraftsmithError, match=message):
+        draftsmith.run(recipe, **job(**settings))
+    assert not (tmp_path / "run").exists()

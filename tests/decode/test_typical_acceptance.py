@@ -1,0 +1,54 @@
+import json
+
+import torch
+
+import draftsmith
+from draftsmith.config import Sampling
+from draftsmith.decode.proposal import Choice, Proposal, Round
+from draftsmith.decode.sampling import Dice
+from draftsmith.decode.strategy import PolicySpec, choose_strategy
+from draftsmith.decode.verifiers import typical
+from draftsmith.drafters.medusa import Medusa
+from draftsmith.drafters.tree import Tree
+from draftsmith.eval.report import verdict
+
+WARM = Sampling(temperature=1)
+PEAKED = [0.85, 0.1, 0.05] + [0.0] * 7  # entropy 0.52, so the threshold is the cap, 0.09
+FLAT = [0.02, 0.04] + [0.1175] * 8  # entropy 2.22, so it is 0.3 exp(-2.22) = 0.033
+
+
+def last_accepted(tokens, parents, distributions):
+    tree = Tree.from_roots(torch.tensor([0]))
+    for token, parent in zip(tokens, parents, strict=True):
+        tree = tree.grow(torch.tensor([[token]]), torch.tensor([[parent]]), torch.tensor([[True]]))
+    round = Round(None, WARM, Dice(torch.tensor([0]), torch.tensor([0])), static=False)
+    return int(typical(Proposal(tree, 2, Choice.RANKED), torch.tensor([distributions]).log(), round)[0])
+
+
+def test_the_threshold_falls_as_the_entropy_rises():
+    assert [last_accepted([token], [0], [PEAKED] * 2) for token in (0, 1, 2)] == [1, 1, 0]
+    assert [last_accepted([token], [0], [FLAT] * 2) for token in (0, 1, 2)] == [0, 1, 1]
+
+
+def test_the_longest_path_wins_and_then_the_likeliest():
+    assert last_accepted([0, 1, 1], [0, 0, 2], [PEAKED] * 4) == 3
+    assert last_accepted([1, 0, 0, 1], [0, 0, 1, 2], [PEAKED, FLAT, PEAKED, FLAT, FLAT]) == 4
+    assert last_accepted([1, 0], [0, 0], [PEAKED] * 3) == 2
+    assert last_accepted([2, 0], [0, 1], [PEAKED] * 3) == 0  # a good draft under a bad one
+
+
+def test_it_is_never_the_default():
+    for policy in ("paths:0/1/0.0", "tree:8", "chain:3"):
+        assert not choose_strategy(PolicySpec.parse(policy), Medusa, WARM).is_lossy
+
+
+def test_its_figures_are_labelled_lossy_everywhere(job, caplog):
+    run = draftsmith.run("medusa", **job(draft=None, eval__policy="tree:4,verifier=typical", eval__temperature=1))
+    report = json.loads((run / "report/report.json").read_text())
+    assert (report["verifier"], report["lossy"], report["rivals"]["lookup"]["lossy"]) == ("typical", True, False)
+    assert all(sentence.startswith("LOSSY") for sentence in verdict(report))
+    rows = [line for line in (run / "report/report.md").read_text().splitlines() if line.startswith("| ")]
+    assert {row.split(" | ")[0][2:] for row in rows if "(lossy)" in row} == {"**This drafter**", "Untrained", "a", "b"}
+    assert "LOSSY" in (run / "drafter/README.md").read_text()
+    draftsmith.generate(drafter=run / "drafter", prompt="hi", temperature=1, max_new_tokens=3)
+    assert "LOSSY" in caplog.text

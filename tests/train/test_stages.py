@@ -1,0 +1,198 @@
+"""Stages that go on from another, tune the target, read plain text or a stream, or size themselves to a budget."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import draftsmith
+from draftsmith.config import TrainSettings
+from draftsmith.corpus.plain_text import pack_text
+from draftsmith.corpus.reader import Corpus
+from draftsmith.decode.engine import Reply, Request, RoundCounts
+from draftsmith.formats.drafter import load_drafter, load_target
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.train import stages
+from draftsmith.train.batches import Batches
+from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.stream import corrections
+from draftsmith.train.trainer import DistillationTrainer
+
+
+def result(run, stage="draft"):
+    return json.loads((run / "stages" / stage / "stage.json").read_text())["result"]
+
+
+def heldout(run, key="eval_loss", stage="draft"):
+    return [entry[key] for entry in result(run, stage)["log"] if key in entry]
+
+
+def exported(run):
+    return {str(path.relative_to(run)): load_file(path) for path in (run / "drafter").rglob("*.safetensors")}
+
+
+def test_medusa2_says_that_it_changes_the_target_and_by_how_much(job, models, caplog):
+    caplog.set_level("INFO", "draftsmith")
+    run = draftsmith.run("medusa2", **job(draft=None, train__learning_rate=0.02, train__self_distillation=0.1))
+    report = json.loads((run / "report/report.json").read_text())
+    assert heldout(run, stage="joint")[0] == pytest.approx(heldout(run, stage="heads")[-1], rel=0.01)
+    for text in (caplog.text, (run / "report/report.md").read_text(), (run / "drafter/README.md").read_text()):
+        assert "CHANGES THE TARGET" in text and f"{report['target_change']['divergence']:.4f}" in text
+
+    original, base = (AutoModelForCausalLM.from_pretrained(models["target"]) for _ in range(2))
+    adapted, divergences = PeftModel.from_pretrained(base, run / "drafter/target_adapter"), []
+    for ids, mask, *_ in Batches(Corpus(run), 4, 32, seed=0).heldout():
+        log_p, log_q = (model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for model in (original, adapted))
+        divergences.append((log_p.exp() * (log_p - log_q)).sum(-1)[mask[1:]])
+    assert 0.01 < report["target_change"]["divergence"] == pytest.approx(torch.cat(divergences).mean().item(), rel=0.03)
+
+    prompt = Corpus(run).shard(0)["token_ids"][0].as_py()[:18]
+    target = load_target(Checkpoint(models["target"], tiny.hardware()), str(run / "drafter"))
+    (reply,) = tiny.engine(target, load_drafter(str(run / "drafter"), target), "tree:5").generate([Request(prompt, 30)])
+    assert reply.token_ids == tiny.stock_greedy(adapted, prompt, 30) != tiny.stock_greedy(original, prompt, 30)
+
+
+def test_self_distillation_holds_the_target_near_the_original(job, tmp_path):
+    def divergence(weight):
+        settings = {"train__learning_rate": 0.003, "train__max_steps": 15, "stages__joint__self_distillation": weight}
+        run = draftsmith.train_drafter(
+            "medusa2", **job(draft=None, out=tmp_path / str(weight), eval__policy="chain:2", **settings)
+        )
+        return heldout(run, "eval_target_divergence", "joint")[-1]
+
+    assert divergence(50) < divergence(0.01) / 3
+
+
+@pytest.mark.parametrize("recipe", ["eagle3", "dspark"])
+def test_a_run_goes_on_from_a_trained_drafter_even_for_a_fine_tuned_target(job, models, tmp_path, recipe, caplog):
+    first = draftsmith.train_drafter(recipe, **job(draft=None, train__learning_rate=0.01, drafter__vocab_size=50))
+    again = job(draft=first / "drafter", corpus=first, out=tmp_path / "again")
+    assert heldout(draftsmith.train_drafter(recipe, **again))[0] == pytest.approx(heldout(first)[-1], rel=0.01)
+
+    tuned = shutil.copytree(models["target"], tmp_path / "tuned")
+    tiny.noisy_copy(tiny.model()).save_pretrained(tuned)
+    run = draftsmith.run(recipe, **job(target=tuned, draft=first / "drafter", out=tmp_path / "adapted"))
+    assert "was trained for other weights" in caplog.text
+    assert "frozen" in json.loads((run / "report/report.json").read_text())["rivals"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("medusa2", {"eval__policy": "chain:2"}),
+        ("dspark", {"drafter__anchors": 2, "train__optimizer": "muon"}),
+        ("eagle3", {"train__unroll_after": 0.5}),
+        ("specdec++", {}),
+        ("online", {}),
+    ],
+)
+def test_cut_off_in_its_last_stage_a_run_ends_with_the_same_weights(
+    job, models, tmp_path, monkeypatch, recipe, settings
+):
+    def train(name):
+        draft = models["draft"] if recipe in ("specdec++", "online") else None
+        overrides = {"eval.candidates": [], "eval.rivals": {}, "train.max_steps": 5, "train.save_steps": 2}
+        return draftsmith.train_drafter(
+            recipe, **job(draft=draft, out=tmp_path / name, overrides=overrides, **settings)
+        )
+
+    finish = DistillationTrainer.finish_step
+
+    def interrupt(self):
+        if self.state.global_step == 4 and self.folder.name != "heads":
+            raise KeyboardInterrupt
+        finish(self)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DistillationTrainer, "finish_step", interrupt)
+        train("cut")
+    torch.testing.assert_close(exported(train("cut")), exported(train("whole")), atol=0, rtol=0)
+
+
+def test_a_time_budget_is_measured_once_and_changes_no_weight(job, tmp_path, monkeypatch):
+    budget = {"draft": None, "train__max_steps": None, "train__minutes": 0.002, "train__epochs": 99}
+    run = draftsmith.train_drafter("eagle3", **job(**budget))
+    steps, weights = result(run)["steps"], exported(run)
+    assert steps == json.loads((run / "stages/draft/stage.json").read_text())["budget_steps"] < 99
+
+    monkeypatch.setattr(stages, "steps_within", lambda *_: pytest.fail("it was measured again"))
+    shutil.rmtree(run / "drafter")
+    shutil.rmtree(run / f"stages/draft/checkpoint-{steps}")
+    torch.testing.assert_close(exported(draftsmith.train_drafter("eagle3", **job(**budget))), weights, atol=0, rtol=0)
+    stated = draftsmith.train_drafter("eagle3", **job(out=tmp_path / "b", **budget | {"train__max_steps": steps}))
+    torch.testing.assert_close(exported(stated), weights, atol=0, rtol=0)
+
+
+def test_a_corpus_takes_as_many_prompts_as_its_time_allows(job, tmp_path):
+    def rows(minutes):
+        return len(
+            Corpus(draftsmith.build_corpus("eagle3", **job(out=tmp_path / str(minutes), corpus__minutes=minutes)))
+        )
+
+    assert (rows(1e-9), rows(60)) == (1, 20)
+
+
+def test_muons_update_is_torchs():
+    torch.manual_seed(0)
+    ours, theirs = (torch.nn.Linear(24, 40, bias=False) for _ in range(2))
+    theirs.weight.data = (start := ours.weight.detach().clone()).clone()
+    optimizers = (
+        Optimizer(torch.nn.Sequential(ours), TrainSettings(optimizer="muon", learning_rate=0.01, weight_decay=0.1)),
+        torch.optim.Muon([theirs.weight], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+    )
+    for gradient in torch.randn(3, 40, 24):
+        ours.weight.grad, theirs.weight.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()  # torch's is in bfloat16
+
+
+def test_only_a_token_that_replaced_a_rejected_draft_is_a_correction():
+    # After the prefill's token: two accepted and a correction; three and a bonus; a correction; one, and the end.
+    rounds = [RoundCounts(2, 3, 3, 2), RoundCounts(3, 3, 3, 3), RoundCounts(0, 1, 3, 0), RoundCounts(1, 1, 3, 1)]
+    mask = corrections(Reply(0, Request([7, 7], 10), list(range(10)), rounds))
+    assert (len(mask), [place - 2 for place, is_set in enumerate(mask) if is_set]) == (12, [3, 8])
+
+
+def test_online_distillation_learns_a_stream_in_order_and_plots_it(job, tmp_path):
+    frozen = draftsmith.train_drafter("eagle3", **job(draft=None, train__max_steps=1, out=tmp_path / "frozen"))
+    traffic = tiny.write_rows(tmp_path / "traffic.jsonl", [{"prompt": "e0"}] + [{"prompt": "again"}] * 40)
+    settings = {"train__max_steps": None, "train__batch_rows": 1, "train__learning_rate": 0.01}
+    run = draftsmith.run("online", **job(draft=frozen / "drafter", prompts=traffic, **settings))
+    ours, theirs = heldout(run, "stream_rounds"), heldout(run, "stream_frozen_rounds")
+    assert len(ours) == 40 and set(theirs) == {ours[0]} and ours[-1] < 0.6 * ours[0]
+    assert (run / "report/stream.png").read_bytes().startswith(b"\x89PNG") and not (run / "corpus").exists()
+    assert "stream.png" in (run / "report/report.md").read_text()
+
+
+def test_plain_text_is_packed_whole_with_an_end_after_each_document(tmp_path):
+    (folder := tmp_path / "text [1]").mkdir()
+    (folder / "a.txt").write_text("One.\n  NA\n\n1.10", encoding="utf-16")
+    tiny.write_rows(folder / "b.jsonl", [{"text": "null"}, {"text": None}, {"text": "42"}])
+    settings, tokenizer = TrainSettings(text=str(folder), text_row_tokens=7), tiny.tokenizer()
+    pack_text(tmp_path / "packed", settings, tokenizer, "<|end|>")
+    rows = Corpus(tmp_path / "packed").shard(0)["token_ids"].to_pylist()
+    assert [len(row) for row in rows] == [7, 7, 7, 5]
+    assert "".join(map(tokenizer.decode, rows)) == "One.\n  NA\n\n1.10\n\n<|end|>null<|end|>42<|end|>"
+
+
+def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job, models, tmp_path):
+    (text := tmp_path / "book.txt").write_text("the cat sat on the mat. " * 200)
+    settings = {"stages__pretrain__text": str(text), "stages__pretrain__text_row_tokens": 32, "train__max_steps": 25}
+    run = draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
+    before, after = heldout(run, "eval_agreement", "pretrain")
+    assert before < 0.2 < 0.6 < after
+    target, draft = (AutoModelForCausalLM.from_pretrained(name) for name in (models["target"], run / "drafter"))
+    ids = AutoTokenizer.from_pretrained(run / "drafter")("the cat", return_tensors="pt").input_ids
+    assisted = target.generate(ids, assistant_model=draft, max_new_tokens=6, do_sample=False)
+    assert assisted[0, ids.shape[1] :].tolist() == tiny.stock_greedy(target, ids[0].tolist(), 6)
+
+    Path(text).write_text("another book. " * 200)
+    with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text was"):
+        draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
