@@ -12,7 +12,7 @@ from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strate
 from draftsmith.decode.turns import first_history
 from draftsmith.drafters.base import Drafter
 from draftsmith.eval.statistics import PromptCounts
-from draftsmith.formats.files import fingerprint
+from draftsmith.formats.files import whole_or_absent
 from draftsmith.prompts import Conversation, Source, select_prompts
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -50,15 +50,14 @@ class Questions:
         """The replies are kept on disk, since writing them is the slow part."""
         if self.transcript and self.transcript.features.keys() >= set(layers):
             return
-        inputs = {
-            "requests": self.requests,
-            "target": self.checkpoint.revision,
-            "dtype": str(self.target.hardware.dtype),
-        }
-        if not (path := _CACHE / f"{fingerprint(inputs)}.pt").exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save([reply.token_ids for reply in self.engine(None, batch_size=96).generate(self.requests)], path)
-        replies = [Reply(0, request, tokens) for request, tokens in zip(self.requests, torch.load(path), strict=True)]
+        path = _CACHE / f"{self.checkpoint.revision}-{self.target.hardware.describe()['dtype']}.pt"
+        known = torch.load(path) if path.exists() else {}
+        if missing := [request for request in self.requests if tuple(request.prompt) not in known]:
+            replies = self.engine(None, batch_size=96).generate(missing)
+            known |= {tuple(reply.request.prompt): reply.token_ids for reply in replies}
+            with whole_or_absent(path) as partial:
+                torch.save(known, partial)
+        replies = [Reply(0, request, known[tuple(request.prompt)]) for request in self.requests]
         self.transcript = Transcript(self.target, replies, layers)
 
     def replay(self, drafter: Drafter, policy: str) -> list[Reply]:

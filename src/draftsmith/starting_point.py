@@ -23,6 +23,7 @@ class StartingPoint:
         self.recipe, self.draft = recipe, recipe.draft
         self.record = read_record(self.draft) if self.draft else None
         self.family = self._choose_family()
+        self._drop_head_that_would_go_stale()
         self.revision = self._check_draft(self.draft, target) if self.draft else None
         self._check_options()
         self._check_stages()
@@ -39,8 +40,6 @@ class StartingPoint:
         drafter = self.family.create(target, self._origin)
         if self.draft and self.record:
             attach_head_and_policy(drafter, self.draft, self.record, target)
-            if (head := drafter.acceptance_head) and not head.looks_ahead:
-                head.requires_grad_(False)  # only a stage of its own trains it
         return drafter
 
     def _choose_family(self) -> type[TrainedDrafter]:
@@ -55,6 +54,15 @@ class StartingPoint:
                 f"Leave out --draft, or give a trained {family.family} drafter to go on from."
             )
         return family
+
+    def _drop_head_that_would_go_stale(self) -> None:
+        record, parts = self.record, {self.recipe.stage(name).part for name in self.recipe.stages}
+        if record and record.has_acceptance_head and self.family is not DSpark and parts != {"acceptance_head"}:
+            logger.warning(
+                "Training changes the states that the acceptance head of %s judges, so it is left out.", self.draft
+            )
+            record.has_acceptance_head = False
+            record.policy = None if "risk" in (record.policy or "") else record.policy
 
     def _check_draft(self, draft: str, target: Checkpoint) -> str:
         """Returns its revision."""
@@ -97,6 +105,10 @@ class StartingPoint:
                 )
                 or (stage.part == "acceptance_head" and not family.reads_drafts and "has no state for each draft"),
             }
+            if stage.part == "drafter_and_target" and self.recipe.runtime.device == "spread":
+                raise DraftsmithError(
+                    "A stage that tunes the target needs it on one device. Leave out --device spread."
+                )
             for key, reason in refusals.items():
                 if reason:
                     raise DraftsmithError(f"train.{key}: a {family.family} drafter {reason}. Remove that key.")

@@ -13,6 +13,7 @@ from draftsmith.drafters.tree import Tree
 from draftsmith.eval.report import verdict
 
 WARM = Sampling(temperature=1)
+WRONG = {"mismatches": 1, "differences": [{"logit_gap": 2.0}]}
 PEAKED = [0.85, 0.1, 0.05] + [0.0] * 7  # entropy 0.52, so the threshold is the cap, 0.09
 FLAT = [0.02, 0.04] + [0.1175] * 8  # entropy 2.22, so it is 0.3 exp(-2.22) = 0.033
 
@@ -47,6 +48,8 @@ def test_its_figures_are_labelled_lossy_everywhere(job, caplog):
     report = json.loads((run / "report/report.json").read_text())
     assert (report["verifier"], report["lossy"], report["rivals"]["lookup"]["lossy"]) == ("typical", True, False)
     assert all(sentence.startswith("LOSSY") for sentence in verdict(report))
+    both = verdict(report | {"target_change": {}, "lossless": report["lossless"] | WRONG})[2]
+    assert "LOSSY" in both and "CHANGES THE TARGET" in both and "CHANGED in 1" in both
     rows = [line for line in (run / "report/report.md").read_text().splitlines() if line.startswith("| ")]
     assert {row.split(" | ")[0][2:] for row in rows if "(lossy)" in row} == {"**This drafter**", "Untrained", "a", "b"}
     assert "LOSSY" in (run / "drafter/README.md").read_text()

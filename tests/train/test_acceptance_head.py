@@ -92,3 +92,10 @@ def test_the_recipe_chooses_its_threshold_and_reports_it_beside_the_other_stops(
     assert json.loads((run / "drafter/draftsmith.json").read_text())["policy"] == report["policy"]
     assert report["overall"]["wasted_drafts"] == 1 - report["overall"]["accepted"] / report["overall"]["drafted"]
     assert report["forecasts"]["drafts"] > 0 and "AUC" in page and report["lossless"]["mismatches"] == 0
+
+
+def test_a_head_is_left_out_when_its_drafter_is_trained_further(job, tmp_path, caplog):
+    first = draftsmith.train_drafter("specdec++", **job(eval__policy="chain:3,risk=0.5", eval__rivals={}))
+    run = draftsmith.train_drafter("online", **job(draft=first / "drafter", out=tmp_path / "b", eval__policy=None))
+    record = json.loads((run / "drafter/draftsmith.json").read_text())
+    assert (record["has_acceptance_head"], record["policy"]) == (False, None) and "so it is left out" in caplog.text

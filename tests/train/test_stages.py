@@ -196,3 +196,15 @@ def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job,
     Path(text).write_text("another book. " * 200)
     with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text was"):
         draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
+
+
+def test_checkpoints_are_not_reused_on_a_corpus_that_its_time_budget_sized_otherwise(job, monkeypatch):
+    def train(rows):
+        monkeypatch.setattr("draftsmith.corpus.build.rows_within", lambda *_: rows)
+        return draftsmith.train_drafter("eagle3", **job(draft=None, corpus__minutes=1))
+
+    run = train(12)
+    for folder in ("corpus", "drafter"):
+        shutil.rmtree(run / folder)
+    with pytest.raises(draftsmith.DraftsmithError, match="rows was 12, is 15"):
+        train(15)

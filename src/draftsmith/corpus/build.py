@@ -69,13 +69,16 @@ class CorpusBuild:
     def run(self, load_target: Callable[[], LanguageModel], kept: KeptStates | None = None) -> None:
         settings, prompts = self.settings, self.prompts
         # A fixed set is only tokenized.
-        engine = None
-        recorder = Recorder(load_target(), kept.layers) if kept and not settings.given_answers else None
-        if settings.given_answers < 1:
-            engine = Engine(load_target(), self.chat.stop_ids, plain_strategy(settings), recorder, settings.batch_size)
-        if engine and settings.minutes and not self.manifest.budget_rows:
-            self.manifest.budget_rows = rows_within(settings.minutes, engine.target, self.chat, settings, prompts)
-        wanted = min(settings.rows, self.manifest.budget_rows or settings.rows)
+        target = load_target() if settings.given_answers < 1 else None
+        if target and settings.minutes and not self.manifest.budget_rows:
+            self.manifest.budget_rows = rows_within(settings.minutes, target, self.chat, settings, prompts)
+        wanted = min(settings.rows if prompts is None else len(prompts), self.manifest.budget_rows or settings.rows)
+        engine = recorder = None
+        # A shard's states wait in memory until it is written, so they are recorded only if they may well fit.
+        if target and kept and not settings.given_answers and kept.fits(wanted * settings.max_new_tokens):
+            recorder = Recorder(target, kept.layers)
+        if target:
+            engine = Engine(target, self.chat.stop_ids, plain_strategy(settings), recorder, settings.batch_size)
         self.manifest.shard_sizes = None
         self.manifest.write(self.folder / MANIFEST)
         if prompts is None:
@@ -105,6 +108,8 @@ class CorpusBuild:
                         states = recorder.take(rows)
                         if kept.fits(totals["tokens"] + new_counts["tokens"]):
                             kept.write(index, states)
+                        else:  # training uses all of them or none
+                            drop_states(self.folder)
                     write_shard(path, rows, new_counts)
                 totals.update(counts := shard_counts(path))
                 sizes.append(counts["rows"])

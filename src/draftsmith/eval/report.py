@@ -56,21 +56,23 @@ def verdict(report: dict[str, Any]) -> list[str]:
             f"{overall['timed_prompts']} timed)."
         )
 
-    tally = f"{lossless['identical']} of {lossless['checked']} greedy replies are the plain model's, token for token"
-    output = f"Output: unchanged. {tally}."
+    change = report.get("target_change")
+    model = "plain" if change is None else "adapted"
+    tally = f"{lossless['identical']} of {lossless['checked']} greedy replies are the {model} model's, token for token"
+    is_exact = change is None and not report["lossy"]
+    output = f"Output: unchanged. {tally}." if is_exact else f"{tally}."
     if lossless["mismatches"]:
         gap = max(difference["logit_gap"] for difference in lossless["differences"])
         output = f"Output: CHANGED in {lossless['mismatches']} replies, at logit gaps of up to {gap:.2g}. {tally}."
     elif lossless["ties"]:
-        output = (
-            f"Output: unchanged but for rounding. {tally}; the other {lossless['ties']} differ at half-precision ties."
-        )
-    if report.get("target_change") is not None:
-        output = f"{describe_change(report['target_change'])} {tally.replace('plain', 'adapted')}."
-    if report["lossy"]:
-        accepted, speed = (f"LOSSY. {sentence}" for sentence in (accepted, speed))
-        output = f"LOSSY. Output: typical acceptance changes the distribution of sampled replies. {tally}."
-    return [accepted, speed, output]
+        output = "Output: unchanged but for rounding. " * is_exact
+        output += f"{tally}; the other {lossless['ties']} differ at half-precision ties."
+    if change is not None:
+        output = f"{describe_change(change)} {output}"
+    if not report["lossy"]:
+        return [accepted, speed, output]
+    output = f"Typical acceptance changes the distribution of sampled replies. {output}"
+    return [f"LOSSY. {sentence}" for sentence in (accepted, speed, output)]
 
 
 def _render(name: str, **content: Any) -> str:

@@ -58,16 +58,20 @@ class Trial:
 
     def speeds(self, policies: Sequence[str]) -> dict[str, float]:
         """Tokens a second. Where rounds can be replayed, the target's passes are timed apart and added."""
-        measured = {}
+        measured, strategies = {}, list(map(self.strategy, policies))
+        # All are timed in one way. A drafter's share of the target's layers would count twice in a replay.
+        replays = not self.drafter.shared_layers and all(can_replay(one, self.drafter) for one in strategies)
         with progress("Choosing the policy", len(policies)) as advance:
-            for strategy in map(self.strategy, policies):
-                engine, requests = self._engine(strategy, self.settings.batch_size)
+            for strategy in strategies:
+                engine, requests = self._engine(strategy, self.settings.batch_size, replays)
                 for _ in range(2 * self.target.hardware.static):  # until every shape is a graph
                     engine.generate(requests)
                 replies, elapsed = seconds(partial(engine.generate, requests), self.target.device)
                 widths = [1 + counts.drafted for reply in replies for counts in reply.rounds]
+                if self.target.hardware.static or self.settings.batch_size > 1:  # rows are padded to the widest
+                    widths = [max(widths, default=1)] * len(widths)
                 tokens = sum(len(reply.token_ids) for reply in replies)
-                measured[strategy.name] = tokens, elapsed, widths if isinstance(engine, Replay) else []
+                measured[strategy.name] = tokens, elapsed, widths if replays else []
                 advance(1)
         cost = self._pass_seconds({width for _, _, widths in measured.values() for width in widths})
         return {
@@ -88,8 +92,8 @@ class Trial:
         engine = Engine(self.target, self.chat.stop_ids, plain_strategy(self.settings), batch_size=self._rows)
         return Transcript(self.target, engine.generate(self._requests), self.drafter.feature_layers)
 
-    def _engine(self, strategy: Strategy, batch_size: int) -> tuple[Engine, list[Request]]:
-        if can_replay(strategy, self.drafter):
+    def _engine(self, strategy: Strategy, batch_size: int, replays: bool) -> tuple[Engine, list[Request]]:
+        if replays:
             return Replay(self.target, self._transcript, strategy, self.drafter, batch_size), self._transcript.requests
         return Engine(self.target, self.chat.stop_ids, strategy, self.drafter, batch_size), self._requests
 
@@ -101,7 +105,8 @@ class Trial:
         # A comb: at each depth every rank, under the path of first choices. It is drafted as the result will be.
         comb = [(*[0] * level, rank) for level in range(depth) for rank in range(ranks)]
         probe = as_spec(comb, {"verifier": "match"} if "lookup" in options else options)
-        engine, requests = self._engine(choose_strategy(probe, drafter, self.settings), self._rows)
+        strategy = choose_strategy(probe, drafter, self.settings)
+        engine, requests = self._engine(strategy, self._rows, can_replay(strategy, drafter))
         replies: list[Reply] = engine.generate(requests)
         ends = [[(), *comb][counts.node] for reply in replies for counts in reply.rounds]
         found = as_spec(best_tree(acceptance_by_rank(ends, depth, ranks), nodes), options)

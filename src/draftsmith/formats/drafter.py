@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
@@ -27,7 +28,7 @@ class DrafterRecord(Record):
     family: str
     target: str
     target_revision: str
-    target_shape: dict[str, int | str]
+    target_shape: dict[str, int | str] = Field(default_factory=dict)
     template: Template
     policy: str | None
     recipe: str

@@ -66,6 +66,6 @@ class KeptStates:
         return [self.folder / f"shard-{shard:05d}.{name}.safetensors" for name in self._names]
 
 
-def drop_states(corpus: Path, shard: int) -> None:
-    for path in corpus.glob(f"{_FOLDER}/*/shard-{shard:05d}.*"):
+def drop_states(corpus: Path, shard: int | None = None) -> None:
+    for path in corpus.glob(f"{_FOLDER}/*/shard-{'' if shard is None else f'{shard:05d}.'}*"):
         path.unlink()

@@ -1,6 +1,7 @@
 """Turns a time budget into a number of steps, by timing a few. The weights are as they were afterwards."""
 
 import logging
+import statistics
 import time
 
 import torch
@@ -38,10 +39,11 @@ def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
     step_seconds = 0.0
     for share, first_depth_only in ((settings.unroll_after, True), (1 - settings.unroll_after, False)):
         if share:
-            _, *timed = (seconds(step, first_depth_only) for step in range(1 + _TIMED_STEPS))  # the first warms up
-            elapsed, tokens = map(sum, zip(*timed, strict=True))
+            # The first two warm up: a GPU compiles the loss for one shape, and then again for any.
+            timed = [seconds(step, first_depth_only) for step in range(2 + _TIMED_STEPS)][2:]
             # A step's rows are of like length, so a few steps say little about the average one.
-            step_seconds += share * elapsed / tokens * (feed.tokens_per_step or tokens / _TIMED_STEPS)
+            tokens = feed.tokens_per_step or statistics.mean(count for _, count in timed)
+            step_seconds += share * tokens * statistics.median(elapsed / count for elapsed, count in timed)
     steps = max(1, int(60 * minutes / step_seconds))
     logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
     return steps

@@ -51,18 +51,18 @@ class Distillation(Task):
         return loss
 
     @torch.no_grad()
-    def score(self, depths: int | None = None, **batch: Tensor) -> list[TokenScores]:
-        """For each depth, the scores of every reply token, in order."""
-        text = replace(self.read(**batch), first_depth_only=depths == 1)
-        lessons = [self.lesson(one, text) for one in self.drafter(self._as_the_drafter_sees_it(text))[:depths]]
-        return [self._scores(lesson) for lesson in lessons]
+    def score(self, is_glance: bool = False, **batch: Tensor) -> list[TokenScores]:
+        """For each depth, the scores of every reply token, in order. A glance is at some of the first depth's."""
+        text = replace(self.read(**batch), may_sample=is_glance, first_depth_only=is_glance)
+        predictions = self.drafter(self._as_the_drafter_sees_it(text))[: 1 if is_glance else None]
+        return [self._scores(self.lesson(prediction, text)) for prediction in predictions]
 
     @torch.no_grad()
     def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
         """Of the first draft position; and how far a tuned target has moved."""
         drafts, drift = [], []
         for batch in batches:
-            drafts.append(torch.stack(self.score(1, **batch)[0]))
+            drafts.append(torch.stack(self.score(True, **batch)[0]))
             if self.drafter.tuned_target:
                 text = self.read(**batch)
                 student, teacher, labels, _ = self._self_distillation(self._as_the_drafter_sees_it(text), text)

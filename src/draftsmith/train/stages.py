@@ -44,6 +44,7 @@ _HEAD_BLOCKS = 3
 class StageRecord(Record):
     inputs: dict[str, Any]
     budget_steps: int | None = None  # what `train.minutes` came to, measured once
+    corpus_counts: dict[str, int] | None = None  # a time budget gives the same inputs another corpus each time
     result: dict[str, Any] | None = None
 
 
@@ -98,6 +99,11 @@ class Stage:
 
     def trained(self, materials: Materials) -> TrainedDrafter:
         """The drafter as this stage leaves it. Trains whatever is missing, earlier stages included."""
+        counts = materials.corpus.manifest.counts if materials.corpus else {}
+        if checkpoints(self.folder) and self.record.corpus_counts:
+            stored, sizes = self.record.corpus_counts, {key: counts[key] for key in ("rows", "tokens")}
+            refuse_if_stale(self.folder, stored, sizes)
+        self.record.corpus_counts = counts
         drafter = self._initial(materials)
         feed = self._feed(drafter, materials)
         last = newest_whole_checkpoint(self.folder)

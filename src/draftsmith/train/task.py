@@ -43,7 +43,7 @@ class Task(nn.Module, ABC):
         """The rows with the original target's states: those that were kept, or else new ones."""
         if self.settings.text:  # plain text has no teacher
             hidden = features = tokens.new_zeros(*tokens.shape, 0)
-        elif states is not None:
+        elif states is not None and not self.drafter.tuned_target:  # their rounding would pass for its drift
             width = self.target.width
             features, hidden = states.to(self.target.hardware.dtype).tensor_split([-width], -1)
         else:
