@@ -13,7 +13,7 @@ drafter:
   mlp_width: 768
 
 corpus:
-  minutes: 4.5
+  minutes: 5
   rows: 4096             # at most
   max_new_tokens: 128
   temperature: 0.6
@@ -21,7 +21,7 @@ corpus:
   keep_states_gb: 4
 
 train:
-  minutes: 2
+  minutes: 1.5
   epochs: 5              # at most
   unroll_after: 0.7
   batch_rows: 4
@@ -32,14 +32,17 @@ train:
 
 eval:
   candidates:
-    - chain:2
-    - tree:5,depth=2
     - tree:5,depth=3
-    - tree:5,depth=4,confidence=0.08
     - chain:2,lookup=3
     - tree:3,depth=2,lookup=3
     - tree:5,depth=2,lookup=5
     - tree:16,lookup=5
+  rivals:
+    without lookup:
+      - chain:2
+      - tree:5,depth=2
+      - tree:5,depth=3
+      - tree:5,depth=4,confidence=0.08
   tuning_rows: 10
   rows: 18
   max_new_tokens: 80

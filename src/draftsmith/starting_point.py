@@ -9,7 +9,6 @@ from draftsmith.config import Recipe
 from draftsmith.decode.strategy import PolicySpec, choose_strategy
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import Origin, TrainedDrafter
-from draftsmith.drafters.dflash import DSpark
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.drafter import RECORD, attach_head_and_policy, check_drafter, read_record
 from draftsmith.target.checkpoint import Checkpoint, find_file, revision_of
@@ -57,7 +56,7 @@ class StartingPoint:
 
     def _drop_head_that_would_go_stale(self) -> None:
         record, parts = self.record, {self.recipe.stage(name).part for name in self.recipe.stages}
-        if record and record.has_acceptance_head and self.family is not DSpark and parts != {"acceptance_head"}:
+        if record and record.has_acceptance_head and not self.family.forecasts and parts != {"acceptance_head"}:
             logger.warning(
                 "Training changes the states that the acceptance head of %s judges, so it is left out.", self.draft
             )
@@ -116,7 +115,7 @@ class StartingPoint:
     def _check_policies(self) -> None:
         settings, stages = self.recipe.eval, map(self.recipe.stage, self.recipe.stages)
         will_forecast = (
-            self.family is DSpark
+            self.family.forecasts
             or (self.record and self.record.has_acceptance_head)
             or any(stage.part == "acceptance_head" for stage in stages)
         )

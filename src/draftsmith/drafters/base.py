@@ -187,6 +187,7 @@ class TrainedDrafter(Drafter):
     options: ClassVar[frozenset[str]]  # the `drafter` keys of a recipe that apply to it
     reads_target: ClassVar[bool] = True  # it needs the target's states, and so fits targets of one shape only
     reads_drafts: ClassVar[bool] = True  # it has a state for each draft, which an acceptance head can judge
+    forecasts: ClassVar[bool] = False  # it comes with an acceptance head, which is trained with it
 
     def __init__(self) -> None:
         super().__init__()

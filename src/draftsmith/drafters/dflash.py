@@ -114,6 +114,7 @@ class DFlash(Grown):
 class DSpark(DFlash):
     family = "dspark"
     options = DFlash.options | {"markov_rank"}
+    forecasts = True
     first_slot = 0
 
     @staticmethod
