@@ -28,13 +28,20 @@ class Questions:
     """The first turns of up to 72 tokens: a seeded sample of `rows` from each file, less those in `seen`."""
 
     def __init__(
-        self, files: Sequence[str], rows: int | None, threads: int | None = None, seen: Collection[int] = ()
+        self,
+        files: Sequence[str],
+        rows: int | None,
+        threads: int | None = None,
+        seen: Collection[int] = (),
+        seed: int = 77,
     ) -> None:
         self.checkpoint = Checkpoint(SMALL_TARGET, choose_hardware(Runtime(threads=threads)))
         self.target, self.chat = LanguageModel.load(self.checkpoint), Chat(self.checkpoint, Template())
         self.prompts: list[Conversation] = []
         for file in files:
-            every = (Conversation(first_history(p), p.category) for p in select_prompts([Source(path=file)], None, 77))
+            every = (
+                Conversation(first_history(p), p.category) for p in select_prompts([Source(path=file)], None, seed)
+            )
             fresh = (prompt for prompt in every if prompt.key not in seen)
             self.prompts += [p for p in fresh if self._length(p) <= QUESTION_TOKENS][:rows]
         self.transcript: Transcript | None = None

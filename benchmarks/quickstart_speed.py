@@ -35,8 +35,9 @@ def main() -> None:
     parser.add_argument("--questions", required=True)
     parser.add_argument("--drafter", default="runs/quickstart/drafter")
     parser.add_argument("--rows", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    questions, lookup = Questions([args.questions], args.rows), Lookup()
+    questions, lookup = Questions([args.questions], args.rows, seed=args.seed), Lookup()
     drafter, tuned = load_drafter(args.drafter, questions.target), read_record(args.drafter).tuning["tokens_per_second"]
     lookups = Trial(questions.target, questions.chat, lookup, Decoding(), rows=24).speeds(LOOKUP_POLICIES)
     entrants = {

@@ -1,4 +1,4 @@
-# The best real speedup that we found for about ten minutes on two CPU cores: a small EAGLE-3, with no prompt file.
+# A real speedup in about ten minutes on two CPU cores: a small EAGLE-3, with no prompt file.
 #
 # The corpus and the training each measure the machine, and size themselves to their minutes. The policy is the
 # fastest of the candidates on held-out prompts. docs/benchmarks.md has what each choice is worth.
@@ -33,17 +33,17 @@ train:
 eval:
   candidates:
     - tree:5,depth=3
-    - chain:2,lookup=3
-    - tree:3,depth=2,lookup=3
-    - tree:5,depth=2,lookup=5
+    - tree:2,depth=1,lookup=4
+    - tree:3,depth=1,lookup=4
+    - tree:3,depth=2,lookup=4
+    - tree:4,depth=2,lookup=4
     - tree:16,lookup=5
   rivals:
-    without lookup:
-      - chain:2
+    best without lookup:
+      - tree:3,depth=1
       - tree:5,depth=2
       - tree:5,depth=3
-      - tree:5,depth=4,confidence=0.08
-  tuning_rows: 10
+  tuning_rows: 14
   rows: 18
   max_new_tokens: 80
   timed_rows: 6

@@ -17,6 +17,9 @@ from draftsmith.drafters.tree import Tree, pick, trues_first
 
 Path = tuple[int, ...]  # a node, as the rank taken at each level
 
+# Beside a drafter's own guesses, a lookup draft less likely than this seldom pays for its place in the pass.
+_LEAST_LOOKUP_CHANCE = 0.15
+
 
 class Policy(ABC):
     depth: int
@@ -46,6 +49,7 @@ class Chains(Policy):
     confidence: float = 0.0
     risk: float = 1.0
     head: AcceptanceHead | None = None
+    least_chance: float = 0.0  # a ranked chain ends before a draft that would leave it less likely than this
 
     def __post_init__(self) -> None:
         self.is_chain, self.stops_early = self.count == 1, self.confidence > 0 or self.head is not None
@@ -58,12 +62,15 @@ class Chains(Policy):
         tree = round.root()
         distributions: dict[int, Tensor] = {}
         going, forecasts = tree.live, tree.tokens[:, :0].float()
+        path: Tensor | float = 0.0
+        floor = math.log(self.least_chance) if self.least_chance else -math.inf
         for depth in range(self.depth):
             width = min(self.count, tree.size)
             guesses = session.guess(round.context, tree, width, depth)
             if self.choice is Choice.RANKED:
                 tokens, scores = (best[..., 0] for best in guesses.best(1))
-                going = going & (scores > -torch.inf)
+                path = scores + path
+                going = going & (path > floor)
                 if round.none(going):
                     break
             else:
@@ -239,7 +246,7 @@ class WithLookup(Policy):
 
     def propose(self, session: Session, round: Round) -> Proposal:
         tree = self.inner.propose(session, round).tree
-        chain = Chains(self.length).propose(self._session, round).tree
+        chain = Chains(self.length, least_chance=_LEAST_LOOKUP_CHANCE).propose(self._session, round).tree
         node = torch.zeros_like(chain.parents[:, :1])
         for index in range(1, chain.size):
             token, live = chain.tokens[:, index, None], chain.live[:, index, None]
