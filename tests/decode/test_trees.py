@@ -69,7 +69,7 @@ def test_each_node_reads_as_its_own_path_and_compaction_keeps_one(name, seed):
 
 
 class Constant(Session):
-    def guess(self, context, tree, width):
+    def guess(self, context, tree, width, depth):
         return Guesses(torch.tensor([0.6, 0.3, 0.1]).log().expand(1, width, -1))
 
 
@@ -104,7 +104,7 @@ def test_lookup_prefers_the_longest_match_and_proposes_nothing_without_one():
 
 
 def test_merged_lookup_shares_the_nodes_that_the_drafter_has():
-    history = [1, 2, 3, 4, 1]
+    history = [8, 1, 2, 3, 4, 8, 1]
     tree = propose(WithLookup(Chains(2), 3), Scripted([*history, 2, 9], 10), history)
     assert (tree.size, spelt(tree)) == (5, [(2,), (2, 3), (2, 3, 4), (2, 9)])
 
