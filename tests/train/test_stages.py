@@ -208,3 +208,12 @@ def test_checkpoints_are_not_reused_on_a_corpus_that_its_time_budget_sized_other
         shutil.rmtree(run / folder)
     with pytest.raises(draftsmith.DraftsmithError, match="rows was 12, is 15"):
         train(15)
+
+
+@pytest.mark.parametrize("recipe", ["medusa2", "hydra++", "kangaroo", "eagle3", "dspark"])
+def test_a_whole_run_in_bfloat16(job, recipe):
+    settings = {"runtime__dtype": "bfloat16", "eval__policy": "chain:2", "corpus__keep_states_gb": 0}
+    run = draftsmith.run(recipe, **job(draft=None, **settings))
+    report = json.loads((run / "report/report.json").read_text())
+    assert report["lossless"]["mismatches"] == 0
+    assert all(stage["skipped_steps"] == 0 for stage in report["training"].values())
