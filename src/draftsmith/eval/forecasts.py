@@ -17,7 +17,7 @@ def judge_forecasts(replies: Sequence[Reply]) -> dict[str, Any] | None:
         (forecast, depth < counts.accepted)
         for reply in replies
         for counts in reply.rounds
-        for depth, forecast in enumerate(counts.forecasts[: counts.judged])
+        for depth, forecast in enumerate(counts.forecasts)
     ]
     if not pairs:
         return None

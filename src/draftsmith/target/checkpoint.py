@@ -102,7 +102,8 @@ class Checkpoint:
                     f"{self.base} lacks {len(missing)} weight(s), such as {missing[0]}, which would be "
                     "left random. Give a whole causal language model."
                 )
-            for name in [self.name] * (self.base != self.name) + [str(adapter)] * bool(adapter):
+            own = [self.name] if self.base != self.name else []
+            for name in [*own, str(adapter)] if adapter else own:
                 from peft import PeftModel  # slow to import, and seldom needed
 
                 if not (allow_pickle or find_file(name, "adapter_model.safetensors")):

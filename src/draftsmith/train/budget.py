@@ -2,11 +2,11 @@
 
 import logging
 import statistics
-import time
+from functools import partial
 
 import torch
 
-from draftsmith.target.hardware import synchronize
+from draftsmith.eval.timing import seconds
 from draftsmith.train.batches import Batches, collate
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.stream import Stream
@@ -21,8 +21,9 @@ def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
     settings, device = task.settings, task.target.device
     optimizer = Optimizer(task.drafter, settings.model_copy(update={"learning_rate": 0.0}))
 
-    def seconds(step: int, first_depth_only: bool) -> tuple[float, int]:
-        began, rows = time.perf_counter(), feed.rows(step)
+    def rehearse(step: int, first_depth_only: bool) -> int:
+        """Returns the tokens that it read."""
+        rows = feed.rows(step)
         for first in range(0, len(rows), settings.micro_batch_rows):
             batch = {key: value.to(device) for key, value in collate(rows[first:][: settings.micro_batch_rows]).items()}
             with torch.autocast(device.type, torch.bfloat16, enabled=task.target.hardware.dtype == torch.bfloat16):
@@ -33,17 +34,16 @@ def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
                 weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
         optimizer.step()
         optimizer.zero_grad()
-        synchronize(device)
-        return time.perf_counter() - began, sum(len(row.token_ids) for row in rows)
+        return sum(len(row.token_ids) for row in rows)
 
     step_seconds = 0.0
     for share, first_depth_only in ((settings.unroll_after, True), (1 - settings.unroll_after, False)):
         if share:
             # The first two warm up: a GPU compiles the loss for one shape, and then again for any.
-            timed = [seconds(step, first_depth_only) for step in range(2 + _TIMED_STEPS)][2:]
+            timed = [seconds(partial(rehearse, step, first_depth_only), device) for step in range(2 + _TIMED_STEPS)][2:]
             # A step's rows are of like length, so a few steps say little about the average one.
-            tokens = feed.tokens_per_step or statistics.mean(count for _, count in timed)
-            step_seconds += share * tokens * statistics.median(elapsed / count for elapsed, count in timed)
+            tokens = feed.tokens_per_step or statistics.mean(count for count, _ in timed)
+            step_seconds += share * tokens * statistics.median(elapsed / count for count, elapsed in timed)
     steps = max(1, int(60 * minutes / step_seconds))
     logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
     return steps

@@ -51,21 +51,21 @@ class Distillation(Task):
         return loss
 
     @torch.no_grad()
-    def score(self, is_glance: bool = False, **batch: Tensor) -> list[TokenScores]:
-        """For each depth, the scores of every reply token, in order. A glance is at some of the first depth's."""
-        text = replace(self.read(**batch), may_sample=is_glance, first_depth_only=is_glance)
-        predictions = self.drafter(self._as_the_drafter_sees_it(text))[: 1 if is_glance else None]
-        return [self._scores(self.lesson(prediction, text)) for prediction in predictions]
+    def score(self, **batch: Tensor) -> list[TokenScores]:
+        """For each depth, the scores of every reply token, in order."""
+        text = self.read(**batch)
+        return [self._scores(self.lesson(one, text)) for one in self.drafter(self._as_the_drafter_sees_it(text))]
 
     @torch.no_grad()
     def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
         """Of the first draft position; and how far a tuned target has moved."""
         drafts, drift = [], []
         for batch in batches:
-            drafts.append(torch.stack(self.score(True, **batch)[0]))
+            text = replace(self.read(**batch), may_sample=True, first_depth_only=True)
+            seen = self._as_the_drafter_sees_it(text)
+            drafts.append(torch.stack(self._scores(self.lesson(self.drafter(seen)[0], text))))
             if self.drafter.tuned_target:
-                text = self.read(**batch)
-                student, teacher, labels, _ = self._self_distillation(self._as_the_drafter_sees_it(text), text)
+                student, teacher, labels, _ = self._self_distillation(seen, text)
                 drift.append(torch.stack(score_tokens([student], teacher, labels, forward_kl)[0]))
         figures = dict(zip(("loss", "acceptance", "agreement"), torch.cat(drafts, 1).mean(1).tolist(), strict=True))
         if drift:
