@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-oracles lint
+.PHONY: install quickstart test test-cluster test-oracles lint
 
 install: .venv/installed
 
@@ -17,6 +17,19 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
+
+test-cluster: install .venv/deepspeed .venv/llama.cpp
+	tests/cluster/install_slurm.sh
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest --quiet -rs tests/cluster
+
+.venv/deepspeed: .venv/installed
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed]'
+	touch $@
+
+# Without it, the tests that need llama-server are skipped, and say so.
+.venv/llama.cpp: | .venv/installed
+	command -v llama-server || ! command -v micromamba || \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
 test-oracles: install .venv/oracles
 	PYTHONPATH=.venv/oracles $(BIN)/pytest --quiet tests/oracles

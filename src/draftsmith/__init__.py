@@ -1,6 +1,16 @@
 """Train drafters for speculative decoding. The names in `__all__` are public; everything else is internal."""
 
-from draftsmith.api import Generation, build_corpus, evaluate, generate, list_recipes, run, train_drafter
+from draftsmith.api import (
+    Generation,
+    build_corpus,
+    evaluate,
+    export_drafter,
+    generate,
+    list_recipes,
+    publish,
+    run,
+    train_drafter,
+)
 from draftsmith.errors import DraftsmithError
 
 __all__ = [
@@ -8,8 +18,10 @@ __all__ = [
     "Generation",
     "build_corpus",
     "evaluate",
+    "export_drafter",
     "generate",
     "list_recipes",
+    "publish",
     "run",
     "train_drafter",
 ]

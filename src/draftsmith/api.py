@@ -28,7 +28,15 @@ class RunOptions(TypedDict, total=False):
     dry_run: bool
 
 
-class DecodingOptions(TypedDict, total=False):
+class RuntimeOptions(TypedDict, total=False):
+    dtype: str
+    device: str
+    threads: int | None
+    trust_remote_code: bool
+    allow_pickle: bool
+
+
+class DecodingOptions(RuntimeOptions, total=False):
     max_new_tokens: int
     temperature: float
     top_p: float
@@ -36,11 +44,6 @@ class DecodingOptions(TypedDict, total=False):
     seed: int
     batch_size: int
     policy: str | None
-    dtype: str
-    device: str
-    threads: int | None
-    trust_remote_code: bool
-    allow_pickle: bool
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,37 @@ def evaluate(
 
     conversations, _ = evaluation_prompts(settings, seed)
     return Inference(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out))
+
+
+def export_drafter(
+    drafter: str | Path,
+    *,
+    format: str,
+    out: str | Path,
+    target: str | Path | None = None,
+    **options: Unpack[RuntimeOptions],
+) -> str:
+    """Writes a drafter in an engine's layout to `out`, and returns the command that serves it."""
+    runtime = validated(Runtime, dict(options))
+
+    from draftsmith.export.package import package
+
+    return package(str(drafter), format, Path(out), str(target) if target else None, runtime)
+
+
+def publish(
+    folder: str | Path,
+    *,
+    repo: str,
+    public: bool = False,
+    report: str | Path | None = None,
+    as_dataset: bool = False,
+    dry_run: bool = False,
+) -> str:
+    """Uploads a drafter or an export to the Hub, and returns its address. A dry run returns the files and the card."""
+    from draftsmith.export.hub import publish_folder
+
+    return publish_folder(Path(folder), repo, public, Path(report) if report else None, as_dataset, dry_run)
 
 
 def _run(

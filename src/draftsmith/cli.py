@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Option
 
 from draftsmith import api
-from draftsmith.config import EvalSettings
+from draftsmith.config import EvalSettings, ExportFormat
 from draftsmith.errors import DraftsmithError
 from draftsmith.flags import decoding_flags, given, reading_flags, runtime_flags, with_flags
 from draftsmith.prompts import Source, print_prompts
@@ -139,6 +139,35 @@ def evaluate(
             **given(context, decoding_flags, runtime_flags),
         )
     )
+
+
+@app.command()
+@with_flags(runtime_flags)
+def export(
+    context: typer.Context,
+    drafter: Annotated[str, typer.Argument(help="A run's drafter, an export, or one that another tool made.")],
+    format: Annotated[str, Option(help=f"One of {', '.join(get_args(ExportFormat))}.")],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    target: Target = None,
+    **_: Any,
+) -> None:
+    """Write a drafter in a serving engine's layout, and print the command that serves it."""
+    print(api.export_drafter(drafter, format=format, out=out, target=target, **given(context, runtime_flags)))
+
+
+@app.command()
+def publish(
+    folder: Annotated[Path, typer.Argument(help="A run's drafter, or any export.")],
+    repo: Annotated[str, Option(metavar="OWNER/NAME", help="The repository on the Hugging Face Hub.")],
+    public: Annotated[bool, Option("--public", help="Let anyone see it. Default: private.")] = False,
+    report: Annotated[Path | None, Option(help="The report that the card quotes. Default: the run's own.")] = None,
+    as_dataset: Annotated[
+        bool, Option("--as-dataset", help="FOLDER is a corpus. Upload it, with its prompts and replies.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the files and the card, and send nothing.")] = False,
+) -> None:
+    """Upload a drafter to the Hugging Face Hub, with a model card."""
+    print(api.publish(folder, repo=repo, public=public, report=report, as_dataset=as_dataset, dry_run=dry_run))
 
 
 @app.command("prompts")

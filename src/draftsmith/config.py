@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from draftsmith.prompts import Source
 
 Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
+ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf"]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -159,6 +160,7 @@ class Recipe(Section):
     description: str | None = None
     target: str
     draft: str | None = None
+    engine: ExportFormat = "draftsmith"
     seed: int = Field(default=0, ge=0, lt=2**32)
     runtime: Runtime = Runtime()
     template: Template = Template()

@@ -15,7 +15,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.report import write_report
 from draftsmith.eval.tuning import strategy_for
-from draftsmith.formats.drafter import check_drafter, load_drafter, load_target, read_record
+from draftsmith.formats.drafter import check_drafter, load_drafter, load_target, read_record, weights_digest
 from draftsmith.formats.files import sole_writer
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
@@ -84,7 +84,7 @@ class Inference:
             evaluation = Evaluation(target, self.chat, conversations, self.settings, seed)
             content = evaluation.measure(load_drafter(self.drafter_name, target), {})
             names = {"target": self.checkpoint.name, "drafter": self.drafter_name, "target_change": self._target_change}
-            report = write_report(out, names | content)
+            report = write_report(out, names | {"drafter_weights": weights_digest(self.drafter_name)} | content)
         logger.info("The report is in %s.", out / "report.md")
         return report
 

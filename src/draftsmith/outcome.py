@@ -14,7 +14,7 @@ from draftsmith.eval.measure import Evaluation, Rival
 from draftsmith.eval.report import read_report, write_card, write_report
 from draftsmith.eval.stream_plot import plot_stream
 from draftsmith.eval.tuning import Trial
-from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, load_target, save_drafter
+from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, load_target, save_drafter, weights_digest
 from draftsmith.formats.files import fingerprint, refuse_if_stale
 from draftsmith.prompts import Conversation
 from draftsmith.starting_point import StartingPoint
@@ -123,6 +123,7 @@ class Outcome:
             content = {
                 "target": recipe.target,
                 "drafter": recipe.name,
+                "drafter_weights": weights_digest(str(self.folder)),
                 "target_change": record.target_change,
                 **Evaluation(target, self.chat, prompts, settings, recipe.seed).measure(drafter, rivals),
                 "corpus": corpus and corpus.manifest.counts,

@@ -15,7 +15,7 @@ from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import Drafter, TrainedDrafter
 from draftsmith.drafters.standalone import Standalone
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.files import Record, whole_or_absent
+from draftsmith.formats.files import Record, digest_files, whole_or_absent
 from draftsmith.target.checkpoint import Checkpoint, find_file
 from draftsmith.target.model import LanguageModel
 
@@ -63,6 +63,12 @@ def read_record(name: str) -> DrafterRecord | None:
     if record and record.family not in FAMILIES:
         raise DraftsmithError(f"{name} is a {record.family} drafter, which this Draftsmith lacks. Upgrade it.")
     return record
+
+
+def weights_digest(name: str) -> str | None:
+    """Ties a report to the very weights that it measured. None for a drafter without any."""
+    config = None if name in TRAINING_FREE else find_file(name, RECORD) or find_file(name, "config.json")
+    return digest_files(sorted(config.parent.rglob("*.safetensors"))) if config else None
 
 
 def check_drafter(name: str, target: Checkpoint) -> None:
