@@ -1,4 +1,4 @@
-"""What a run's drafter starts from: nothing, a small model, or a trained drafter. Checked before any weights load."""
+"""What a run's drafter starts from: nothing, a small model, or a trained drafter. Checked before the target loads."""
 
 import logging
 from collections.abc import Callable
@@ -9,9 +9,21 @@ from draftsmith.config import Recipe
 from draftsmith.decode.strategy import PolicySpec, choose_strategy
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import Origin, TrainedDrafter
+from draftsmith.drafters.stored import Stored
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.drafter import RECORD, attach_head_and_policy, check_drafter, read_record
-from draftsmith.target.checkpoint import Checkpoint, find_file, revision_of
+from draftsmith.export.engines import Servable
+from draftsmith.formats.drafter import (
+    RECORD,
+    attach_head_and_policy,
+    check_drafter,
+    family_of,
+    read_record,
+    read_stored,
+    required_file,
+)
+from draftsmith.formats.engine_folder import CONFIG
+from draftsmith.formats.engine_tensors import without_copies
+from draftsmith.target.checkpoint import Checkpoint, revision_of
 from draftsmith.target.model import LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -27,13 +39,14 @@ class StartingPoint:
         self._check_options()
         self._check_stages()
         self._check_policies()
-        self._origin = Origin(recipe.drafter, target, self.draft, token_counts)
+        self._origin = Origin(recipe.drafter, target, self.draft, token_counts, self._read_stored(target))
         self.outline = self.family.outline(self._origin)
+        self._check_engine(target)
 
     @property
     def name(self) -> str:
         """In a report, beside the trained drafter."""
-        return "frozen" if self.record else "undistilled" if self.draft else "untrained"
+        return "frozen" if self.record or self._origin.stored else "undistilled" if self.draft else "untrained"
 
     def create(self, target: LanguageModel) -> TrainedDrafter:
         drafter = self.family.create(target, self._origin)
@@ -45,8 +58,8 @@ class StartingPoint:
         stated = self.recipe.drafter.family
         if stated and stated not in FAMILIES:
             raise DraftsmithError(f"drafter.family is {stated!r}. Use one of: {', '.join(FAMILIES)}.")
-        family = FAMILIES[stated or (self.record.family if self.record else "standalone")]
-        given = FAMILIES[self.record.family if self.record else "standalone"]
+        given = family_of(self.draft) if self.draft else FAMILIES["standalone"]
+        family = FAMILIES[stated] if stated else given
         if self.draft and family is not given and (family.reads_target or given.reads_target):
             raise DraftsmithError(
                 f"--draft {self.draft} is a {given.family} drafter, and this recipe trains a {family.family} one. "
@@ -60,14 +73,15 @@ class StartingPoint:
             logger.warning(
                 "Training changes the states that the acceptance head of %s judges, so it is left out.", self.draft
             )
-            record.has_acceptance_head = False
-            record.policy = None if "risk" in (record.policy or "") else record.policy
+            record.drop_acceptance_head()
 
     def _check_draft(self, draft: str, target: Checkpoint) -> str:
         """Returns its revision."""
         if self.record and self.record.target_change is not None:
             raise DraftsmithError(f"--draft {draft} comes with an adapter for its target, so no run can start from it.")
-        if not self.record:
+        if self.record and self.record.format == "gguf":
+            raise DraftsmithError(f"--draft {draft} is a GGUF file. Export it with --format draftsmith, and give that.")
+        if not self.record and not self.family.reads_target:
             small = Checkpoint(draft, target.hardware)
             if not target.shares_tokenizer(small):
                 raise DraftsmithError(
@@ -76,9 +90,25 @@ class StartingPoint:
                 )
             return small.revision
         check_drafter(draft, target)
-        path = find_file(draft, RECORD)
-        assert path
-        return revision_of(path.parent)
+        return revision_of(required_file(draft, RECORD if self.record else CONFIG).parent)
+
+    def _read_stored(self, target: Checkpoint) -> Stored | None:
+        if not (self.draft and self.family.reads_target):
+            return None
+        stored = read_stored(self.draft, target.config, self.recipe.runtime.allow_pickle)
+        is_ours = self.record and self.record.format == "draftsmith"
+        return stored if is_ours else without_copies(stored, target.load_ends())
+
+    def _check_engine(self, target: Checkpoint) -> None:
+        engine, parts = self.recipe.engine, {self.recipe.stage(name).part for name in self.recipe.stages}
+        servable = Servable(self.family, self.outline.sizes, target, "drafter_and_target" in parts)
+        servable.check(engine)
+        if engine != "draftsmith" and "acceptance_head" in parts:
+            raise DraftsmithError(
+                f"engine is {engine}, and only the format draftsmith holds an acceptance head. Remove its stage."
+            )
+        if engine != "gguf" and (caveat := servable.caveat(engine)):
+            logger.warning("%s", caveat)
 
     def _check_options(self) -> None:
         stated = set(self.recipe.drafter.model_dump(exclude={"family"}, exclude_none=True))

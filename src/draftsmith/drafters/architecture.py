@@ -9,7 +9,7 @@ from draftsmith.config import DrafterSettings, Section
 from draftsmith.errors import DraftsmithError
 
 # The others rescale with the length of the text, or need a config of their model's own.
-_PORTABLE_ROPE = ("linear", "llama3", "yarn")
+PORTABLE_ROPE = ("linear", "llama3", "yarn")
 
 
 class Architecture(Section):
@@ -30,6 +30,24 @@ class Architecture(Section):
     prefix_attention: bool = False
     markov_rank: int = Field(default=0, ge=0)
     anchors: int = Field(default=0, ge=0)
+    # No recipe sets these. They differ only in drafters that other tools made, and keep the engines' names.
+    rms_norm_eps: float = Field(default=1e-6, gt=0)
+    fc_norm: bool = True
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = True
+    qk_norm: bool = False  # in EAGLE-3. DFlash always has it
+    own_embeddings: bool = False
+    sliding_window: int | None = Field(default=None, ge=1)
+    sliding_layers: tuple[int, ...] = ()
+    causal_layers: tuple[int, ...] = ()  # those in which a slot of DFlash's block sees no later one
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.vocab_size < self.target_vocab_size
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if layer in self.sliding_layers else None
 
     @classmethod
     def resolve(cls, settings: DrafterSettings, defaults: Mapping[str, Any], config: Any, mask: int | None) -> Self:
@@ -66,6 +84,6 @@ def _rope(config: Any) -> dict[str, Any]:
     """The target's, over the whole of each head. One with learnt positions has none to lend."""
     rope = getattr(config, "rope_parameters", None) or {}
     rope = rope.get("full_attention") or rope
-    if rope.get("rope_type") in _PORTABLE_ROPE:
+    if rope.get("rope_type") in PORTABLE_ROPE:
         return {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
     return {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}

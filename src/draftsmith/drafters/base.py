@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from draftsmith.config import DrafterSettings
 from draftsmith.drafters.acceptance_head import AcceptanceHead
+from draftsmith.drafters.stored import Stored
 from draftsmith.drafters.tree import Tree
 from draftsmith.drafters.tuned_target import TunedTarget
 from draftsmith.target.cache import Cache
@@ -168,6 +169,7 @@ class Outline(NamedTuple):
     """What is known of a drafter before any weights are loaded."""
 
     parameters: int
+    sizes: Any  # its `Architecture`, or a standalone draft's transformers config
     feature_layers: tuple[int, ...] = ()
 
 
@@ -179,6 +181,7 @@ class Origin:
     target: Checkpoint
     draft: str | None  # a small model, or a trained drafter of the family
     token_counts: Callable[[], Tensor]  # [vocab]: how often the corpus's replies hold each
+    stored: Stored | None = None  # what `draft` holds, if it grew on the target
 
 
 class TrainedDrafter(Drafter):
@@ -202,11 +205,6 @@ class TrainedDrafter(Drafter):
     @abstractmethod
     def create(cls, target: LanguageModel, origin: Origin) -> Self:
         """The drafter before training, with float32 weights."""
-
-    @classmethod
-    @abstractmethod
-    def load(cls, target: LanguageModel, name: str) -> Self:
-        """What `save` wrote, from a folder or the Hub, ready to decode."""
 
     @abstractmethod
     def save(self, folder: Path, target: Checkpoint, depth: int) -> None:

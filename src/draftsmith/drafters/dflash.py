@@ -20,6 +20,7 @@ from draftsmith.drafters.base import Context, Guesses, Origin, Prediction, Readi
 from draftsmith.drafters.grown import Grown, Output
 from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, rotary_angles
 from draftsmith.drafters.memory import Memory
+from draftsmith.drafters.stored import Stored
 from draftsmith.drafters.tree import Tree, pick
 from draftsmith.target.model import LanguageModel
 
@@ -37,7 +38,7 @@ class DFlash(Grown):
         self.max_depth, self.block_size = sizes.depth, self.first_slot + sizes.depth
         self.fc = nn.Linear(len(sizes.feature_layers) * sizes.width, sizes.width, bias=False)
         self.layers: Any = nn.ModuleList(DecoderLayer(sizes, normed=True) for _ in range(sizes.layers))
-        self.hidden_norm, self.norm, self.lm_head = Norm(sizes.width), Norm(sizes.width), Output(sizes)
+        self.hidden_norm, self.norm, self.lm_head = Norm(sizes), Norm(sizes), Output(sizes)
         if sizes.markov_rank:
             self.markov_w1 = nn.Embedding(sizes.target_vocab_size, sizes.markov_rank)
             self.markov_w2 = nn.Linear(sizes.markov_rank, sizes.vocab_size, bias=False)
@@ -63,25 +64,34 @@ class DFlash(Grown):
         tokens = F.pad(anchor_tokens[..., None], (0, self.block_size - 1), value=self.sizes.mask_token)
         return self.embed(tokens.flatten(1))
 
+    def within_block(self, layer: int) -> Tensor:
+        """[block size, block size]: the slots that each one sees."""
+        sees = self.like.new_ones(self.block_size, self.block_size, dtype=torch.bool)
+        return sees.tril() if layer in self.sizes.causal_layers else sees
+
     def forward(self, text: Text) -> list[Prediction]:
         length, device = text.tokens.shape[1], text.tokens.device
         anchors = self._choose_anchors(text)
         angles = rotary_angles(self.sizes, length + self.block_size, self.like)
         turned = angles[(anchors[..., None] + torch.arange(self.block_size, device=device)).flatten(1)]
-        visible = torch.arange(length, device=device) < anchors.repeat_interleave(self.block_size, 1)[..., None]
+        columns, starts = torch.arange(length, device=device), anchors.repeat_interleave(self.block_size, 1)[..., None]
+        before = columns < starts
         context, states = self.fuse(text.features), self.embed_blocks(text.tokens.gather(1, anchors))
 
-        def run(layer: DecoderLayer, states: Tensor, context: Tensor) -> Tensor:
+        def run(index: int, states: Tensor, context: Tensor) -> Tensor:
+            layer, sees, visible = self.layers[index], self.within_block(index), before
+            if window := self.sizes.window(index):
+                visible = before & (columns >= starts + sees.sum(1, keepdim=True).repeat(anchors.shape[1], 1) - window)
             attention, inputs = layer.self_attn, layer.input_layernorm(states)
             keys, values = (
                 part.unflatten(2, (-1, self.block_size)) for part in attention.keys_and_values(inputs, turned)
             )
-            shared = attention.keys_and_values(context, angles[:length])
-            mixed = attend_in_training(attention.queries(inputs, turned), *shared, (keys, values), visible)
+            shared: tuple[Tensor, Tensor] = attention.keys_and_values(context, angles[:length])
+            mixed = attend_in_training(attention.queries(inputs, turned), *shared, (keys, values), visible, sees)
             return layer.finish(states, attention.output(mixed))
 
-        for layer in self.layers:
-            inputs = layer, states, context
+        for index in range(self.sizes.layers):
+            inputs = index, states, context
             states = checkpoint(run, *inputs, use_reentrant=False) if self._recomputes else run(*inputs)
         drafts = self.norm(states).unflatten(1, (-1, self.block_size))[:, :, self.first_slot :]
         head = self.lm_head.head
@@ -123,12 +133,22 @@ class DSpark(DFlash):
 
     @classmethod
     def create(cls, target: LanguageModel, origin: Origin) -> Self:
-        drafter = super().create(target, origin)
-        drafter.acceptance_head = AcceptanceHead(drafter.state_width, blocks=0, looks_ahead=True).to(target.device)
-        return drafter
+        return super().create(target, origin)._with_head(origin.stored.confidence if origin.stored else None)
+
+    @classmethod
+    def restore(cls, target: LanguageModel, stored: Stored) -> Self:
+        drafter = super().restore(target, stored)
+        return drafter._with_head(stored.confidence) if stored.confidence else drafter
 
     def default_policy(self, on_gpu: bool) -> str:
-        return super().default_policy(on_gpu) if on_gpu else f"chain:{self.sizes.depth},risk=0.6"
+        can_stop = self.acceptance_head and not on_gpu
+        return f"chain:{self.sizes.depth},risk=0.6" if can_stop else super().default_policy(on_gpu)
+
+    def _with_head(self, weights: dict[str, Tensor] | None) -> Self:
+        self.acceptance_head = AcceptanceHead(self.state_width, blocks=0, looks_ahead=True).to(self.like.device)
+        if weights:
+            self.acceptance_head.load_state_dict(weights)
+        return self
 
 
 class _Session(Session):
@@ -136,7 +156,11 @@ class _Session(Session):
 
     def __init__(self, drafter: DFlash, room: Room) -> None:
         sizes, self.drafter = drafter.sizes, drafter
-        self.memories = [Memory(layer.self_attn, sizes, room, drafter.block_size) for layer in drafter.layers]
+        self.memories = [
+            Memory(layer.self_attn, sizes, room, drafter.block_size, index)
+            for index, layer in enumerate(drafter.layers)
+        ]
+        self.sees = [drafter.within_block(index) for index in range(sizes.layers)]
         self.states = drafter.like.new_zeros(room.rows, sizes.depth, sizes.width)
         self.projected = drafter.like.new_zeros(room.rows, sizes.depth, sizes.vocab_size)
 
@@ -163,9 +187,9 @@ class _Session(Session):
 
     def _draft_block(self, context: Context, root: Tree) -> None:
         drafter, size = self.drafter, self.drafter.block_size
-        states, sees_all = drafter.embed_blocks(root.tokens), root.ancestors.expand(-1, size, size)
-        where = context.rows, context.span + size, context.lengths, sees_all, torch.arange(size, device=states.device)
-        for layer, memory in zip(drafter.layers, self.memories, strict=True):
+        states, depths = drafter.embed_blocks(root.tokens), torch.arange(size, device=root.tokens.device)
+        for layer, memory, sees in zip(drafter.layers, self.memories, self.sees, strict=True):
+            where = context.rows, context.span + size, context.lengths, sees.expand(len(states), -1, -1), depths
             states = layer.finish(states, memory.attend(layer.input_layernorm(states), *where))
         self.states[context.rows] = states = drafter.norm(states[:, drafter.first_slot :])
         self.projected[context.rows] = drafter.lm_head.project(states)

@@ -4,7 +4,7 @@ At step j, row t reads x_{t+1+j} with the fused feature g_t (j = 0) or its own l
 t + j and answers to teacher row t + 1 + j. It sees the step-0 keys of rows up to t, and its own row's later ones.
 
 Each feature is normalised before they are fused, and the state that is fed back is the normalised one. vLLM, SGLang
-and speculators call these options `fc_norm` and `norm_output`.
+and speculators call these options `fc_norm` and `norm_output`. An imported drafter may have their others.
 """
 
 from typing import Any, Self
@@ -25,11 +25,14 @@ from draftsmith.target.model import LanguageModel
 
 class _Layer(DecoderLayer):
     def __init__(self, sizes: Architecture) -> None:
-        super().__init__(sizes, 2 * sizes.width)
-        self.hidden_norm = Norm(sizes.width)
+        super().__init__(sizes, 2 * sizes.width, sizes.qk_norm)
+        self.hidden_norm, self._norms_residual = Norm(sizes), sizes.norm_before_residual
 
     def inputs(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], -1)
+
+    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+        return super().finish(self.hidden_norm(residual) if self._norms_residual else residual, attended)
 
 
 class Eagle3(Grown):
@@ -40,9 +43,11 @@ class Eagle3(Grown):
 
     def __init__(self, sizes: Architecture) -> None:
         super().__init__(sizes)
-        self.fc_norm = nn.ModuleList(Norm(sizes.width) for _ in sizes.feature_layers)
-        self.fc = nn.Linear(len(sizes.feature_layers) * sizes.width, sizes.width, bias=False)
-        self.midlayer, self.norm, self.lm_head = _Layer(sizes), Norm(sizes.width), Output(sizes)
+        features = len(sizes.feature_layers) * sizes.width
+        self.input_norm = Norm(sizes, features) if sizes.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(Norm(sizes) if sizes.fc_norm else nn.Identity() for _ in sizes.feature_layers)
+        self.fc = nn.Linear(features, sizes.width, bias=False)
+        self.midlayer, self.norm, self.lm_head = _Layer(sizes), Norm(sizes), Output(sizes)
         self._recomputes = False
 
     @staticmethod
@@ -59,13 +64,19 @@ class Eagle3(Grown):
         return drafter
 
     def fuse(self, features: Tensor) -> Tensor:
-        parts = features.chunk(len(self.fc_norm), -1)
+        parts = self.input_norm(features.to(self.like.dtype)).chunk(len(self.fc_norm), -1)
         return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
 
     def finish(self, states: Tensor, attended: Tensor) -> Tensor:
+        """The state that is fed back."""
         if self._recomputes and torch.is_grad_enabled():
-            return self.norm(checkpoint(self.midlayer.finish, states, attended, use_reentrant=False))
-        return self.norm(self.midlayer.finish(states, attended))
+            states = checkpoint(self.midlayer.finish, states, attended, use_reentrant=False)
+        else:
+            states = self.midlayer.finish(states, attended)
+        return self.norm(states) if self.sizes.norm_output else states
+
+    def for_head(self, states: Tensor) -> Tensor:
+        return states if self.sizes.norm_output else self.norm(states)
 
     def forward(self, text: Text) -> list[Prediction]:
         attention, head, length = self.midlayer.self_attn, self.lm_head.head, text.tokens.shape[1]
@@ -80,14 +91,17 @@ class Eagle3(Grown):
         later: list[tuple[Tensor, Tensor]] = []
         predictions = []
         for step in range(steps):
-            turned, own = angles[first + step : length + step], None
+            turned, own, visible = angles[first + step : length + step], None, None
+            if window := self.sizes.window(0):
+                behind = positions[..., None] - text.positions()[:, None]
+                visible = (behind >= 0) & (behind + step < window)
             if step:
                 inputs = self.midlayer.inputs(self.embed(text.ahead(step + 1)[:, first:]), states)
                 later.append(attention.keys_and_values(inputs, turned))
                 own = torch.stack([key for key, _ in later], 3), torch.stack([value for _, value in later], 3)
-            mixed = attend_in_training(attention.queries(inputs, turned), keys, values, own)
+            mixed = attend_in_training(attention.queries(inputs, turned), keys, values, own, visible)
             states = self.finish(states, attention.output(mixed))
-            predictions.append(Prediction(states, head, positions + step + 1))
+            predictions.append(Prediction(self.for_head(states), head, positions + step + 1))
         return predictions
 
     def checkpoint_activations(self) -> None:
@@ -118,13 +132,13 @@ class _Session(Session):
     def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
         drafter, states = self.drafter, self.states[context.rows]
         if tree.size == 1:
-            return drafter.lm_head(states[:, :1])
+            return drafter.lm_head(drafter.for_head(states[:, :1]))
         parents = pick(states, tree.parents[:, -width:])
         inputs = drafter.midlayer.inputs(drafter.embed(tree.tokens[:, -width:]), parents)
         root = (context.lengths - 1).clamp(min=0)  # a row that only pads the batch has no length
         attended = self.memory.attend(inputs, context.rows, context.span, root, tree.ancestors[:, -width:])
         states[:, tree.size - width : tree.size] = outputs = drafter.finish(parents, attended)
-        return drafter.lm_head(outputs)
+        return drafter.lm_head(drafter.for_head(outputs))
 
     def copy(self, source: int, destination: int, length: int) -> None:
         self.memory.copy(source, destination, length)

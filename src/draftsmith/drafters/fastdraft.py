@@ -24,7 +24,8 @@ class FastDraft(Standalone):
         if origin.draft:
             return super().outline(origin)
         with torch.device("meta"):
-            return Outline(cls.initial_model(origin).num_parameters())
+            model = cls.initial_model(origin)
+        return Outline(model.num_parameters(), model.config)
 
     @classmethod
     def initial_model(cls, origin: Origin) -> Any:

@@ -1,4 +1,4 @@
-"""What the families that grow on the target share: their sizes, a reduced vocabulary, and their files."""
+"""What the families that grow on the target share: their sizes, a reduced vocabulary, saving and restoring."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,21 +6,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.drafters.architecture import Architecture
 from draftsmith.drafters.base import Guesses, Origin, Outline, TrainedDrafter
 from draftsmith.drafters.layers import Attention
+from draftsmith.drafters.stored import Stored
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.checkpoint import Checkpoint, find_file
+from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.head import Head, Vocabulary
 from draftsmith.target.model import LanguageModel
 from draftsmith.target.packing import pack, pack_linears, round_for_serving
-
-ARCHITECTURE, WEIGHTS = "architecture.json", "model.safetensors"
 
 
 class Output(nn.Module):
@@ -58,12 +55,14 @@ class Grown(TrainedDrafter):
 
     target: LanguageModel
     vocabulary: Tensor | None  # the draft vocabulary's token ids, ascending
+    embeddings: Tensor | None  # an imported drafter's, where they are not the target's. They are never trained
 
     def __init__(self, sizes: Architecture) -> None:
         super().__init__()
         self.sizes, self.feature_layers = sizes, sizes.feature_layers
-        is_reduced = sizes.vocab_size < sizes.target_vocab_size
-        self.register_buffer("vocabulary", torch.arange(sizes.vocab_size) if is_reduced else None)
+        self.register_buffer("vocabulary", torch.arange(sizes.vocab_size) if sizes.is_reduced else None)
+        table = torch.empty(sizes.target_vocab_size, sizes.width) if sizes.own_embeddings else None
+        self.register_buffer("embeddings", table)
 
     @staticmethod
     @abstractmethod
@@ -74,24 +73,29 @@ class Grown(TrainedDrafter):
     def outline(cls, origin: Origin) -> Outline:
         with torch.device("meta"):
             drafter = cls(cls._sizes(origin))
-        return Outline(sum(weight.numel() for weight in drafter.parameters()), drafter.feature_layers)
+        return Outline(sum(weight.numel() for weight in drafter.parameters()), drafter.sizes, drafter.feature_layers)
 
     @classmethod
     def create(cls, target: LanguageModel, origin: Origin) -> Self:
         drafter = cls(cls._sizes(origin))
-        if origin.draft:
-            drafter._read_weights(origin.draft)
+        if origin.stored:
+            drafter.load_state_dict(origin.stored.tensors)
         elif drafter.vocabulary is not None:
             # Ties go to the lower id, which most tokenizers give to the commoner token.
             commonest = origin.token_counts().argsort(descending=True, stable=True)[: len(drafter.vocabulary)]
             drafter.vocabulary = commonest.sort().values
-        return drafter.bind(target, torch.float32, is_new=not origin.draft)
+        return drafter.bind(target, torch.float32, is_new=not origin.stored)
 
     @classmethod
-    def load(cls, target: LanguageModel, name: str) -> Self:
-        drafter = cls(_read_sizes(name))
-        drafter._read_weights(name)
-        return drafter.bind(target, target.hardware.dtype).freeze()
+    def restore(cls, target: LanguageModel, stored: Stored) -> Self:
+        drafter = cls(stored.sizes)
+        drafter.load_state_dict(stored.tensors)
+        return drafter.bind(target, target.hardware.dtype).eval()
+
+    @classmethod
+    def tensor_shapes(cls, sizes: Architecture) -> dict[str, torch.Size]:
+        with torch.device("meta"):
+            return {name: tensor.shape for name, tensor in cls(sizes).state_dict().items()}
 
     def bind(self, target: LanguageModel, dtype: torch.dtype, is_new: bool = False) -> Self:
         if {target.width, target.model.get_input_embeddings().weight.shape[1]} != {self.sizes.width}:
@@ -118,9 +122,7 @@ class Grown(TrainedDrafter):
 
     def save(self, folder: Path, target: Checkpoint, depth: int) -> None:
         round_for_serving(self.parameters(), target.hardware.dtype)
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file({name: tensor.contiguous() for name, tensor in self.state_dict().items()}, folder / WEIGHTS)
-        (folder / ARCHITECTURE).write_text(self.sizes.model_dump_json(indent=2) + "\n")
+        Stored(self.family, self.sizes, self.state_dict()).write(folder)
 
     @property
     def state_width(self) -> int:
@@ -132,27 +134,13 @@ class Grown(TrainedDrafter):
         return next(self.parameters())
 
     def embed(self, tokens: Tensor) -> Tensor:
+        if self.embeddings is not None:
+            return F.embedding(tokens, self.embeddings)
         return self.target.embed(tokens).to(self.like.dtype)
 
     @classmethod
     def _sizes(cls, origin: Origin) -> Architecture:
-        if origin.draft:
-            return _read_sizes(origin.draft)
+        if origin.stored:
+            return origin.stored.sizes
         config, mask = origin.target.config, origin.target.tokenizer.mask_token_id
         return Architecture.resolve(origin.settings, cls.defaults(config.num_hidden_layers), config, mask)
-
-    def _read_weights(self, name: str) -> None:
-        try:
-            self.load_state_dict(load_file(find_file(name, WEIGHTS) or Path(name, WEIGHTS)))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            reason = " ".join(str(error).split())[:200]
-            raise DraftsmithError(f"{name}: {WEIGHTS} is missing or damaged ({reason}). Restore it.") from error
-
-
-def _read_sizes(name: str) -> Architecture:
-    try:
-        return Architecture.model_validate_json(
-            (find_file(name, ARCHITECTURE) or Path(name, ARCHITECTURE)).read_bytes()
-        )
-    except (OSError, ValidationError) as error:
-        raise DraftsmithError(f"{name}: {ARCHITECTURE} is missing or damaged. Restore it.") from error

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from draftsmith.drafters.architecture import Architecture
 from draftsmith.drafters.base import Guesses, Prediction, Reading, Room, Session, Text
 from draftsmith.drafters.grown import Grown, Output
-from draftsmith.drafters.layers import EPSILON, DecoderLayer, ResidualBlock, rotary_angles
+from draftsmith.drafters.layers import DecoderLayer, ResidualBlock, rotary_angles
 from draftsmith.drafters.medusa import HeadsSession
 from draftsmith.drafters.memory import Memory
 from draftsmith.drafters.tree import Tree, pick, trues_first
@@ -32,7 +32,7 @@ class _Head(nn.Module):
 
     def forward(self, states: Tensor, path: Tensor) -> Tensor:
         """`states` is [..., width], and `path` the embeddings [..., tokens, width], root first."""
-        inputs = F.rms_norm(torch.cat([states[..., None, :], path], -2), path.shape[-1:], eps=EPSILON).flatten(-2)
+        inputs = F.rms_norm(torch.cat([states[..., None, :], path], -2), path.shape[-1:], eps=1e-6).flatten(-2)
         return self.blocks(self.shortcut(inputs) + F.silu(self.linear(inputs)))
 
 

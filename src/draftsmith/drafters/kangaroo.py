@@ -24,7 +24,7 @@ class Kangaroo(Grown):
     def __init__(self, sizes: Architecture) -> None:
         super().__init__(sizes)
         (self.shared_layers,) = sizes.feature_layers
-        self.input_layernorm, self.self_attn, self.norm = Norm(sizes.width), Attention(sizes), Norm(sizes.width)
+        self.input_layernorm, self.self_attn, self.norm = Norm(sizes), Attention(sizes), Norm(sizes)
         self.lm_head = Output(sizes)
 
     @staticmethod

@@ -8,13 +8,12 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from draftsmith.drafters.architecture import Architecture
 
-EPSILON = 1e-6
 _SPARE_COLUMNS = 8  # fused attention kernels want a head width that is a multiple of this
 
 
 class Norm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, EPSILON)
+    def __init__(self, sizes: Architecture, width: int | None = None) -> None:
+        super().__init__(width or sizes.width, sizes.rms_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
         """Under autocast its input may be narrower than its weight."""
@@ -57,7 +56,7 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(inputs, sizes.key_value_heads * sizes.head_width, bias=False)
         self.v_proj = nn.Linear(inputs, sizes.key_value_heads * sizes.head_width, bias=False)
         self.o_proj = nn.Linear(sizes.attention_heads * sizes.head_width, sizes.width, bias=False)
-        self.q_norm, self.k_norm = (Norm(sizes.head_width) if normed else nn.Identity() for _ in range(2))
+        self.q_norm, self.k_norm = (Norm(sizes, sizes.head_width) if normed else nn.Identity() for _ in range(2))
 
     def queries(self, x: Tensor, angles: Tensor) -> Tensor:
         return _rotate(self.q_norm(self._heads(self.q_proj(x))), angles)
@@ -81,7 +80,7 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, sizes: Architecture, input_width: int | None = None, normed: bool = False) -> None:
         super().__init__()
-        self.input_layernorm, self.post_attention_layernorm = Norm(sizes.width), Norm(sizes.width)
+        self.input_layernorm, self.post_attention_layernorm = Norm(sizes), Norm(sizes)
         self.self_attn, self.mlp = Attention(sizes, input_width, normed), MLP(sizes)
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
@@ -108,11 +107,13 @@ def attend_in_training(
     values: Tensor,
     own: tuple[Tensor, Tensor] | None = None,
     visible: Tensor | None = None,
+    own_visible: Tensor | None = None,
 ) -> Tensor:
     """One softmax over the keys that all queries share, and over a few that are each query's `own`.
 
     The queries fall into equal groups, and `own` holds keys and values [rows, heads, groups, count, head width].
     `visible` is [rows, queries, keys]. Without it the queries stand at the last keys' places, and look back.
+    `own_visible` is [queries in a group, count]. Without it a query sees all of its group's keys.
 
     A mask over both kinds of key would grow with the square of the length. Instead the own keys become one
     extra shared key, scored at their log-sum-exp, whose value measures the share of attention that they win.
@@ -122,6 +123,7 @@ def attend_in_training(
     if own:
         grouped = queries.reshape(rows, -1, group, own[0].shape[2], count // own[0].shape[2], width)
         scores = _small_product(grouped, own[0][:, :, None].mT).float() * scale
+        scores = scores if own_visible is None else scores.masked_fill(~own_visible, -torch.inf)
         among_own = _small_product(scores.softmax(-1).to(own[1].dtype), own[1][:, :, None]).reshape(queries.shape)
         total = scores.logsumexp(-1).reshape(rows, heads, count, 1) / scale
         coarse = total.detach().bfloat16()  # the kernel may run in 16 bits, so the score goes in as two terms

@@ -15,10 +15,10 @@ from draftsmith.target.model import causal
 class Memory:
     """For one attention layer. `spare` slots follow each row's capacity."""
 
-    def __init__(self, attention: Attention, sizes: Architecture, room: Room, spare: int = 0) -> None:
+    def __init__(self, attention: Attention, sizes: Architecture, room: Room, spare: int = 0, layer: int = 0) -> None:
         like, group = attention.o_proj.weight, sizes.attention_heads // sizes.key_value_heads
-        self._attention = attention
-        self._shape = AttentionShape(sizes.key_value_heads, group, 2 * sizes.head_width, None, like.dtype, like.device)
+        self._attention, width, window = attention, 2 * sizes.head_width, sizes.window(layer)
+        self._shape = AttentionShape(sizes.key_value_heads, group, width, window, like.dtype, like.device)
         self._cache = Cache([self._shape], room.rows, room.capacity + spare)
         self._angles = rotary_angles(sizes, room.capacity + spare, like)
         self.copy = self._cache.copy

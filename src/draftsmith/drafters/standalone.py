@@ -45,7 +45,8 @@ class Standalone(TrainedDrafter):
     def outline(cls, origin: Origin) -> Outline:
         if not origin.draft:
             raise DraftsmithError("This recipe starts from a small model, and names none. Pass --draft MODEL.")
-        return Outline(Checkpoint(origin.draft, origin.target.hardware).parameter_count)
+        draft = Checkpoint(origin.draft, origin.target.hardware)
+        return Outline(draft.parameter_count, draft.config)
 
     @classmethod
     def initial_model(cls, origin: Origin) -> Any:
@@ -54,29 +55,19 @@ class Standalone(TrainedDrafter):
 
     @classmethod
     def create(cls, target: LanguageModel, origin: Origin) -> Self:
-        model = _fit_vocabulary(cls.initial_model(origin), target.vocab_size).to(target.device).requires_grad_()
+        model = fit_vocabulary(cls.initial_model(origin), target.vocab_size).to(target.device).requires_grad_()
         adapted = with_lora(model, origin.settings.lora) if origin.settings.lora else None
         return cls(LanguageModel(model, target.hardware, origin.draft or cls.family, frozen=False), adapted)
 
     @classmethod
     def load(cls, target: LanguageModel, name: str) -> Self:
-        model = _fit_vocabulary(Checkpoint(name, target.hardware).load(), target.vocab_size)
+        model = fit_vocabulary(Checkpoint(name, target.hardware).load(), target.vocab_size)
         return cls(LanguageModel(model, target.hardware, name))
 
     def save(self, folder: Path, target: Checkpoint, depth: int) -> None:
         model = self.model if self.model is self.draft.model else self.model.merge_and_unload()
         round_for_serving(model.parameters(), target.hardware.dtype)
-        model.config.use_cache = True
-        # transformers' assisted generation reads these from the draft, and ignores them as arguments.
-        model.generation_config = GenerationConfig(
-            use_cache=True,
-            num_assistant_tokens=depth,
-            num_assistant_tokens_schedule="constant",
-            bos_token_id=target.tokenizer.bos_token_id,
-            eos_token_id=sorted(target.stop_ids) or None,
-        )
-        model.save_pretrained(folder)
-        target.tokenizer.save_pretrained(folder)
+        save_assistant(model, folder, target, depth)
 
     def forward(self, text: Text) -> list[Prediction]:
         readable = slice(None), slice(self.draft.context)
@@ -128,7 +119,21 @@ class _Session(Session):
         self.roots[destination] = self.roots[source]
 
 
-def _fit_vocabulary(model: Any, size: int) -> Any:
+def save_assistant(model: Any, folder: Path, target: Checkpoint, depth: int) -> None:
+    model.config.use_cache = True
+    # transformers' assisted generation reads these from the draft, and ignores them as arguments.
+    model.generation_config = GenerationConfig(
+        use_cache=True,
+        num_assistant_tokens=depth,
+        num_assistant_tokens_schedule="constant",
+        bos_token_id=target.tokenizer.bos_token_id,
+        eos_token_id=sorted(target.stop_ids) or None,
+    )
+    model.save_pretrained(folder)
+    target.tokenizer.save_pretrained(folder)
+
+
+def fit_vocabulary(model: Any, size: int) -> Any:
     """Pads or cuts the draft's vocabulary to the target's. A padding token gets the mean row: an unlikely one."""
     if (known := model.get_output_embeddings().out_features) != size:
         model.resize_token_embeddings(size, mean_resizing=False)

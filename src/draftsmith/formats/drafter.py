@@ -2,41 +2,74 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+import torch
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from draftsmith.config import Template
+from draftsmith.config import ExportFormat, Template
 from draftsmith.drafters import FAMILIES, TRAINING_FREE
 from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import Drafter, TrainedDrafter
-from draftsmith.drafters.standalone import Standalone
+from draftsmith.drafters.grown import Grown
+from draftsmith.drafters.standalone import Standalone, fit_vocabulary
+from draftsmith.drafters.stored import Stored, read_tensors
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.engine_folder import CONFIG, engine_family, read_engine_folder
+from draftsmith.formats.engine_tensors import without_copies
 from draftsmith.formats.files import Record, digest_files, whole_or_absent
+from draftsmith.formats.gguf import GGUF, read_gguf
 from draftsmith.target.checkpoint import Checkpoint, find_file
 from draftsmith.target.model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
 RECORD, HEAD, ADAPTER = "draftsmith.json", "acceptance_head.safetensors", "target_adapter"
+ADAPTER_FILES = f"{ADAPTER}/adapter_config.json", f"{ADAPTER}/adapter_model.safetensors"
+
+
+class Measured(BaseModel):
+    """The part of a report that a model card may show. It holds no prompt, path or category."""
+
+    verdict: list[str]
+    figures: dict[str, float]
+    conditions: dict[str, str]
+
+
+class Export(BaseModel):
+    format: ExportFormat
+    borrows_head: bool = False  # any head among its weights is a copy of the target's
+    weights: str | None = None  # the digest of its own weight files, as they were written
+    source_weights: str | None = None  # that of the drafter it was made from, unless it drafts otherwise
+    measured: Measured | None = None  # from that drafter's report
 
 
 class DrafterRecord(Record):
     family: str
-    target: str
+    target: str  # empty in a published drafter whose target was a local folder
     target_revision: str
     target_shape: dict[str, int | str] = Field(default_factory=dict)
     template: Template
     policy: str | None
-    recipe: str
+    recipe: str | None  # None if another tool trained it
     fingerprint: str
     has_acceptance_head: bool = False
     # Set if it comes with an adapter for the target: `divergence` and `agreement` on held-out rows, if there were any.
     target_change: dict[str, float] | None = None
     tuning: dict[str, Any] | None = None  # how the policy was chosen, if by measuring
+    export: Export | None = None
+
+    @property
+    def format(self) -> ExportFormat:
+        return self.export.format if self.export else "draftsmith"
+
+    def drop_acceptance_head(self) -> None:
+        self.has_acceptance_head = False
+        self.policy = None if "risk" in (self.policy or "") else self.policy
 
 
 def save_drafter(drafter: TrainedDrafter, folder: Path, record: DrafterRecord, target: Checkpoint, depth: int) -> None:
@@ -45,19 +78,19 @@ def save_drafter(drafter: TrainedDrafter, folder: Path, record: DrafterRecord, t
     with whole_or_absent(folder) as partial:
         drafter.save(partial, target, depth)
         if head:
-            sizes = {
-                "blocks": len(head.blocks),
-                "looks_ahead": head.looks_ahead,
-                "rejection_weight": head.rejection_weight,
-            }
-            save_file(head.state_dict(), partial / HEAD, {"sizes": json.dumps(sizes)})
+            save_head(head, partial)
         if tuned:
             tuned.save(partial / ADAPTER)
         record.model_copy(update={"has_acceptance_head": head is not None}).write(partial / RECORD)
 
 
+def save_head(head: AcceptanceHead, folder: Path) -> None:
+    sizes = {"blocks": len(head.blocks), "looks_ahead": head.looks_ahead, "rejection_weight": head.rejection_weight}
+    save_file(head.state_dict(), folder / HEAD, {"sizes": json.dumps(sizes)})
+
+
 def read_record(name: str) -> DrafterRecord | None:
-    """None for a drafter that Draftsmith did not train."""
+    """None for a drafter that Draftsmith did not write."""
     path = None if name in TRAINING_FREE else find_file(name, RECORD)
     record = DrafterRecord.read(path) if path else None
     if record and record.family not in FAMILIES:
@@ -65,33 +98,47 @@ def read_record(name: str) -> DrafterRecord | None:
     return record
 
 
+def refuse_run_folder(name: str) -> None:
+    if Path(name, "drafter", RECORD).is_file():
+        raise DraftsmithError(f"{name} is a whole run. Give its drafter, {Path(name, 'drafter')}.")
+
+
+def family_of(name: str) -> type[TrainedDrafter]:
+    record = read_record(name)
+    return FAMILIES[record.family if record else engine_family(name) or "standalone"]
+
+
 def weights_digest(name: str) -> str | None:
     """Ties a report to the very weights that it measured. None for a drafter without any."""
-    config = None if name in TRAINING_FREE else find_file(name, RECORD) or find_file(name, "config.json")
-    return digest_files(sorted(config.parent.rglob("*.safetensors"))) if config else None
+    config = None if name in TRAINING_FREE else find_file(name, RECORD) or find_file(name, CONFIG)
+    patterns = "*.safetensors", "*.gguf", "pytorch_model*.bin", "medusa_lm_head.pt"
+    return digest_files(sorted(path for glob in patterns for path in config.parent.rglob(glob))) if config else None
 
 
 def check_drafter(name: str, target: Checkpoint) -> None:
-    """Refuses a drafter that cannot serve this target, before any weights are read."""
+    """Refuses a drafter that cannot serve this target, before the target's weights are read."""
     if name in TRAINING_FREE:
         return
-    record = read_record(name)
-    if record and FAMILIES[record.family].reads_target:
+    record, family = read_record(name), family_of(name)
+    if record and family.reads_target:
         if differing := [key for key, value in target.shape.items() if record.target_shape.get(key) != value]:
             theirs, ours = (
                 ", ".join(f"{k} {shape.get(k)}" for k in differing) for shape in (record.target_shape, target.shape)
             )
             raise DraftsmithError(
-                f"{name} grew on {record.target} ({theirs}), and cannot draft for {target.name} ({ours}). "
-                "Use its own target, or train a drafter for this one."
+                f"{name} grew on {record.target or 'a target'} ({theirs}), and cannot draft for {target.name} "
+                f"({ours}). Use its own target, or train a drafter for this one."
             )
+    elif family.reads_target:
+        read_stored(name, target.config, target.hardware.runtime.allow_pickle)
     elif not target.shares_tokenizer(Checkpoint(name, target.hardware)):
         raise DraftsmithError(
             f"{name} and {target.name} have different tokenizers, so one cannot draft for the other. "
             "Use a small model of the target's own family."
         )
     if record and record.target_revision != target.revision:
-        logger.warning("%s was trained for other weights (%s), so it may be accepted less.", name, record.target)
+        trained_for = record.target or record.target_revision
+        logger.warning("%s was trained for other weights (%s), so it may be accepted less.", name, trained_for)
 
 
 def load_target(checkpoint: Checkpoint, drafter: str) -> LanguageModel:
@@ -99,7 +146,7 @@ def load_target(checkpoint: Checkpoint, drafter: str) -> LanguageModel:
     if not (record := read_record(drafter)) or record.target_change is None:
         return LanguageModel.load(checkpoint)
     logger.warning("%s", describe_change(record.target_change))
-    files = [_required(drafter, f"{ADAPTER}/{name}") for name in ("adapter_config.json", "adapter_model.safetensors")]
+    files = [required_file(drafter, name) for name in ADAPTER_FILES]
     return LanguageModel.load(checkpoint, files[0].parent)
 
 
@@ -114,21 +161,58 @@ def describe_change(change: dict[str, float]) -> str:
 
 
 def load_drafter(name: str, target: LanguageModel) -> Drafter:
-    """`name` is a training-free drafter, an exported one, or any causal language model."""
+    """`name` is a training-free drafter, one in any layout that we read, or any causal language model."""
     if name in TRAINING_FREE:
         return TRAINING_FREE[name](target)
-    record = read_record(name)
-    drafter = (FAMILIES[record.family] if record else Standalone).load(target, name)
+    family, record, hardware = family_of(name), read_record(name), target.hardware
+    drafter: TrainedDrafter
+    if issubclass(family, Grown):
+        stored = read_stored(name, target.model.config.get_text_config(), hardware.runtime.allow_pickle)
+        drafter = family.restore(target, without_copies(stored, target.model)).freeze()
+    else:
+        assert issubclass(family, Standalone)
+        model = read_model(Checkpoint(name, hardware), hardware.dtype).to(hardware.device)
+        drafter = family(LanguageModel(fit_vocabulary(model, target.vocab_size), hardware, name))
     if record:
         attach_head_and_policy(drafter, name, record, target)
     return drafter
 
 
+def read_model(draft: Checkpoint, dtype: torch.dtype | None = None) -> Any:
+    """A standalone draft as a transformers model, by default in the dtype that it is stored in."""
+    if (record := read_record(draft.name)) and record.format == "gguf":
+        return read_gguf(required_file(draft.name, GGUF), draft.config, dtype or draft.config.dtype)
+    return draft.load(dtype or "auto")
+
+
+def read_stored(name: str, target: Any, allow_pickle: bool) -> Stored:
+    """A grown drafter in any layout, with every tensor that it needs and no other. `target` is the target's config."""
+    family, record = family_of(name), read_record(name)
+    assert issubclass(family, Grown)
+    if record and record.format == "draftsmith":
+        stored = Stored.read(family.family, name)
+        if family.forecasts and record.has_acceptance_head:
+            stored = replace(stored, confidence=read_tensors(name, HEAD))
+    else:
+        stored = read_engine_folder(family.family, name, target, allow_pickle)
+    sizes = stored.sizes
+    if (sizes.width, sizes.target_vocab_size) != (target.hidden_size, target.vocab_size):
+        raise DraftsmithError(
+            f"{name} is for a target of width {sizes.width} and {sizes.target_vocab_size} tokens, and this one has "
+            f"{target.hidden_size} and {target.vocab_size}. Use its own target."
+        )
+    _check_tensors(name, stored.tensors, family.tensor_shapes(sizes))
+    head_shapes = {"proj.weight": (1, sizes.width + sizes.markov_rank), "proj.bias": (1,)}
+    if stored.confidence:
+        _check_tensors(f"The confidence head of {name}", stored.confidence, head_shapes if family.forecasts else {})
+    return stored
+
+
 def attach_head_and_policy(drafter: TrainedDrafter, name: str, record: DrafterRecord, target: LanguageModel) -> None:
     drafter.policy = record.policy
-    if record.has_acceptance_head:
+    if record.has_acceptance_head and not drafter.forecasts:
         try:
-            with safe_open(path := _required(name, HEAD), "pt") as file:
+            with safe_open(path := required_file(name, HEAD), "pt") as file:
                 head = AcceptanceHead(drafter.state_width, **json.loads(file.metadata()["sizes"]))
             head.load_state_dict(load_file(path))
         except (SafetensorError, RuntimeError, LookupError, TypeError, ValueError) as error:
@@ -136,7 +220,24 @@ def attach_head_and_policy(drafter: TrainedDrafter, name: str, record: DrafterRe
         drafter.acceptance_head = head.to(target.device)
 
 
-def _required(name: str, filename: str) -> Path:
+def required_file(name: str, filename: str) -> Path:
     if not (path := find_file(name, filename)):
         raise DraftsmithError(f"{name} lacks {filename}. Restore it.")
     return path
+
+
+def _check_tensors(name: str, tensors: dict[str, torch.Tensor], shapes: dict[str, Any]) -> None:
+    faults = [f"lacks the tensor {key}" for key in shapes if key not in tensors]
+    for key, tensor in tensors.items():
+        if key not in shapes:
+            faults.append(f"has the unknown tensor {key}")
+        elif tensor.shape != shapes[key]:
+            faults.append(f"has {key} of shape {list(tensor.shape)}, not {list(shapes[key])}")
+        elif key != "vocabulary" and not (tensor.is_floating_point() and tensor.itemsize > 1):
+            faults.append(f"has {key} quantised to {tensor.dtype}")
+        elif not tensor.isfinite().all():
+            faults.append(f"has values in {key} that are not finite")
+    if faults:
+        raise DraftsmithError(
+            f"{name} {' and '.join(faults[:3])}. It is damaged, for another target, or a variant that Draftsmith lacks."
+        )

@@ -40,6 +40,11 @@ class Checkpoint:
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
 
+    @property
+    def location(self) -> str:
+        """Its name, good from any working folder."""
+        return str(folder.resolve()) if (folder := Path(self.name)).is_dir() else self.name
+
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Chat models often name their end of turn in only one of these places."""
@@ -73,9 +78,14 @@ class Checkpoint:
         }
 
     @cached_property
-    def parameter_count(self) -> int:
+    def skeleton(self) -> Any:
+        """The model's modules, without weights."""
         with _explained(self.name), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config, **self._options).num_parameters()
+            return AutoModelForCausalLM.from_config(self.config, **self._options)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.skeleton.num_parameters()
 
     def shares_tokenizer(self, other: "Checkpoint") -> bool:
         """Compares token maps, not sizes. A chat model may add special tokens after its base model's."""
@@ -84,7 +94,18 @@ class Checkpoint:
         ours = short.get_vocab()
         return ours.items() <= theirs.items() and theirs.keys() - ours.keys() <= added.keys()
 
-    def load(self, dtype: torch.dtype | None = None, spread: bool = False, adapter: Path | None = None) -> Any:
+    def load_ends(self) -> Any:
+        """Its embeddings and head as they are stored, with a single layer between them to save memory."""
+        config = AutoConfig.from_pretrained(self.base, **self._options)
+        text = config.get_text_config()
+        text.num_hidden_layers = 1
+        if "layer_types" in vars(text):
+            text.layer_types = text.layer_types and text.layer_types[:1]
+        return self.load("auto", config=config)
+
+    def load(
+        self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None, **options: Any
+    ) -> Any:
         """The stock transformers model, with its own adapter and then `adapter` merged in."""
         allow_pickle = self.hardware.runtime.allow_pickle
         with _explained(self.name):
@@ -94,7 +115,7 @@ class Checkpoint:
                 device_map="auto" if spread else self.hardware.device,
                 use_safetensors=None if allow_pickle else True,
                 output_loading_info=True,
-                **self._options,
+                **self._options | options,
             )
             model, report = loaded
             if missing := sorted(report["missing_keys"]):
@@ -153,7 +174,7 @@ def _explained(name: str) -> Iterator[None]:
 def _folder_digest(folder: Path) -> str:
     """Samples each weight file in 256 places: reading 140 GB at every start would take minutes."""
     parts = []
-    for pattern in ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin"):
+    for pattern in ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin", "medusa*.pt"):
         for path in sorted(folder.glob(pattern)):
             size = path.stat().st_size
             with path.open("rb") as file:
