@@ -3,6 +3,7 @@
 from draftsmith.api import (
     Generation,
     build_corpus,
+    download,
     evaluate,
     export_drafter,
     generate,
@@ -17,6 +18,7 @@ __all__ = [
     "DraftsmithError",
     "Generation",
     "build_corpus",
+    "download",
     "evaluate",
     "export_drafter",
     "generate",

@@ -1,6 +1,7 @@
 """The public functions. Each does what the command of the same job does, and imports torch only when called."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from draftsmith.config import Decoding, EvalSettings, Runtime
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts import Conversation, Source, read_prompts
 from draftsmith.recipe_book import built_in_recipes, load_recipe, validated
+from draftsmith.signals import stopping_at_once
 
 Settings = TypeVar("Settings", bound=Decoding)
 
@@ -59,9 +61,14 @@ def run(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
     return _run(recipe, "report", **options)
 
 
-def build_corpus(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
-    """`run`, up to the corpus. Returns the run's folder."""
-    return _run(recipe, "corpus", **options)
+def download(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
+    """Fetches all that `run` needs from the network, and loads no weights. Returns the run's folder."""
+    return _run(recipe, "download", **options)
+
+
+def build_corpus(recipe: str | Path, *, part: str | None = None, **options: Unpack[RunOptions]) -> Path:
+    """`run`, up to the corpus. With `part="3/8"`, just the fourth of eight shares of it. Returns the run's folder."""
+    return _run(recipe, "corpus", part=part, **options)
 
 
 def train_drafter(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
@@ -89,6 +96,7 @@ def generate(
     if on_text and prompts is not None:
         raise DraftsmithError("on_text streams the reply to one prompt. Pass `prompt`, or leave it out.")
     settings, runtime, seed = _split(Decoding, options)
+    _refuse_many_processes("generate")
     if settings.policy and not drafter:
         raise DraftsmithError("--policy shapes a drafter's proposals. Pass --drafter too.")
     if prompts is None:
@@ -116,11 +124,15 @@ def evaluate(
     chosen = {"prompts": _sources(prompts or []), "rows": rows, "timed_rows": timed_rows}
     settings, runtime, seed = _split(EvalSettings, options | chosen)
 
-    from draftsmith.eval.measure import evaluation_prompts
-    from draftsmith.inference import Inference
+    with stopping_at_once():
+        from draftsmith.eval.measure import evaluation_prompts
+        from draftsmith.inference import Inference
+        from draftsmith.ranks import launched_team
+        from draftsmith.target.hardware import uses_gpus
 
-    conversations, _ = evaluation_prompts(settings, seed)
-    return Inference(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out))
+        with launched_team(uses_gpus(runtime)) as team:
+            conversations, _ = evaluation_prompts(settings, seed)
+            return Inference(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out), team)
 
 
 def export_drafter(
@@ -156,7 +168,7 @@ def publish(
 
 def _run(
     name: str | Path,
-    goal: Literal["corpus", "drafter", "report"],
+    goal: Literal["download", "corpus", "drafter", "report"],
     *,
     target: str | Path | None = None,
     draft: str | Path | None = None,
@@ -166,6 +178,7 @@ def _run(
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     dry_run: bool = False,
+    part: str | None = None,
 ) -> Path:
     flags = {
         "target": target and str(target),
@@ -174,12 +187,20 @@ def _run(
         "eval.prompts": eval_prompts and _sources(eval_prompts),
     }
     recipe = load_recipe(name, {key: value for key, value in flags.items() if value} | dict(overrides or {}))
-    _refuse_many_processes()
-
-    from draftsmith.pipeline import Run
-
     folder = Path(out or Path("runs") / recipe.name)
-    Run(recipe, folder, goal, Path(corpus) if corpus else None).execute(dry_run)
+    if goal == "download" or part:
+        _refuse_many_processes("--part" if part else "download")
+    place = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "")
+    if part and not (place and int(place[1]) < int(place[2])):
+        raise DraftsmithError(f"--part {part}: write INDEX/COUNT with the index from 0, such as 0/8.")
+    with stopping_at_once():
+        from draftsmith.pipeline import Run
+        from draftsmith.ranks import Team, launched_team
+        from draftsmith.target.hardware import uses_gpus
+
+        share = Team(int(place[1]), int(place[2])) if place else None
+        with launched_team(uses_gpus(recipe.runtime)) as team:
+            Run(recipe, folder, goal, Path(corpus) if corpus else None, team, share).execute(dry_run)
     return folder
 
 
@@ -195,13 +216,9 @@ def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings
     seed = rest.pop("seed", 0)
     if not isinstance(seed, int) or seed < 0:
         raise DraftsmithError(f"seed is {seed!r}, but it should be a whole number from 0.")
-    _refuse_many_processes()
     return validated(schema, rest), validated(Runtime, runtime), seed
 
 
-def _refuse_many_processes() -> None:
+def _refuse_many_processes(job: str) -> None:
     if (count := os.environ.get("WORLD_SIZE", "1")) != "1":
-        raise DraftsmithError(
-            f"Draftsmith runs in one process, and {count} were started. Launch it with --num_processes 1. "
-            "For a target that needs several GPUs, add --device spread."
-        )
+        raise DraftsmithError(f"{job} runs in one process, and {count} were started. Leave out the launcher.")

@@ -16,7 +16,7 @@ from typer import Option
 from draftsmith import api
 from draftsmith.config import EvalSettings, ExportFormat
 from draftsmith.errors import DraftsmithError
-from draftsmith.flags import decoding_flags, given, reading_flags, runtime_flags, with_flags
+from draftsmith.flags import Command, corpus_flags, decoding_flags, given, reading_flags, runtime_flags, with_flags
 from draftsmith.prompts import Source, print_prompts
 from draftsmith.recipe_book import built_in_recipes
 from draftsmith.recipe_file import parse_value
@@ -34,9 +34,9 @@ _DRAFTER = "An exported drafter, any causal language model, lookup or recycling.
 _PROMPTS = "A file, folder, glob, - or hf:OWNER/NAME:CONFIG:SPLIT."
 
 
-def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> None:
+def _add_run_command(name: str, function: Callable[..., Path], summary: str, *groups: Command) -> None:
     @app.command(name, help=summary)
-    @with_flags(reading_flags, runtime_flags)
+    @with_flags(*groups, reading_flags, runtime_flags)
     def command(
         context: typer.Context,
         recipe: Annotated[str, Option(metavar="NAME|FILE", help="See `draftsmith recipes`.")],
@@ -75,15 +75,17 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str) -> 
             out=out,
             overrides=overrides,
             dry_run=dry_run,
+            **given(context, *groups),
         )
-        if name == "run" and not dry_run:
+        if name == "run" and not dry_run and _is_first_process():
             _print_verdict(json.loads((folder / "report" / "report.json").read_bytes()))
             drafter = shlex.quote(str(folder / "drafter"))
             print(f"Try it: draftsmith generate --drafter {drafter} --prompt 'Why is the sky blue?'")
 
 
 _add_run_command("run", api.run, "Write a corpus, train and export a drafter, and report on it.")
-_add_run_command("corpus", api.build_corpus, "As run, but stop once the corpus is written.")
+_add_run_command("corpus", api.build_corpus, "As run, but stop once the corpus is written.", corpus_flags)
+_add_run_command("download", api.download, "Fetch all that a run needs, for machines without internet.")
 _add_run_command("train", api.train_drafter, "As run, but stop once the drafter is exported.")
 
 
@@ -181,7 +183,7 @@ def show_prompts(context: typer.Context, file: Annotated[str, typer.Argument(hel
 def recipes(name: Annotated[str | None, typer.Argument(help="Print this one, to copy and edit.")] = None) -> None:
     """List the built-in recipes."""
     if name is None:
-        print("\n".join(f"{known:14}{description}" for known, description in api.list_recipes().items()))
+        print("\n".join(f"{known:19}{description}" for known, description in api.list_recipes().items()))
     elif path := built_in_recipes().get(name):
         print(path.read_text(encoding="utf-8"), end="")
     else:
@@ -195,7 +197,12 @@ def _sources(context: typer.Context, paths: list[str] | None) -> list[dict[str, 
 def _print_verdict(report: dict[str, Any]) -> None:
     from draftsmith.eval.report import verdict
 
-    print("\n".join(verdict(report)))
+    if _is_first_process():
+        print("\n".join(verdict(report)))
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 class _Stderr(logging.Handler):
@@ -209,7 +216,7 @@ def main(*command: str) -> None:
     """The launch scripts name their command; `draftsmith` takes it from the command line."""
     logger = logging.getLogger("draftsmith")
     logger.handlers = [_Stderr()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if _is_first_process() else logging.ERROR)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

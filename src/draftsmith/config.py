@@ -1,9 +1,11 @@
 """The recipe schema. Every key is declared here, with its range; an unknown key is an error."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from draftsmith.errors import DraftsmithError
 from draftsmith.prompts import Source
 
 Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
@@ -36,6 +38,7 @@ class Runtime(Section):
     threads: int | None = Field(default=None, ge=1)
     compile: bool | None = None
     graphs: bool = True
+    shard_target: bool | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
 
@@ -61,6 +64,25 @@ class Decoding(Sampling):
     policy: str | None = None
 
 
+class Server(Section):
+    url: str
+    model: str | None = None
+    concurrency: int = Field(default=64, ge=1)
+    timeout: Positive = 600
+    retries: int = Field(default=8, ge=0)
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            # Not a ValueError, whose message would repeat the secret.
+            raise DraftsmithError("corpus.server.url must hold no key. Put that in DRAFTSMITH_SERVER_KEY.")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it should look like http://localhost:8000/v1")
+        return url.rstrip("/") + "/v1" * (not parts.path.strip("/"))
+
+
 class CorpusSettings(Sampling):
     prompts: Sources = []
     rows: int = Field(default=1024, ge=1)
@@ -72,6 +94,7 @@ class CorpusSettings(Sampling):
     shard_rows: int = Field(default=512, ge=1)
     minutes: Positive | None = None
     keep_states_gb: float = Field(default=0.0, ge=0)
+    server: Server | None = None
 
 
 class Lora(Section):
@@ -206,6 +229,8 @@ class Recipe(Section):
                 raise ValueError(f"stages.{name} is online, so it must be the only stage, and train just the drafter")
             if before == "acceptance_head" or (before == "drafter_and_target" and stage.part != before):
                 raise ValueError(f"stages.{name} cannot start from a stage whose part is {before}")
+        if self.corpus.server and (self.corpus.minutes or self.is_online):
+            raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
         if taken := set(self.eval.rivals) & {"drafter", "plain", "lookup", "untrained", "undistilled", "frozen"}:
             raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")
         return self

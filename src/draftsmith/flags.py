@@ -42,6 +42,13 @@ def runtime_flags(
 ) -> None: ...
 
 
+def corpus_flags(
+    part: Annotated[
+        str | None, Option(metavar="INDEX/COUNT", help="Write one share of it, as a job of an array.")
+    ] = None,
+) -> None: ...
+
+
 def with_flags(*groups: Command) -> Callable[[Command], Command]:
     """Shows typer the groups' flags in place of the command's `**_`."""
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,12 @@ from draftsmith.formats.drafter import check_drafter, load_drafter, load_target,
 from draftsmith.formats.files import sole_writer
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
+from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.target.model import LanguageModel
+from draftsmith.target.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ class Inference:
         record = read_record(self.drafter_name) if drafter else None
         self._target_change = record.target_change if record else None
         if not (target := target or (record.target if record else None)):
-            raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that Draftsmith trained.")
+            raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that records its own.")
         self.checkpoint = Checkpoint(str(target), choose_hardware(runtime))
         self.chat = Chat(self.checkpoint, record.template if record else Template())
         if drafter:
@@ -75,16 +78,23 @@ class Inference:
         return [(chat.decode(reply.token_ids), reply) for reply in replies]
 
     @explained_out_of_memory()
-    def evaluate(self, conversations: list[Conversation], seed: int, out: Path) -> dict[str, Any]:
+    def evaluate(self, conversations: list[Conversation], seed: int, out: Path, team: Team) -> dict[str, Any]:
         assert isinstance(self.settings, EvalSettings)
         for conversation in conversations:
             self.chat.check_fits(conversation, first_history(conversation))
-        with sole_writer(out):
-            target = load_target(self.checkpoint, self.drafter_name)
-            evaluation = Evaluation(target, self.chat, conversations, self.settings, seed)
-            content = evaluation.measure(load_drafter(self.drafter_name, target), {})
-            names = {"target": self.checkpoint.name, "drafter": self.drafter_name, "target_change": self._target_change}
-            report = write_report(out, names | {"drafter_weights": weights_digest(self.drafter_name)} | content)
+        content = {
+            "target": self.checkpoint.name,
+            "target_revision": self.checkpoint.revision,
+            "drafter": self.drafter_name,
+            "drafter_weights": weights_digest(self.drafter_name),
+            "target_change": self._target_change,
+        }
+        with sole_writer(out) if team.is_first else nullcontext():
+            if decoders := Placement(self.checkpoint, team).decoders:
+                target = load_target(self.checkpoint, self.drafter_name)
+                evaluation = Evaluation(target, self.chat, conversations, self.settings, seed, decoders)
+                content |= evaluation.measure(load_drafter(self.drafter_name, target), {})
+            report = team.first_does(lambda: write_report(out, content))
         logger.info("The report is in %s.", out / "report.md")
         return report
 

@@ -11,12 +11,14 @@ from draftsmith.corpus.reader import Corpus
 from draftsmith.decode.strategy import PolicySpec
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation, Rival
-from draftsmith.eval.report import read_report, write_card, write_report
+from draftsmith.eval.report import read_report, write_report
 from draftsmith.eval.stream_plot import plot_stream
 from draftsmith.eval.tuning import Trial
+from draftsmith.export.card import write_card
 from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, load_target, save_drafter, weights_digest
 from draftsmith.formats.files import fingerprint, refuse_if_stale
 from draftsmith.prompts import Conversation
+from draftsmith.ranks import Team
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -71,7 +73,7 @@ class Outcome:
         )
         policy = PolicySpec.parse(self.recipe.eval.policy or "chain:4")
         depth = int(policy.size) if policy.kind == "chain" else 4
-        save_drafter(drafter, self.folder, record, self.checkpoint, depth)
+        materials.team.first_does(lambda: save_drafter(drafter, self.folder, record, self.checkpoint, depth))
 
     def settle_policy(self, load_original: Loader, corpus: Corpus | None) -> None:
         """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
@@ -91,10 +93,12 @@ class Outcome:
         inherited = self.start.record.policy if self.start.record else None
         record.policy, record.target = self._chosen(record).get("drafter", inherited), self._target_name
         record.write(self.folder / RECORD)
-        write_card(self.folder, record)
+        write_card(self.folder, record, self.checkpoint)
         logger.info("The drafter is in %s%s.", self.folder, f", with the policy {record.policy}" * bool(record.policy))
 
-    def report(self, load_original: Loader, corpus: Corpus | None, eval_prompts: list[Conversation]) -> None:
+    def report(
+        self, load_original: Loader, corpus: Corpus | None, eval_prompts: list[Conversation], team: Team
+    ) -> None:
         recipe, folder, record = self.recipe, self.out / "report", self._record
         seen = corpus.holds({prompt.key for prompt in eval_prompts}) if corpus else set()
         if not (prompts := [prompt for prompt in eval_prompts if prompt.key not in seen]):
@@ -108,7 +112,7 @@ class Outcome:
             "eval": recipe.eval.model_dump(exclude={"prompts"}),
             "runtime": recipe.runtime.model_dump() | self.checkpoint.hardware.describe(),
         }
-        if (read_report(folder) or {}).get("fingerprint") != fingerprint(inputs):
+        if team.first_does(lambda: (read_report(folder) or {}).get("fingerprint") != fingerprint(inputs)):
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             rivals = {
@@ -122,18 +126,20 @@ class Outcome:
             training = {name: stage.record.result for name, stage in self.stages.items() if stage.record.result}
             content = {
                 "target": recipe.target,
+                "target_revision": self.checkpoint.revision,
                 "drafter": recipe.name,
                 "drafter_weights": weights_digest(str(self.folder)),
                 "target_change": record.target_change,
-                **Evaluation(target, self.chat, prompts, settings, recipe.seed).measure(drafter, rivals),
+                **Evaluation(target, self.chat, prompts, settings, recipe.seed, team).measure(drafter, rivals),
                 "corpus": corpus and corpus.manifest.counts,
                 "training": training,
                 "tuning": record.tuning,
                 "fingerprint": fingerprint(inputs),
             }
-            for result in training.values() if recipe.is_online else ():
-                plot_stream(result["log"], folder / "stream.png")
-            write_report(folder, content)
+            if team.is_first:
+                for result in training.values() if recipe.is_online else ():
+                    plot_stream(result["log"], folder / "stream.png")
+                write_report(folder, content)
         logger.info("The report is in %s.", folder / "report.md")
 
     @property

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
@@ -17,28 +18,40 @@ from draftsmith.decode.turns import first_history
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.formats.corpus import Manifest
-from draftsmith.formats.files import fingerprint, sole_writer, write_text
+from draftsmith.formats.files import fingerprint, in_turn, sole_writer, write_text
 from draftsmith.formats.states import KeptStates
 from draftsmith.outcome import Outcome
 from draftsmith.plan import Plan
 from draftsmith.prompts import Conversation, read_prompts, select_prompts
+from draftsmith.prompts.files import download as download_prompts
+from draftsmith.ranks import ALONE, Team
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.download import download_model
 from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
-from draftsmith.target.model import LanguageModel
+from draftsmith.target.placement import Placement
 from draftsmith.train.stages import Materials, Stage
 
 logger = logging.getLogger(__name__)
 
-Goal = Literal["corpus", "drafter", "report"]
+Goal = Literal["download", "corpus", "drafter", "report"]
 
 
 class Run:
     """Making one reads the prompts, checks every input and the folder, and loads no weights."""
 
-    def __init__(self, recipe: Recipe, out: Path, goal: Goal, corpus: Path | None = None) -> None:
-        self.recipe, self.out, self.goal = recipe, out, goal
+    def __init__(
+        self,
+        recipe: Recipe,
+        out: Path,
+        goal: Goal,
+        corpus: Path | None = None,
+        team: Team = ALONE,
+        part: Team | None = None,
+    ) -> None:
+        """`team` is the processes of this launch, and `part` this job's place among those that write the corpus."""
+        self.recipe, self.out, self.goal, self.team, self.part = recipe, out, goal, team, part
         if out.is_dir() and any(out.glob("[!.]*")) and not (out / "recipe.yaml").exists():
             raise DraftsmithError(f"{out} holds files that are not a run's. Pass a new or empty folder as --out.")
         self.eval_prompts, excluded = evaluation_prompts(recipe.eval, recipe.seed)
@@ -50,6 +63,9 @@ class Run:
         self.hardware = choose_hardware(recipe.runtime)
         self.checkpoint = Checkpoint(recipe.target, self.hardware)
         self.chat = Chat(self.checkpoint, recipe.template)
+        self.placement = Placement(self.checkpoint, team)
+        if self.placement.is_sharded and goal != "corpus":
+            self._check_target_can_be_sharded()
         # A corpus that is written alone serves any drafter, so none is checked, and no states are kept for one.
         self.start = StartingPoint(recipe, self.checkpoint, self._count_tokens) if goal != "corpus" else None
         for prompt in self.stream + (self.eval_prompts if goal == "report" else []):
@@ -75,30 +91,72 @@ class Run:
             self.outcome = Outcome(recipe, out, self.checkpoint, self.chat, self.start, stages)
 
     def execute(self, dry_run: bool = False) -> None:
-        self._state_plan()
+        self.team.meet()  # all have looked at the folder before any writes to it
+        self.team.first_does(self._state_plan)
         if dry_run:
             return
-        with sole_writer(self.out), explained_out_of_memory():
-            self._write_recipe()
-            if self.build and not self.build.is_finished:
-                if self.start:
-                    self.start.create(self.target)  # so that a drafter which cannot be made fails now, not hours on
-                self.build.run(lambda: self.target, self._kept_states())
-            if self.corpus:
-                logger.info("The corpus is in %s.", self.corpus.folder)
-            if self.goal == "corpus":
-                return
-            if not self.outcome.is_exported:
-                self.outcome.export(self._materials())
-            if self.outcome.changes_target:
-                vars(self).pop("target", None)  # to make room for the adapted one
-            self.outcome.settle_policy(lambda: self.target, self.corpus)
-            if self.goal == "report":
-                self.outcome.report(lambda: self.target, self.corpus, self.eval_prompts)
+        lock = sole_writer(self.out, self.part.index if self.part else None)
+        with lock if self.team.is_first else nullcontext(), explained_out_of_memory():
+            self.team.first_does(self._write_recipe)
+            self._check_folder_is_shared()
+            if self.goal == "download":
+                self._download()
+            elif self._complete_corpus() and self.goal != "corpus":
+                self._train_and_report()
 
-    @cached_property
-    def target(self) -> LanguageModel:
-        return LanguageModel.load(self.checkpoint)
+    def _complete_corpus(self) -> bool:
+        """Whether it is whole now. Other parts of it may still be to come."""
+        build, is_served = self.build, bool(self.recipe.corpus.server)
+        if build and not build.is_finished:
+            if writers := self.team if is_served else self.placement.decoders:
+                if self.start and not is_served:  # so that a drafter which cannot be made fails now, not hours on
+                    self.start.create(self.placement.whole())
+                build.run(self.placement.whole, self._kept_states(), self.part or writers)
+            self.team.meet()
+            if self.part and not build.is_finished:
+                logger.info("Part %d is written. The corpus is whole once every part is.", self.part.index)
+                return False
+        if self.corpus:
+            counts = ", ".join(f"{key} {count:,}" for key, count in self.corpus.manifest.counts.items())
+            logger.info("The corpus is in %s: %s.", self.corpus.folder, counts)
+        return True
+
+    def _train_and_report(self) -> None:
+        outcome, placement = self.outcome, self.placement
+        if not outcome.is_exported:
+            outcome.export(self._materials())
+            placement.end_training()
+        if outcome.changes_target:
+            placement.release()  # to make room for the adapted one
+        self.team.first_does(lambda: outcome.settle_policy(placement.whole, self.corpus))
+        if self.goal == "report" and placement.decoders:
+            outcome.report(placement.whole, self.corpus, self.eval_prompts, placement.decoders)
+        self.team.meet()  # the first holds the lock for all
+
+    def _download(self) -> None:
+        """All that the run would fetch later, for machines without internet."""
+        for source in [*self.recipe.corpus.prompts, *self.recipe.eval.prompts]:
+            download_prompts(source.path)
+        for name in filter(None, {self.checkpoint.name, self.checkpoint.base, self.recipe.draft}):
+            download_model(name, self.recipe.runtime.allow_pickle)
+        for stage in self.outcome.stages.values():
+            stage.fetch_text(self.chat)
+        logger.info("All is downloaded. With the same HF_HOME, this run now works under HF_HUB_OFFLINE=1.")
+
+    def _check_folder_is_shared(self) -> None:
+        if not (self.out.is_dir() and self.out / "recipe.yaml" in self.out.iterdir()):
+            raise DraftsmithError(
+                f"Process {self.team.index} does not see {self.out}. Pass an --out that every machine shares."
+            )
+
+    def _check_target_can_be_sharded(self) -> None:
+        for name in self.recipe.stages:
+            stage = self.recipe.stage(name)
+            if stage.online or stage.part == "drafter_and_target":
+                raise DraftsmithError(
+                    f"stages.{name} {'decodes with' if stage.online else 'tunes'} the target as it trains, so the "
+                    "target cannot be sharded. If it fits each device, set runtime.shard_target=false."
+                )
 
     @cached_property
     def corpus(self) -> Corpus | None:
@@ -145,20 +203,20 @@ class Run:
         return stages
 
     def _kept_states(self) -> KeptStates | None:
-        if self.stream or not (self.start and self.recipe.corpus.keep_states_gb):
+        if self.stream or self.placement.is_sharded or not (self.start and self.recipe.corpus.keep_states_gb):
             return None
         layers, limit = self.start.outline.feature_layers, self.recipe.corpus.keep_states_gb * 1e9
         return KeptStates(self.corpus_folder, self.checkpoint, layers, limit)
 
     def _materials(self) -> Materials:
         assert self.start
-        states = self._kept_states()
+        states, target = self._kept_states(), self.placement.for_training()
         if states and self.corpus and states.fits(self.corpus.manifest.counts["tokens"]):
-            fill_states(self.corpus, states, self.target)
+            fill_states(self.corpus, states, target, self.team)
         else:
             states = None
         return Materials(
-            partial(self.start.create, self.target), self.target, self.chat, self.corpus, states, self.stream
+            partial(self.start.create, target), target, self.chat, self.corpus, states, self.stream, self.team
         )
 
     def _count_tokens(self) -> torch.Tensor:
@@ -168,7 +226,7 @@ class Run:
         return torch.from_numpy(corpus.reply_token_counts(size))
 
     def _state_plan(self) -> None:
-        plan = Plan(self.recipe, self.out, self.hardware)
+        plan = Plan(self.recipe, self.out, self.hardware, self.placement)
         is_written = not self.build or self.build.is_finished
         if not self.stream:
             plan.add_corpus(self.rows, self.corpus_folder, is_written)
@@ -188,4 +246,5 @@ class Run:
         # Stages keep only their own keys, so that the file is a recipe which repeats this run.
         stages = {name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()}
         resolved = self.recipe.model_dump() | {"stages": stages}
-        write_text(self.out / "recipe.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        with in_turn(path := self.out / "recipe.yaml"):
+            write_text(path, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))

@@ -13,22 +13,32 @@ from draftsmith.formats.files import free_disk
 from draftsmith.formats.states import KeptStates
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.hardware import Hardware
+from draftsmith.target.placement import Placement
+from draftsmith.train.batches import micro_batch_rows
 from draftsmith.train.checkpoints import KEPT, checkpoints
+from draftsmith.train.parallel import LAUNCHES, launched_backend
 from draftsmith.train.stages import Stage
 
 logger = logging.getLogger(__name__)
 
-_CHECKPOINT_BYTES = 12  # for each parameter: its float32 value and AdamW's two moments
+# For each parameter: its float32 value and AdamW's two moments. A backend that shards adds copies of its own.
+_CHECKPOINT_BYTES = {"replicas": 12, "zero2": 20, "zero3": 16, "fsdp": 16}
 _LORA_SHARE = 0.05  # adapters seldom reach this share of a model's parameters
 
 
 class Plan:
-    def __init__(self, recipe: Recipe, out: Path, hardware: Hardware) -> None:
-        self.recipe, self.out, self.hardware = recipe, out, hardware
+    def __init__(self, recipe: Recipe, out: Path, hardware: Hardware, placement: Placement) -> None:
+        self.recipe, self.out, self.hardware, self.team = recipe, out, hardware, placement.team
         self._lines, self._bytes = [f"Plan for {recipe.name}, in {out}"], 0.0
         self._add(
             "target", "{0}, on {device} in {dtype}; threads: {threads}".format(recipe.target, **hardware.describe())
         )
+        self._writers = self.team.count if recipe.corpus.server else (placement.decoders or self.team).count
+        if self.team.count > 1:
+            where = "sharded over them in training" if placement.is_sharded else "whole in each"
+            self._add(
+                "launch", f"{self.team.count} processes, under {LAUNCHES[launched_backend()]}; the target is {where}"
+            )
 
     def add_corpus(self, rows: int, folder: Path, is_finished: bool) -> None:
         if is_finished:
@@ -37,7 +47,12 @@ class Plan:
         limit = self.recipe.corpus.max_new_tokens
         minutes = self.recipe.corpus.minutes
         count = f"as many prompts as {minutes:g} minutes allow, up to {rows:,}," if minutes else f"{rows:,} prompts"
-        return self._add("corpus", f"{count} from {origin}; replies of up to {limit} tokens", 4 * rows * limit)
+        text = f"{count} from {origin}; replies of up to {limit} tokens"
+        if server := self.recipe.corpus.server:
+            text += f", by the server at {server.url}"
+        if (shards := math.ceil(rows / self.recipe.corpus.shard_rows)) < self._writers:
+            text += f". Only {shards} of the processes have a shard to write: lower corpus.shard_rows"
+        return self._add("corpus", text, 4 * rows * limit)
 
     def add_states(self, states: KeptStates, rows: int, corpus: Corpus | None) -> None:
         """Before the corpus is written, a prompt is taken to be as long as the longest reply."""
@@ -67,11 +82,14 @@ class Plan:
             text += f", on the target's corrections as {rows:,} prompts are decoded"
         if settings.part == "drafter_and_target":
             text += ". It tunes the target with LoRA, and so CHANGES THE TARGET"
+        if (busy := math.ceil(settings.batch_rows / micro_batch_rows(settings, self.team))) < self.team.count:
+            mend = "lower train.micro_batch_rows" if settings.reference else "raise train.batch_rows"
+            text += f". Only {busy} of the processes have rows to train on: {mend}"
         # One more checkpoint than are kept exists while it is being written.
         to_come = max(1, min(KEPT + 1, math.ceil(steps / settings.save_steps)) - len(checkpoints(stage.folder)))
         is_slight = settings.part == "acceptance_head" or (self.recipe.draft and self.recipe.drafter.lora)
         trained = parameters * (_LORA_SHARE if is_slight else 1)
-        return self._add("train", text, to_come * trained * _CHECKPOINT_BYTES)
+        return self._add("train", text, to_come * trained * _CHECKPOINT_BYTES[launched_backend()])
 
     def add_export(self, start: StartingPoint, is_done: bool) -> None:
         if is_done:

@@ -20,18 +20,13 @@ def built_in_recipes() -> dict[str, Path]:
     package = Path(__file__).parent
     # The wheel holds the checkout's `recipes/` inside the package.
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parents[1] / "recipes"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    paths = [*sorted(folder.glob("*.yaml")), *sorted(folder.glob("large/*.yaml"))]
+    return {path.relative_to(folder).as_posix().removesuffix(".yaml"): path for path in paths}
 
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
     """`name` is a built-in recipe or a file. `overrides` maps dotted keys to values."""
-    known = built_in_recipes()
-    if not (path := known.get(str(name), Path(name))).is_file():
-        raise DraftsmithError(
-            f"--recipe {name}: no such file or built-in recipe.{_nearest(str(name), list(known))} "
-            f"The built-in ones are {', '.join(known)}."
-        )
-    content: dict[str, Any] = {"name": path.stem} | read_recipe_file(path)
+    content = _read(str(name), Path(), "--recipe", ())
     for key, value in overrides.items():
         *sections, last = key.split(".")
         place = content
@@ -41,6 +36,29 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
             place = place[section]
         place[last] = value
     return validated(Recipe, content, f"Recipe {name}: ")
+
+
+def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...]) -> dict[str, Any]:
+    """A file's keys, on top of those of the recipe that it `extends`."""
+    known = built_in_recipes()
+    if not (path := known.get(name, beside / name)).is_file():
+        raise DraftsmithError(
+            f"{key} {name}: no such file or built-in recipe.{_nearest(name, list(known))} "
+            f"The built-in ones are {', '.join(known)}."
+        )
+    if path.resolve() in extending:
+        raise DraftsmithError(f"{key} {name}: the recipes extend each other in a circle. Remove that key.")
+    content = {"name": path.stem} | read_recipe_file(path)
+    if (base := content.pop("extends", None)) is None:
+        return content
+    return _merged(_read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve())), content)
+
+
+def _merged(base: Any, changes: Any, key: str = "") -> Any:
+    """Mappings merge key by key, but for a blend of objectives, which is one value."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)) or key == "objective":
+        return changes
+    return base | {key: _merged(base.get(key), value, key) for key, value in changes.items()}
 
 
 def validated(schema: type[Model], content: Mapping[str, Any], prefix: str = "") -> Model:

@@ -151,10 +151,10 @@ def test_mistakes_in_generate(command, models, tmp_path, arguments, message):
     assert (status, out) == (2, "") and message in err
 
 
-def test_several_processes_are_refused_rather_than_left_to_race(command, flags, monkeypatch):
+def test_several_processes_without_a_launcher_are_refused_rather_than_left_to_race(command, flags, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     status, _, err = command("run", *flags)
-    assert status == 2 and "--num_processes 1" in err
+    assert status == 2 and "accelerate launch" in err
 
 
 def test_the_launch_scripts(flags, tmp_path):

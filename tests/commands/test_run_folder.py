@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import tiny
-from filelock import FileLock
 
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.formats import corpus as corpus_format
+from draftsmith.formats.files import sole_writer
 from draftsmith.target.checkpoint import Checkpoint
 
 
@@ -95,7 +95,7 @@ def test_a_folder_of_other_files_is_left_alone(job, tmp_path):
 
 
 def test_two_runs_cannot_write_one_folder(job, tmp_path):
-    with FileLock(tmp_path / "run/.lock"), pytest.raises(DraftsmithError, match="Another run is writing"):
+    with sole_writer(tmp_path / "run"), pytest.raises(DraftsmithError, match="Another run is writing"):
         draftsmith.run("distillspec", **job())
 
 

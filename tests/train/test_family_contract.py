@@ -35,7 +35,7 @@ def first_recipe_of_each_kind():
     kinds = {}
     for name in sorted(built_in_recipes(), key=lambda name: (name not in FAMILIES, len(load_recipe(name, {}).stages))):
         recipe = load_recipe(name, {})
-        if recipe.drafter.family:
+        if recipe.drafter.family and not name.startswith("large/"):
             parts = frozenset(recipe.stage(stage).part for stage in recipe.stages)
             kinds.setdefault((recipe.drafter.family, recipe.drafter.prefix_attention, parts), name)
     assert {family for family, *_ in kinds} == set(FAMILIES)
@@ -74,7 +74,7 @@ def trained(request, models, tmp_path_factory):
     prompts = tiny.write_rows(out / "prompts.jsonl", [{"prompt": text, "text": text} for text in PROMPTS])
     names = {"target": models["target"], "draft": recipe.draft and models["draft"]}
     run = Run(load_recipe(request.param, shrunk(recipe, prompts) | names), out / "run", "drafter")
-    run.teacher = run.target
+    run.teacher = run.placement.whole()
     run.execute()
     folder, stock = run.out / "drafter", AutoModelForCausalLM.from_pretrained(models["target"])
     for adapter in folder.glob("*/adapter_config.json"):

@@ -1,34 +1,34 @@
 """Builds a corpus shard by shard. A shard has fixed prompts and seeds, so a cut-off build can go on."""
 
-import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from draftsmith.config import Recipe
+from draftsmith.config import Recipe, Sampling
+from draftsmith.corpus import own_prompts
+from draftsmith.corpus.answering import Answering, has_answer
 from draftsmith.corpus.budget import rows_within
-from draftsmith.corpus.own_prompts import write_own_prompts
 from draftsmith.corpus.states import Recorder
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.sampling import derive_seed
+from draftsmith.decode.engine import Engine, Writer
 from draftsmith.decode.strategy import plain_strategy
-from draftsmith.decode.turns import answer, first_history, turns
+from draftsmith.decode.turns import first_history
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.corpus import MANIFEST, Manifest, Row, shard_counts, shard_path, write_shard
-from draftsmith.formats.files import fingerprint, refuse_if_stale
+from draftsmith.formats.corpus import MANIFEST, Manifest, shard_counts, shard_path, write_shard
+from draftsmith.formats.files import fingerprint, in_turn, refuse_if_stale
 from draftsmith.formats.states import KeptStates, drop_states
 from draftsmith.progress import progress
-from draftsmith.prompts import Conversation, Selection, Source, select_prompts
+from draftsmith.prompts import Selection, Source, select_prompts
+from draftsmith.ranks import ALONE, Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.model import LanguageModel
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from draftsmith.corpus.server import Connection
 
-Exchange = tuple[list[int], list[int]]  # a prompt and its reply
-
-_COUNTS = ("rows", "tokens", "reply_tokens", "truncated_replies", "too_long", "without_answer")
+Loader = Callable[[], LanguageModel]
 
 
 class CorpusBuild:
@@ -45,7 +45,9 @@ class CorpusBuild:
     ) -> None:
         self.folder, self.settings, self.seed = folder, recipe.corpus, recipe.seed
         self.chat, self.prompts, self.exclude = chat, prompts, exclude
-        stated = self.settings.model_dump(exclude={"prompts", "batch_size", "keep_states_gb"})
+        stated = self.settings.model_dump(exclude={"prompts", "batch_size", "keep_states_gb", "server"})
+        if self.settings.server:
+            stated["server"] = True  # its address may change
         self.manifest = Manifest(
             target=target.name,
             sources=[source.path for source in self.settings.prompts],
@@ -66,62 +68,89 @@ class CorpusBuild:
         if not self.is_finished:
             self._check_prompts()
 
-    def run(self, load_target: Callable[[], LanguageModel], kept: KeptStates | None = None) -> None:
-        settings, prompts = self.settings, self.prompts
-        # A fixed set is only tokenized.
-        target = load_target() if settings.given_answers < 1 else None
-        if target and settings.minutes and not self.manifest.budget_rows:
-            self.manifest.budget_rows = rows_within(settings.minutes, target, self.chat, settings, prompts)
-        wanted = min(settings.rows if prompts is None else len(prompts), self.manifest.budget_rows or settings.rows)
-        engine = recorder = None
-        # A shard's states wait in memory until it is written, so they are recorded only if they may well fit.
-        if target and kept and not settings.given_answers and kept.fits(wanted * settings.max_new_tokens):
-            recorder = Recorder(target, kept.layers)
-        if target:
-            engine = Engine(target, self.chat.stop_ids, plain_strategy(settings), recorder, settings.batch_size)
-        self.manifest.shard_sizes = None
-        self.manifest.write(self.folder / MANIFEST)
-        if prompts is None:
-            files = write_own_prompts(
-                load_target(),
-                self.chat,
-                self.folder / "prompts",
-                wanted,
-                self.seed,
-                settings.batch_size,
-                self.exclude,
-            )
-            own = Source(path=str(files[0].parent))
-            prompts = select_prompts([own], wanted, self.seed, self.exclude)
-        totals, sizes = Counter(dict.fromkeys(_COUNTS, 0)), []
+    def run(self, load_target: Loader, kept: KeptStates | None = None, part: Team = ALONE) -> None:
+        """Writes this part's share of the shards. Parts wait for no other, and the last one finishes the manifest."""
+        settings, writes = self.settings, self.settings.given_answers < 1
+        self._begin(load_target, part)
+        wanted = min(settings.rows if self.prompts is None else len(self.prompts), self.manifest.budget_rows or 2**63)
+        if (prompts := self.prompts) is None:
+            writer, folder = self._writer(load_target, own_prompts.SAMPLING), self.folder / "prompts"
+            own_prompts.write_own_prompts(writer, self.chat, folder, wanted, self.seed, self.exclude, part)
+            prompts = select_prompts([Source(path=str(folder))], wanted, self.seed, self.exclude)
+            del writer  # and its cache
         wanted = min(wanted, len(prompts))
-        firsts = range(0, wanted, settings.shard_rows)
-        missing = [first for index, first in enumerate(firsts) if not shard_path(self.folder, index).exists()]
-        left = sum(min(settings.shard_rows, wanted - first) for first in missing)
-        with progress("Writing the corpus", wanted, wanted - left) as advance:
-            for index, first in enumerate(firsts):
-                if not (path := shard_path(self.folder, index)).exists():
-                    asked = prompts[first : min(first + settings.shard_rows, wanted)]
-                    rows, new_counts = self._shard(engine, asked, first, advance)
-                    drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
-                    if kept and recorder:
-                        states = recorder.take(rows)
-                        if kept.fits(totals["tokens"] + new_counts["tokens"]):
-                            kept.write(index, states)
-                        else:  # training uses all of them or none
-                            drop_states(self.folder)
-                    write_shard(path, rows, new_counts)
-                totals.update(counts := shard_counts(path))
-                sizes.append(counts["rows"])
-        self.manifest.shard_sizes = sizes
-        self.manifest.counts = {**prompts.counts, "conversations": wanted, **totals}
-        self.manifest.write(self.folder / MANIFEST)
+        shards = [range(wanted)[first : first + settings.shard_rows] for first in range(0, wanted, settings.shard_rows)]
+        own = {index: shards[index] for index in part.share(range(len(shards)))}
+        missing = {index: rows for index, rows in own.items() if not shard_path(self.folder, index).exists()}
+        recorder = None
+        # A shard's states wait in memory until it is written, so they are recorded only if they may well fit.
+        if kept and not (settings.given_answers or settings.server) and kept.fits(wanted * settings.max_new_tokens):
+            recorder = Recorder(load_target(), kept.layers)
+        engine = self._writer(load_target, settings, recorder) if writes and missing else None
+        answering = Answering(settings, self.seed, self.chat, engine, recorder)
+        tokens = sum(shard_counts(shard_path(self.folder, index))["tokens"] for index in own.keys() - missing.keys())
+        total = sum(map(len, own.values()))
+        with progress("Writing the corpus", total, total - sum(map(len, missing.values()))) as advance:
+            for index, numbers in missing.items():
+                rows, counts = answering.rows(prompts[numbers.start : numbers.stop], numbers.start, advance)
+                drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
+                if kept and recorder:
+                    states, tokens = recorder.take(rows), tokens + counts["tokens"]
+                    if kept.fits(tokens * min(part.count, len(shards))):
+                        kept.write(index, states)
+                write_shard(shard_path(self.folder, index), rows, counts)
+        self._finish(len(shards), {**prompts.counts, "conversations": wanted})
+        if kept and recorder and self.is_finished and not kept.fits(self.manifest.counts["tokens"]):
+            drop_states(self.folder)  # training uses all of them or none
+
+    def _begin(self, load_target: Loader, part: Team) -> None:
+        """The part that comes first settles the manifest for the rest."""
+        settings = self.settings
+        server = self._connection.describe() if settings.server and settings.given_answers < 1 else None
+        with in_turn(path := self.folder / MANIFEST):
+            if part.count > 1 and path.exists():
+                self._continue_from(Manifest.read(path))
+            if self.manifest.server and server and any(self.folder.glob("shard-*")):
+                refuse_if_stale(self.folder, self.manifest.server, server | {"model": self.manifest.server["model"]})
+            if settings.minutes and settings.given_answers < 1 and not self.manifest.budget_rows:
+                minutes = settings.minutes * part.count
+                self.manifest.budget_rows = rows_within(minutes, load_target(), self.chat, settings, self.prompts)
+            if not self.is_finished:
+                self.manifest.shard_sizes, self.manifest.server = None, server
+                self.manifest.write(path)
+
+    def _finish(self, shards: int, counts: dict[str, int]) -> None:
+        with in_turn(path := self.folder / MANIFEST):
+            paths = [shard_path(self.folder, index) for index in range(shards)]
+            # By listing the folder, which a network file system answers afresh.
+            if not set(paths) <= set(self.folder.iterdir()):
+                return
+            each, totals = list(map(shard_counts, paths)), Counter[str]()
+            for shard in each:
+                totals.update(shard)
+            self.manifest.shard_sizes, self.manifest.counts = [shard["rows"] for shard in each], counts | totals
+            self.manifest.write(path)
         self.is_finished = True
-        logger.info("Corpus: %s.", ", ".join(f"{key} {count:,}" for key, count in self.manifest.counts.items()))
+
+    def _writer(self, load_target: Loader, sampling: Sampling, recorder: Recorder | None = None) -> Writer:
+        if not self.settings.server:
+            return Engine(
+                load_target(), self.chat.stop_ids, plain_strategy(sampling), recorder, self.settings.batch_size
+            )
+        from draftsmith.corpus.server import ServerEngine
+
+        return ServerEngine(self._connection, sampling)
+
+    @cached_property
+    def _connection(self) -> "Connection":
+        from draftsmith.corpus.server import Connection  # its client is slow to import
+
+        assert self.settings.server
+        return Connection(self.settings.server, self.chat)
 
     def _continue_from(self, stored: Manifest) -> None:
         mend = f" (with --corpus {self.folder} to use this corpus as it is)"
-        refuse_if_stale(self.folder, stored.inputs, self.manifest.inputs, mend)
+        refuse_if_stale(self.folder, stored.inputs, {"corpus.server": None} | self.manifest.inputs, mend)
         shards = range(len(stored.shard_sizes or ()))
         self.is_finished = bool(shards) and all(shard_path(self.folder, index).exists() for index in shards)
         if not self.is_finished:  # other evaluation prompts would shift the rows of the shards still to come
@@ -130,7 +159,7 @@ class CorpusBuild:
 
     def _check_prompts(self) -> None:
         settings, prompts = self.settings, self.prompts
-        if settings.given_answers and not any(_has_answer(conversation) for conversation in prompts or ()):
+        if settings.given_answers and not any(has_answer(conversation) for conversation in prompts or ()):
             raise DraftsmithError(
                 "Nothing to learn: corpus.given_answers asks for the prompts' own answers, and they have none. "
                 "Pass --prompts with answers, or set it to 0."
@@ -139,67 +168,3 @@ class CorpusBuild:
             for conversation in prompts or ():
                 mend = ", or set corpus.max_prompt_tokens to drop such prompts"
                 self.chat.check_fits(conversation, first_history(conversation), mend)
-
-    def _shard(
-        self, engine: Engine | None, conversations: list[Conversation], first: int, advance: Callable[[float], None]
-    ) -> tuple[list[Row], Counter[str]]:
-        settings, counts = self.settings, Counter(dict.fromkeys(_COUNTS, 0))
-        longest = min(settings.max_prompt_tokens or self.chat.context, self.chat.context - 1)
-        exchanges: dict[int, list[Exchange]] = {}
-        asked: dict[int, Conversation] = {}
-        for row, conversation in enumerate(conversations, first):
-            wants_given = derive_seed(self.seed, "given", row) < settings.given_answers * 2**63
-            if (
-                settings.max_prompt_tokens
-                and len(self.chat.encode(conversation, first_history(conversation))) > longest
-            ):
-                counts["too_long"] += 1
-            elif wants_given and _has_answer(conversation):
-                exchanges[row] = list(self._given_exchanges(conversation))
-            elif engine:
-                asked[row] = conversation
-            else:
-                counts["without_answer"] += 1
-        advance(len(conversations) - len(asked))
-        if engine:
-            seeds = [derive_seed(self.seed, "corpus", row) for row in asked]
-            ask = partial(answer, engine, self.chat, list(asked.values()), seeds, advance=advance)
-            if isinstance(engine.drafter, Recorder):
-                ask = partial(ask, on_tokens=engine.drafter.collect)
-            answers = ask(settings.max_new_tokens)
-            for row, replies in zip(asked, answers, strict=True):
-                exchanges[row] = [(reply.request.prompt, reply.token_ids) for reply in replies]
-        rows = []
-        for row, pairs in sorted(exchanges.items()):
-            counts["truncated_replies"] += sum(reply[-1] not in self.chat.stop_ids for _, reply in pairs)
-            rows += join_turns(pairs, conversations[row - first])
-        counts["rows"], counts["tokens"] = len(rows), sum(len(row.token_ids) for row in rows)
-        counts["reply_tokens"] = sum(sum(row.reply_mask) for row in rows)
-        return rows, counts
-
-    def _given_exchanges(self, conversation: Conversation) -> Iterator[Exchange]:
-        for history, given in turns(conversation):
-            prompt = self.chat.encode(conversation, history)
-            if not given or (room := min(self.settings.max_new_tokens, self.chat.context - len(prompt))) < 1:
-                return
-            if reply := self.chat.encode_answer(conversation, history, given)[:room]:
-                yield prompt, reply
-
-
-def join_turns(exchanges: Iterable[Exchange], conversation: Conversation) -> list[Row]:
-    """Turns share a row only while each prompt begins with the very ids of the turn before.
-
-    A template may rewrite history, and text may tokenize otherwise than it was generated. The turn then
-    starts a row of its own, so that every reply is learnt after exactly the ids it followed.
-    """
-    rows: list[Row] = []
-    for prompt, reply in exchanges:
-        continues = rows and prompt[: len(rows[-1].token_ids)] == rows[-1].token_ids
-        mask = rows.pop().reply_mask if continues else []
-        mask = mask + [False] * (len(prompt) - len(mask)) + [True] * len(reply)
-        rows.append(Row(prompt + reply, mask, conversation.key, conversation.category))
-    return rows
-
-
-def _has_answer(conversation: Conversation) -> bool:
-    return next(turns(conversation))[1] is not None

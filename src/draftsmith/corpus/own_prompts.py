@@ -5,45 +5,49 @@ from collections.abc import Collection
 from pathlib import Path
 
 from draftsmith.config import Sampling
-from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.engine import Request, Writer, finished_replies
 from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.strategy import plain_strategy
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.files import write_text
+from draftsmith.formats.files import in_turn, write_text
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
+from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
-from draftsmith.target.model import LanguageModel
 
 # Whatever the corpus's temperature: greedy decoding would write one prompt over and over.
-_SAMPLING = Sampling(temperature=1.0, top_k=200)
+SAMPLING = Sampling(temperature=1.0, top_k=200)
 _CHAT_TOKENS, _PLAIN_TOKENS = 96, 16
 _FILE_ROWS = 1024
 
 
 def write_own_prompts(
-    target: LanguageModel, chat: Chat, folder: Path, rows: int, seed: int, batch_size: int, exclude: Collection[int]
-) -> list[Path]:
+    writer: Writer, chat: Chat, folder: Path, rows: int, seed: int, exclude: Collection[int], part: Team
+) -> None:
     """Writes files until they hold `rows` distinct prompts or stop gaining any. Files already there count."""
-    engine = Engine(target, chat.stop_ids, plain_strategy(_SAMPLING), batch_size=batch_size)
     opening, is_chat = chat.user_opening(), bool(chat.tokenizer.chat_template)
     # The finished prompt must leave room for the rest of the template and for a reply.
     limit = max(1, min(_CHAT_TOKENS if is_chat else _PLAIN_TOKENS, (chat.context - len(opening)) // 8))
-    files: list[Path] = []
-    keys: set[int] = set()
-    with progress("Writing prompts", rows) as advance:
-        while (known := len(keys)) < rows:
-            path = folder / f"{len(files):05d}.jsonl"
+
+    def file(number: int, count: int) -> Path:
+        with in_turn(path := folder / f"{number:05d}.jsonl"):
             if not path.exists():
-                count = min(_FILE_ROWS, (rows - known) * 5 // 4 + 4)
-                seeds = [derive_seed(seed, "prompt", len(files), row) for row in range(count)]
-                replies = engine.generate([Request(opening, limit, row_seed) for row_seed in seeds])
+                seeds = [derive_seed(seed, "prompt", number, row) for row in range(count)]
+                replies = finished_replies(writer, [Request(opening, limit, row_seed) for row_seed in seeds])
                 # A question that breaks off makes a poor prompt, unless the model hardly ever finishes one.
                 whole = [reply for reply in replies if reply.finish == "stop"]
                 usable = whole if is_chat and len(whole) >= count / 4 else replies
                 texts = [chat.decode(reply.token_ids).strip() for reply in usable]
                 write_text(path, "".join(json.dumps({"prompt": text}) + "\n" for text in texts if text))
-            with path.open() as lines:
+        return path
+
+    files: list[Path] = []
+    keys: set[int] = set()
+    with progress("Writing prompts", rows) as advance:
+        # These are needed whatever they hold, so processes can divide them.
+        for number in part.share(range(rows // _FILE_ROWS)) if part.count > 1 else ():
+            file(number, _FILE_ROWS)
+        while (known := len(keys)) < rows:
+            with (path := file(len(files), min(_FILE_ROWS, (rows - known) * 5 // 4 + 4))).open() as lines:
                 written = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
             keys.update(key for messages in written if (key := Conversation(messages).key) not in exclude)
             if len(keys) == known:
@@ -52,4 +56,3 @@ def write_own_prompts(
             advance(min(len(keys), rows) - known)
     if not files:
         raise DraftsmithError("The target wrote no usable prompt of its own. Pass --prompts FILE.")
-    return files

@@ -40,6 +40,7 @@ def check_text(settings: TrainSettings) -> None:
 
 def pack_text(folder: Path, settings: TrainSettings, tokenizer: Any, separator: str) -> None:
     """Every token of a row but its first is to be predicted."""
+    (folder / MANIFEST).unlink(missing_ok=True)
     width, sizes = settings.text_row_tokens, list[int]()
     pieces = _pieces(settings, separator)
     groups = iter(lambda: list(itertools.islice(pieces, 256)), [])

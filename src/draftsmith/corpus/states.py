@@ -12,12 +12,13 @@ from draftsmith.drafters.base import Drafter, Reading, Room, Session, Silent
 from draftsmith.formats.corpus import Row
 from draftsmith.formats.states import DTYPE, KeptStates
 from draftsmith.progress import progress
+from draftsmith.ranks import Team
 from draftsmith.target.model import LanguageModel
 
 
 @torch.no_grad()
-def fill_states(corpus: Corpus, kept: KeptStates, target: LanguageModel) -> None:
-    missing = [shard for shard in range(len(corpus.shard_sizes)) if not kept.has(shard)]
+def fill_states(corpus: Corpus, kept: KeptStates, target: LanguageModel, team: Team) -> None:
+    missing = [shard for shard in team.share(range(len(corpus.shard_sizes))) if not kept.has(shard)]
     with progress("Keeping the target's states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
         for shard in missing:
             rows = []
@@ -26,6 +27,7 @@ def fill_states(corpus: Corpus, kept: KeptStates, target: LanguageModel) -> None
                 rows.append(torch.cat([features, hidden], -1)[0].to("cpu", DTYPE))
                 advance(1)
             kept.write(shard, rows)
+    team.meet()
 
 
 class Recorder(Drafter, Silent):

@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 
@@ -47,6 +47,16 @@ class Reply:
         return len(self.request.prompt) + len(self.token_ids)
 
 
+class Writer(Protocol):
+    """An engine: ours, or a server's."""
+
+    def stream(self, requests: Sequence[Request]) -> Iterator[Reply]: ...
+
+
+def finished_replies(writer: Writer, requests: Sequence[Request]) -> list[Reply]:
+    return sorted((reply for reply in writer.stream(requests) if reply.finish), key=lambda reply: reply.index)
+
+
 class Engine:
     def __init__(
         self,
@@ -62,8 +72,7 @@ class Engine:
         self._asked_rows = 0  # more than the batch has, if memory was short
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
-        finished = [reply for reply in self.stream(requests) if reply.finish]
-        return sorted(finished, key=lambda reply: reply.index)
+        return finished_replies(self, requests)
 
     @torch.inference_mode()
     def stream(self, requests: Sequence[Request]) -> Iterator[Reply]:
@@ -89,6 +98,10 @@ class Engine:
                     live[row] = live[-1]
                     live[row].row = row
                     live.pop()
+
+    def release(self) -> None:
+        """Drops its cache and its graphs, which hold the addresses of the weights."""
+        self._batch = None
 
     @property
     def rows(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 
-from draftsmith.decode.engine import Engine, Reply, Request
+from draftsmith.decode.engine import Reply, Request, Writer
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts import Conversation
@@ -34,7 +34,7 @@ def first_history(conversation: Conversation, keep_earlier_answers: bool = False
 
 
 def answer(
-    engine: Engine,
+    engine: Writer,
     chat: Chat,
     conversations: Sequence[Conversation],
     seeds: Sequence[int],

@@ -32,14 +32,14 @@ class TunedTarget(nn.Module):
         # New modules round the same weights, so the copy takes no memory.
         twin = copy.deepcopy(target.model, {id(weight): weight for weight in target.model.parameters()})
         self._save = with_lora(twin, lora).save_pretrained
-        self._twin = LanguageModel(twin, target.hardware, target.name, frozen=False)
+        self.twin = LanguageModel(twin, target.hardware, target.name, frozen=False)
         self.adapter = nn.ParameterList(weight for weight in twin.parameters() if weight.requires_grad)
 
     def forward(self, tokens: Tensor, feature_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return self._twin.read(tokens, feature_layers)
+        return self.twin.read(tokens, feature_layers)
 
     def checkpoint_activations(self) -> None:
-        self._twin.model.train().activation_checkpointing_enable()
+        self.twin.model.train().activation_checkpointing_enable()
 
     def save(self, folder: Path) -> None:
         """In peft's own layout."""

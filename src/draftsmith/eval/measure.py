@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from draftsmith.eval.timing import time_engines, timed_batches
 from draftsmith.eval.tuning import strategy_for
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation, select_prompts
+from draftsmith.ranks import ALONE, Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 
@@ -61,6 +63,7 @@ class Evaluation:
     prompts: Sequence[Conversation]
     settings: EvalSettings
     seed: int
+    team: Team = ALONE  # each member decodes a share of the prompts
 
     def measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
         """Lookup, the free baseline, joins the rivals."""
@@ -81,7 +84,10 @@ class Evaluation:
             if name not in rivals or rivals[name].is_timed
         }
         batches = timed_batches(categories, settings.timed_rows, settings.batch_size)
-        timings, warm_up = time_engines(engines, batches, self._count_new_tokens, settings.max_new_tokens)
+        # One process does all the timing while the rest are idle, so no figure mixes devices or shares their buses.
+        timings, warm_up = self.team.first_does(
+            partial(time_engines, engines, batches, self._count_new_tokens, settings.max_new_tokens)
+        )
         del engines  # and their caches
 
         answers = {"drafter": self._answer_all("Measuring the drafter", strategy, drafter)}
@@ -90,7 +96,7 @@ class Evaluation:
         if not settings.greedy:
             spec = PolicySpec.parse(strategy.name)
             greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
-        lossless = check_lossless(target, _flat(greedy))
+        lossless = check_lossless(target, _flat(greedy), self.team)
 
         keys = [prompt.key for prompt in self.prompts]
         counts = {name: list(map(PromptCounts.of, keys, categories, answers[name])) for name in entrants}
@@ -118,6 +124,7 @@ class Evaluation:
             "baseline_warm_up_seconds": warm_up["plain"],
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
             "hardware": target.hardware.describe(),
+            "processes": self.team.count,
             "versions": {package: version(package) for package in ("draftsmith", "transformers")},
             "definitions": DEFINITIONS,
         }
@@ -128,24 +135,34 @@ class Evaluation:
         """Greedy replies are the same for every drafter, so rivals replay ours instead of decoding them again."""
         replayed = {name: pair for name, pair in rivals.items() if self.settings.greedy and can_replay(*pair)}
         answers = {
-            name: [] if name in replayed else self._answer_all(f"Measuring {name}", *rivals[name]) for name in rivals
+            name: self._answer_all(f"Measuring {name}", *rivals[name]) for name in rivals if name not in replayed
         }
-        layers = {layer for _, rival in replayed.values() for layer in rival.feature_layers}
-        size = self.settings.untimed_batch_size
-        with progress("Measuring its rivals", len(ours)) as advance:
-            for group in (ours[first : first + size] for first in range(0, len(ours) * bool(replayed), size)):
-                transcript = Transcript(self.target, _flat(group), layers)
-                for name, pair in replayed.items():
-                    replies = iter(Replay(self.target, transcript, *pair, size).run())
-                    answers[name] += [[next(replies) for _ in turns] for turns in group]
-                advance(len(group))
+        if replayed:
+            by_prompt = self.team.divide(ours, partial(self._replay, replayed))
+            answers |= {name: [replays[name] for replays in by_prompt] for name in replayed}
         return answers
+
+    def _replay(
+        self, rivals: Mapping[str, tuple[Strategy, Drafter]], ours: Sequence[list[Reply]]
+    ) -> list[dict[str, list[Reply]]]:
+        layers = {layer for _, rival in rivals.values() for layer in rival.feature_layers}
+        size, by_prompt = self.settings.untimed_batch_size, []
+        with progress("Measuring its rivals", len(ours)) as advance:
+            for group in (ours[first : first + size] for first in range(0, len(ours), size)):
+                transcript = Transcript(self.target, _flat(group), layers)
+                replies = {name: iter(Replay(self.target, transcript, *rivals[name], size).run()) for name in rivals}
+                by_prompt += [{name: [next(replies[name]) for _ in turns] for name in rivals} for turns in group]
+                advance(len(group))
+        return by_prompt
 
     def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
         drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
-        with progress(title, len(self.prompts)) as advance:
-            return self._answer(engine, range(len(self.prompts)), self.settings.max_new_tokens, advance=advance)
+        rows = range(len(self.prompts))
+        with progress(title, len(self.team.share(rows))) as advance:
+            return self.team.divide(
+                rows, partial(self._answer, engine, limit=self.settings.max_new_tokens, advance=advance)
+            )
 
     def _count_new_tokens(self, engine: Engine, rows: Sequence[int], limit: int) -> int:
         return sum(len(reply.token_ids) for replies in self._answer(engine, rows, limit) for reply in replies)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from draftsmith.formats.drafter import DrafterRecord, describe_change
+from draftsmith.formats.drafter import describe_change
 from draftsmith.formats.files import write_text
 
 logger = logging.getLogger(__name__)
@@ -19,18 +19,13 @@ FORMAT_VERSION = 1
 
 def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     report = {"format_version": FORMAT_VERSION, **content}
-    page = _render("report.md.jinja", report=report, verdict=verdict(report))
+    page = render(Path(__file__).with_name("report.md.jinja"), report=report, verdict=verdict(report))
     if (folder / "report.json").exists():
         _set_aside(folder)
     write_text(folder / "report.md", page)
     # Last, because its presence says that the report is whole.
     write_text(folder / "report.json", json.dumps(report, indent=1) + "\n")
     return report
-
-
-def write_card(folder: Path, record: DrafterRecord) -> None:
-    change = None if record.target_change is None else describe_change(record.target_change)
-    write_text(folder / "README.md", _render("card.md.jinja", record=record, change=change))
 
 
 def read_report(folder: Path) -> dict[str, Any] | None:
@@ -75,10 +70,10 @@ def verdict(report: dict[str, Any]) -> list[str]:
     return [f"LOSSY. {sentence}" for sentence in (accepted, speed, output)]
 
 
-def _render(name: str, **content: Any) -> str:
+def render(template: Path, **content: Any) -> str:
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": _as_text, "figure": _figure}
-    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8")).render(**content)
+    return environment.from_string(template.read_text(encoding="utf-8")).render(**content)
 
 
 def _set_aside(folder: Path) -> None:

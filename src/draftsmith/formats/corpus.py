@@ -38,6 +38,7 @@ class Manifest(Record):
     inputs: dict[str, Any]  # all that the shards depend on
     excluded: str  # a digest of the evaluation prompts that were kept out
     budget_rows: int | None = None  # what `corpus.minutes` came to, measured once
+    server: dict[str, str] | None = None  # if one wrote it: its model, and whether text was re-tokenised
     # Both are set when the last shard is written.
     shard_sizes: list[int] | None = None
     counts: dict[str, int] = Field(default_factory=dict)

@@ -1,21 +1,25 @@
 """Writes that appear whole or not at all, and records that say which inputs made them."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from draftsmith.errors import DraftsmithError
 
 PARTIAL = ".partial"
+
+
+class NewerFormatError(DraftsmithError):
+    """The file may well be whole."""
 
 
 class Record(BaseModel):
@@ -29,7 +33,7 @@ class Record(BaseModel):
             content = json.loads(path.read_bytes())
             newest = cls.model_fields["format_version"].default
             if (version := content["format_version"]) > newest:
-                raise DraftsmithError(
+                raise NewerFormatError(
                     f"{path} has format version {version}, and this Draftsmith reads up to {newest}. Upgrade it."
                 )
             return cls.model_validate(content)
@@ -50,8 +54,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def whole_or_absent(path: Path) -> Iterator[Path]:
     """Gives a place to write a file or folder, which takes the name `path` once it is on the disk."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    _remove(partial)
+    _remove(partial := partial_name(path))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -75,17 +78,50 @@ def whole_or_absent(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The system holds this lock, so it ends with its process."""
+def sole_writer(folder: Path, part: int | None = None) -> Iterator[None]:
+    """Jobs that each write a `part` of the corpus may share a folder with each other, and with nothing else."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout as error:
+        with ExitStack() as held:
+            held.enter_context(
+                _lock(folder / ".lock", fcntl.LOCK_NB | (fcntl.LOCK_EX if part is None else fcntl.LOCK_SH))
+            )
+            if part is not None:
+                held.enter_context(_lock(folder / f".lock-{part}", fcntl.LOCK_NB | fcntl.LOCK_EX))
+            locks = held.pop_all()
+    except BlockingIOError as error:
         raise DraftsmithError(f"Another run is writing to {folder}. Wait for it, or pass another --out.") from error
+    with locks:
+        yield
+
+
+def in_turn(path: Path) -> AbstractContextManager[None]:
+    """For processes that may all want to write `path`: each waits for the one before."""
+    return _lock(path.with_name(f".{path.name}.lock"), fcntl.LOCK_EX)
+
+
+@contextmanager
+def _lock(path: Path, mode: int) -> Iterator[None]:
+    """The system holds it, so it ends with its process."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+")
     except OSError as error:
-        raise DraftsmithError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from error
-    with held:
+        raise DraftsmithError(f"Cannot write to {path.parent}: {error.strerror}. Choose another --out.") from error
+    with file:
+        try:
+            fcntl.flock(file, mode)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            raise DraftsmithError(
+                f"The file system of {path.parent} has no locks ({error.strerror}), so nothing would keep two jobs "
+                "from writing there. Choose another --out; on Lustre, mount with `flock`."
+            ) from error
         yield
 
 

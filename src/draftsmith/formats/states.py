@@ -3,17 +3,17 @@
 There is a file for each shard and layer, with the shard's rows end to end. They are only a cache.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.files import whole_or_absent
+from draftsmith.formats.files import in_turn, whole_or_absent
 from draftsmith.target.checkpoint import Checkpoint
 
 # Not float16: a residual stream's first token can pass its range.
@@ -37,14 +37,9 @@ class KeptStates:
         return all(path.exists() for path in self._paths(shard))
 
     def write(self, shard: int, rows: Sequence[Tensor]) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.folder / ".lock").acquire()  # runs that share a corpus may get here together
-        except OSError as error:
-            raise DraftsmithError(
-                f"Cannot keep states in {self.folder}: {error.strerror}. Set corpus.keep_states_gb=0."
-            ) from error
-        with held:
+        if not os.access(next(filter(Path.exists, (self.folder, *self.folder.parents))), os.W_OK):
+            raise DraftsmithError(f"Cannot keep states in {self.folder}: it is read-only. Set corpus.keep_states_gb=0.")
+        with in_turn(self.folder / str(shard)):  # runs that share a corpus may get here together
             for place, path in enumerate(self._paths(shard)):
                 if not path.exists():
                     parts = [row.chunk(len(self._names), -1)[place] for row in rows]
@@ -68,4 +63,4 @@ class KeptStates:
 
 def drop_states(corpus: Path, shard: int | None = None) -> None:
     for path in corpus.glob(f"{_FOLDER}/*/shard-{'' if shard is None else f'{shard:05d}.'}*"):
-        path.unlink()
+        path.unlink(missing_ok=True)

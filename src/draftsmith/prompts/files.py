@@ -3,6 +3,7 @@
 import bz2
 import glob
 import gzip
+import hashlib
 import logging
 import lzma
 import os
@@ -42,6 +43,9 @@ def open_files(path: str) -> Iterator[tuple[str, AbstractContextManager[IO[bytes
     """Each file's name, and a context that opens it."""
     if path == "-":
         yield "standard input", _unpacked(lambda: nullcontext(sys.stdin.buffer))
+    elif path.startswith("hf:") and (copies := _offline_copies(path)):
+        for copy in copies:
+            yield str(copy), _unpacked(partial(open, copy, "rb"))
     elif path.startswith("hf:"):
         from datasets.utils.file_utils import xopen
 
@@ -50,6 +54,37 @@ def open_files(path: str) -> Iterator[tuple[str, AbstractContextManager[IO[bytes
     else:
         for name in _local_files(os.path.expanduser(path)):
             yield name, _unpacked(partial(open, name, "rb"))
+
+
+def download(path: str) -> None:
+    """Keeps a Hub data set's files in the Hub's cache, where they are read from under HF_HUB_OFFLINE."""
+    if not path.startswith("hf:"):
+        return
+    from datasets.utils.file_utils import xopen
+
+    folder = _copies_folder(path)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (whole := Path(scratch, "whole")).mkdir()
+        for number, url in enumerate(_hub_files(path)):
+            try:
+                with xopen(url, "rb") as source, (whole / f"{number:06d}-{Path(url).name}").open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+            except Exception as error:  # The network and the disk each fail in their own way.
+                raise DraftsmithError(f"{path}: cannot download {url} ({error}). Run the same command again") from None
+        shutil.rmtree(folder)
+        whole.rename(folder)
+
+
+def _offline_copies(path: str) -> list[Path]:
+    from huggingface_hub import is_offline_mode
+
+    return sorted(_copies_folder(path).iterdir()) if is_offline_mode() else []
+
+
+def _copies_folder(path: str) -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("draftsmith", "prompts", hashlib.sha256(path.encode()).hexdigest()[:16])
 
 
 def _local_files(path: str) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -33,6 +34,12 @@ class Chat:
     def digest(self) -> str:
         rules = json.dumps([self.tokenizer.chat_template, self.template.model_dump()], sort_keys=True)
         return hashlib.sha256(rules.encode()).hexdigest()[:16]
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """Of the stop tokens, the one that the template ends an answer with."""
+        history = [{"role": "user", "content": "a"}]
+        return self.encode_answer(Conversation(history), history, {"role": "assistant", "content": "b"})[-1]
 
     def encode(self, conversation: Conversation, history: list[Message]) -> list[int]:
         """The prompt for the reply that follows `history`."""

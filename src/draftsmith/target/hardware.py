@@ -12,6 +12,7 @@ import torch
 
 from draftsmith.config import Runtime
 from draftsmith.errors import DraftsmithError
+from draftsmith.ranks import place_on_machine
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,25 @@ class Hardware:
         }
 
 
+def uses_gpus(runtime: Runtime) -> bool:
+    return runtime.device != "cpu" and torch.cuda.is_available()
+
+
 def choose_hardware(runtime: Runtime) -> Hardware:
     """Resolves the `auto` settings, and sets this process's thread count."""
     name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
     device = torch.device(name.get(runtime.device, runtime.device))
     if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
-        if device.index >= (count := torch.cuda.device_count()):
+        place, neighbours = place_on_machine()
+        if neighbours > 1 and runtime.device not in ("auto", "cuda"):
+            raise DraftsmithError(
+                f"--device {runtime.device} is for one process on a machine, and {neighbours} were started. "
+                "Leave it out: each takes a GPU, and a target that needs several is sharded."
+            )
+        device = torch.device("cuda", device.index or place)
+        if neighbours > (count := torch.cuda.device_count()) > 0:
+            raise DraftsmithError(f"{neighbours} processes share {count} GPU(s). Lower --num_processes.")
+        if device.index >= count:
             raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
         torch.cuda.set_device(device)
     torch.set_num_threads(runtime.threads or _default_threads())
@@ -97,7 +110,7 @@ def _default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
         return int(asked)
-    return _usable_cores()
+    return max(1, _usable_cores() // place_on_machine()[1])
 
 
 def _usable_cores() -> int:

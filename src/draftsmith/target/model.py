@@ -132,10 +132,11 @@ class LanguageModel:
         return hidden, _side_by_side([inputs[index] for index in feature_layers], hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.finish(self.project(hidden))
+        return self._current_head.finish(self.project(hidden))
 
     def project(self, hidden: Tensor) -> Tensor:
-        return self._project(hidden.to(self._head.weight.dtype)).to(self.device)
+        head = self._current_head
+        return (self._packed_head or head.project)(hidden.to(head.weight.dtype)).to(self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(tokens)
@@ -153,6 +154,11 @@ class LanguageModel:
         ids = torch.tensor([tokens], device=self.device)
         return self.model(ids, use_cache=False, logits_to_keep=last).logits[0, -last:].float().to(self.device)
 
+    @property
+    def _current_head(self) -> Head:
+        """In training, a wrapper may replace the weight."""
+        return self._frozen_head or self.head
+
     def _prepare(self, frozen: bool) -> None:
         self._layers = anatomy.find_layers(self._decoder)
         probe = torch.zeros(1, 2, dtype=torch.long, device=self.device)
@@ -167,8 +173,8 @@ class LanguageModel:
         compiles = frozen and self.hardware.compile and not has_experts
         self._compiled_forwards = [torch.compile(forward) for forward in self._forwards if compiles]
         packed = pack_linears(self.model) if frozen and not compiles else {}
-        self._head = self.head
-        self._project = packed.pop(self.model.get_output_embeddings(), self._head.project)
+        self._frozen_head = self.head if frozen else None
+        self._packed_head = packed.pop(self.model.get_output_embeddings(), None)
         self._overrides: list[anatomy.Override] = [anatomy.attention_override(self._decoder, IMPLEMENTATION)]
         for module in self._decoder.modules():
             if module in packed:

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from draftsmith.config import TrainSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.formats.corpus import Row
 from draftsmith.formats.states import KeptStates
+from draftsmith.ranks import Team
 
 _WINDOW_ROWS = 8192  # shuffled together, and so held in memory together
 _STEPS_SORTED_TOGETHER = 32
@@ -103,7 +105,6 @@ class Batches:
 
 def collate(rows: list[Row], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
     """Pads on the right, where causal attention needs no mask and no pad token."""
-    rows = rows or [Row([0], [False])]
     batch = {
         "tokens": pad_sequence([torch.tensor(row.token_ids) for row in rows], batch_first=True),
         "reply_mask": pad_sequence([torch.tensor(row.reply_mask) for row in rows], batch_first=True),
@@ -112,6 +113,29 @@ def collate(rows: list[Row], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
     if all(row.states is not None for row in rows):
         batch["states"] = pad_sequence([row.states for row in rows], batch_first=True)
     return batch
+
+
+def micro_batch_rows(settings: TrainSettings, team: Team) -> int:
+    """Smaller if a process would be idle, but not where tokens are selected within each: that would change the loss."""
+    even_share = math.ceil(settings.batch_rows / team.count)
+    return settings.micro_batch_rows if settings.reference else min(settings.micro_batch_rows, even_share)
+
+
+def passes_per_step(settings: TrainSettings, team: Team) -> int:
+    return math.ceil(settings.batch_rows / micro_batch_rows(settings, team) / team.count)
+
+
+def own_micro_batches(
+    rows: list[Row], seeds: list[int], settings: TrainSettings, team: Team
+) -> list[dict[str, Tensor]]:
+    """This process's parts of a step. Every process gets as many, since each pass is a collective."""
+    count = passes_per_step(settings, team) * team.count
+    # An online step has a row for each turn, and so may have more than `batch_rows`.
+    size = max(micro_batch_rows(settings, team), math.ceil(len(rows) / count))
+    states = rows[0].states
+    idle = Row(rows[0].token_ids[:1], [False], states=None if states is None else states[:1])
+    parts = [slice(index * size, (index + 1) * size) for index in team.share(range(count))]
+    return [collate(rows[part] or [idle], seeds[part]) for part in parts]
 
 
 def _split(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -4,10 +4,9 @@ import logging
 import statistics
 from functools import partial
 
-import torch
-
 from draftsmith.eval.timing import seconds
-from draftsmith.train.batches import Batches, collate
+from draftsmith.ranks import Team
+from draftsmith.train.batches import Batches, own_micro_batches
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.stream import Stream
 from draftsmith.train.task import Task
@@ -17,17 +16,16 @@ logger = logging.getLogger(__name__)
 _TIMED_STEPS = 3
 
 
-def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
+def steps_within(minutes: float, task: Task, feed: Batches | Stream, team: Team) -> int:
     settings, device = task.settings, task.target.device
     optimizer = Optimizer(task.drafter, settings.model_copy(update={"learning_rate": 0.0}))
 
     def rehearse(step: int, first_depth_only: bool) -> int:
         """Returns the tokens that it read."""
         rows = feed.rows(step)
-        for first in range(0, len(rows), settings.micro_batch_rows):
-            batch = {key: value.to(device) for key, value in collate(rows[first:][: settings.micro_batch_rows]).items()}
-            with torch.autocast(device.type, torch.bfloat16, enabled=task.target.hardware.dtype == torch.bfloat16):
-                loss = task.train()(first_depth_only, **batch)
+        for batch in own_micro_batches(rows, [], settings, team):
+            with task.autocast():
+                loss = task.train()(first_depth_only, **{key: value.to(device) for key, value in batch.items()})
             loss.backward()
         for weight in task.parameters():
             if weight.grad is not None:
@@ -44,6 +42,7 @@ def steps_within(minutes: float, task: Task, feed: Batches | Stream) -> int:
             # A step's rows are of like length, so a few steps say little about the average one.
             tokens = feed.tokens_per_step or statistics.mean(count for count, _ in timed)
             step_seconds += share * tokens * statistics.median(elapsed / count for count, elapsed in timed)
+    step_seconds = max(team.gather(step_seconds))
     steps = max(1, int(60 * minutes / step_seconds))
     logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
     return steps

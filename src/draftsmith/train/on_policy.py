@@ -8,6 +8,7 @@ from draftsmith.decode.engine import Engine, Request
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import plain_strategy
 from draftsmith.formats.corpus import Row
+from draftsmith.ranks import Team
 from draftsmith.target.model import LanguageModel
 
 _BATCH_SIZE = 128
@@ -21,11 +22,12 @@ class OnPolicy:
     max_new_tokens: int
     context: int  # the target's, which must read what the draft writes
     seed: int
+    team: Team
 
     def __post_init__(self) -> None:
         # DistillSpec samples at temperature 1. One engine serves every step, so its graphs are captured once.
         strategy = plain_strategy(Sampling(temperature=1))
-        self._engine = Engine(self.draft, self.stop_ids, strategy, batch_size=_BATCH_SIZE)
+        self.engine = Engine(self.draft, self.stop_ids, strategy, batch_size=_BATCH_SIZE)
 
     def rewrite(self, rows: list[Row], step: int) -> list[Row]:
         requests = {}
@@ -35,7 +37,7 @@ class OnPolicy:
                 limit = min(self.max_new_tokens, self.context - start)
                 requests[index] = Request(row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index))
         rows = list(rows)
-        for index, reply in zip(requests, self._engine.generate(list(requests.values())), strict=True):
+        for index, reply in zip(requests, self.team.divide(list(requests.values()), self.engine.generate), strict=True):
             prompt, row = reply.request.prompt, rows[index]
             mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
             rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask, states=None)

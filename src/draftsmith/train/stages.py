@@ -25,17 +25,26 @@ from draftsmith.formats.corpus import MANIFEST
 from draftsmith.formats.files import Record, digest_files, refuse_if_stale
 from draftsmith.formats.states import KeptStates
 from draftsmith.prompts import Conversation
+from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import Batches, heldout_count
 from draftsmith.train.budget import steps_within
-from draftsmith.train.checkpoints import RECORD, CheckpointRecord, checkpoints, load_weights, newest_whole_checkpoint
+from draftsmith.train.checkpoints import (
+    RECORD,
+    CheckpointRecord,
+    check_can_continue,
+    checkpoints,
+    load_weights,
+    newest_whole_checkpoint,
+)
 from draftsmith.train.distillation import Distillation
 from draftsmith.train.forecasting import Forecasting
 from draftsmith.train.on_policy import OnPolicy
+from draftsmith.train.parallel import launched_backend
 from draftsmith.train.stream import Stream
 from draftsmith.train.task import Task
-from draftsmith.train.trainer import DistillationTrainer, training_arguments
+from draftsmith.train.trainer import DistillationTrainer
 
 _NO_EFFECT_ON_WEIGHTS = {"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"}
 _HEAD_BLOCKS = 3
@@ -58,6 +67,7 @@ class Materials:
     corpus: Corpus | None
     states: KeptStates | None
     stream: Sequence[Conversation]  # the prompts of an online stage
+    team: Team
 
 
 class Stage:
@@ -81,10 +91,15 @@ class Stage:
         stored = StageRecord.read(self._path) if checkpoints(folder) or self._path.exists() else None
         if stored and (checkpoints(folder) or stored.result):
             refuse_if_stale(folder, stored.inputs, inputs)
+        self._has_text = False
         if stored and stored.inputs == inputs:
-            self.record = stored
+            self.record, self._has_text = stored, (folder / "text" / MANIFEST).exists()
         elif settings.text:
             check_text(settings)
+        if settings.optimizer == "muon" and launched_backend() != "replicas":
+            raise DraftsmithError(
+                "train.optimizer: Muon needs whole matrices, which ZeRO and FSDP split. Launch with ddp.yaml."
+            )
         if absent := set(settings.trackers) - set(get_available_reporting_integrations()):
             raise DraftsmithError(
                 f"train.trackers: {min(absent)} is not installed, or is no tracker. Install or remove it."
@@ -97,6 +112,13 @@ class Stage:
         trained_on = rows if settings.online else rows - heldout_count(rows, settings.heldout_rows)
         return self._steps(math.ceil(trained_on / settings.batch_rows))
 
+    def fetch_text(self, chat: Chat) -> None:
+        """Packs the stage's plain text, if it has any, so that training needs no network."""
+        if self.settings.text and not self._has_text:
+            pack_text(self.folder / "text", self.settings, chat.tokenizer, chat.tokenizer.eos_token or "\n\n")
+            self._write_record()
+            self._has_text = True
+
     def trained(self, materials: Materials) -> TrainedDrafter:
         """The drafter as this stage leaves it. Trains whatever is missing, earlier stages included."""
         counts = materials.corpus.manifest.counts if materials.corpus else {}
@@ -106,16 +128,16 @@ class Stage:
         self.record.corpus_counts = counts
         drafter = self._initial(materials)
         feed = self._feed(drafter, materials)
-        last = newest_whole_checkpoint(self.folder)
+        last = materials.team.first_does(lambda: newest_whole_checkpoint(self.folder))
         if last and last.name == f"checkpoint-{self._steps(feed.steps_per_epoch)}":
             load_weights(drafter, last)
         else:
             with torch.compiler.set_stance("force_eager" if self.recipe.runtime.compile is False else "default"):
-                self._train(drafter, feed, materials)
+                self._train(drafter, feed, materials, last)
             gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
         if not self.record.result:
             self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
-            self.record.write(self._path)
+            materials.team.first_does(self._write_record)
         return drafter.eval()
 
     def _initial(self, materials: Materials) -> TrainedDrafter:
@@ -139,17 +161,18 @@ class Stage:
             frozen = self._initial(materials).eval()
             strategy = strategy_for(frozen, decoding, materials.target, chat)
             engine = Engine(materials.target, chat.stop_ids, strategy, drafter, settings.batch_rows)
-            return Stream(engine, frozen, chat, materials.stream, recipe.corpus, recipe.seed)
+            return Stream(engine, frozen, chat, materials.stream, recipe.corpus, recipe.seed, materials.team)
         corpus, states = materials.corpus, materials.states
         if settings.text:
-            if not (checkpoints(self.folder) and (self.folder / "text" / MANIFEST).exists()):
-                pack_text(self.folder / "text", settings, chat.tokenizer, chat.tokenizer.eos_token or "\n\n")
+            materials.team.first_does(lambda: self.fetch_text(chat))
             corpus, states = Corpus(self.folder / "text"), None
         assert corpus
         return Batches(corpus, settings.batch_rows, settings.heldout_rows, recipe.seed, states)
 
-    def _train(self, drafter: TrainedDrafter, feed: Batches | Stream, materials: Materials) -> None:
-        settings, target = self.settings, materials.target
+    def _train(self, drafter: TrainedDrafter, feed: Batches | Stream, materials: Materials, last: Path | None) -> None:
+        settings, target, team = self.settings, materials.target, materials.team
+        if last:
+            check_can_continue(last, launched_backend(), team.count)
         task: Task = Forecasting(drafter, target, settings)
         if settings.part != "acceptance_head":
             reference = self.reference.trained(materials) if self.reference else None
@@ -159,12 +182,14 @@ class Stage:
             if drafter.tuned_target:
                 drafter.tuned_target.checkpoint_activations()
         if settings.minutes and not (settings.max_steps or self.record.budget_steps):
-            self.record.budget_steps = steps_within(settings.minutes, task, feed)
+            self.record.budget_steps = steps_within(settings.minutes, task, feed, team)
         self.record.result = None
+        team.first_does(self._write_record)
+        steps, on_policy = self._steps(feed.steps_per_epoch), self._on_policy(drafter, materials)
+        DistillationTrainer(self.folder, task, feed, on_policy, steps, self.recipe.seed, team).fit(last)
+
+    def _write_record(self) -> None:
         self.record.write(self._path)
-        steps = self._steps(feed.steps_per_epoch)
-        arguments = training_arguments(self.folder, settings, steps, target.hardware, self.recipe.seed)
-        DistillationTrainer(task, arguments, feed, self._on_policy(drafter, materials)).fit()
 
     def _steps(self, steps_per_epoch: int) -> int:
         by_epochs = math.ceil(self.settings.epochs * steps_per_epoch)
@@ -175,9 +200,8 @@ class Stage:
             return None
         assert isinstance(drafter, Standalone) and materials.corpus
         limit, context = materials.corpus.manifest.inputs["corpus.max_new_tokens"], materials.target.context
-        return OnPolicy(
-            drafter.draft, materials.chat.stop_ids, self.settings.on_policy, limit, context, self.recipe.seed
-        )
+        share, seed = self.settings.on_policy, self.recipe.seed
+        return OnPolicy(drafter.draft, materials.chat.stop_ids, share, limit, context, seed, materials.team)
 
 
 def _result(checkpoint: Path) -> dict[str, Any]:

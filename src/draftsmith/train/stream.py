@@ -4,6 +4,7 @@ The reference code trains the position after a correction, and counts a bonus to
 lesson only if it took the place of a rejected draft.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ from draftsmith.decode.turns import answer
 from draftsmith.drafters.base import Drafter
 from draftsmith.formats.corpus import Row
 from draftsmith.prompts import Conversation
+from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
 
 
@@ -30,6 +32,7 @@ class Stream:
     prompts: Sequence[Conversation]
     settings: CorpusSettings
     seed: int
+    team: Team
     facts: dict[str, float] = field(default_factory=dict)  # about the last step's decoding
     tokens_per_step = None  # not known beforehand
 
@@ -41,28 +44,38 @@ class Stream:
         return []
 
     def rows(self, step: int) -> list[Row]:
-        engine, first = self.engine, step % self.steps_per_epoch * self.engine.batch_size
-        prompts = self.prompts[first : first + engine.batch_size]
-        seeds = [derive_seed(self.seed, "stream", step, row) for row in range(len(prompts))]
+        first = step % self.steps_per_epoch * self.engine.batch_size
+        prompts = self.prompts[first : first + self.engine.batch_size]
+        seeded = [(prompt, derive_seed(self.seed, "stream", step, row)) for row, prompt in enumerate(prompts)]
+        lessons = [lesson for turns in self.team.divide(seeded, self._decode) for lesson in turns]
+        totals = {name: sum(counts[name] for _, counts in lessons) for name in lessons[0][1]}
+        self.facts = {"stream_prompts": len(prompts), **totals}
+        return [row for row, _ in lessons]
+
+    def _decode(self, seeded: Sequence[tuple[Conversation, int]]) -> list[list[tuple[Row, dict[str, int]]]]:
+        """For each prompt, a row and its counts for each turn."""
+        if not seeded:
+            return []
+        engine, (prompts, seeds) = self.engine, zip(*seeded, strict=True)
         answers = answer(engine, self.chat, prompts, seeds, self.settings.max_new_tokens)
         replies = [reply for turns in answers for reply in turns]
         transcript = Transcript(engine.target, replies, self.frozen.feature_layers)
-        self.facts = {
-            "stream_prompts": len(prompts),
-            "stream_tokens": sum(len(reply.token_ids) - 1 for reply in replies),
-            "stream_rounds": sum(len(reply.rounds) for reply in replies),
-        }
+        counts = [{"stream_tokens": len(reply.token_ids) - 1, "stream_rounds": len(reply.rounds)} for reply in replies]
         if can_replay(engine.strategy, self.frozen):
-            replayed = Replay(engine.target, transcript, engine.strategy, self.frozen, engine.batch_size).run()
-            self.facts["stream_frozen_rounds"] = sum(len(reply.rounds) for reply in replayed)
+            for replayed in Replay(engine.target, transcript, engine.strategy, self.frozen, engine.batch_size).run():
+                counts[replayed.index]["stream_frozen_rounds"] = len(replayed.rounds)
         states = torch.cat(
             [*(transcript.features[layer] for layer in self.frozen.feature_layers), transcript.hidden], -1
         )
-        keys = [prompt.key for prompt, turns in zip(prompts, answers, strict=True) for _ in turns]
-        return [
-            Row(reply.request.prompt + reply.token_ids, corrections(reply), key, states=states[row, : reply.length])
-            for row, (reply, key) in enumerate(zip(replies, keys, strict=True))
-        ]
+        places = itertools.count()
+
+        def lesson(reply: Reply, key: int) -> tuple[Row, dict[str, int]]:
+            place = next(places)
+            # Another process may train on this row, and computes its states faster than they could be sent.
+            kept = states[place, : reply.length] if self.team.count == 1 else None
+            return Row(reply.request.prompt + reply.token_ids, corrections(reply), key, states=kept), counts[place]
+
+        return [[lesson(reply, prompt.key) for reply in turns] for prompt, turns in zip(prompts, answers, strict=True)]
 
 
 def corrections(reply: Reply) -> list[bool]:

@@ -39,6 +39,9 @@ class Task(nn.Module, ABC):
     def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
         """Figures on held-out rows."""
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.target.device.type, torch.bfloat16, self.target.hardware.dtype == torch.bfloat16)
+
     def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> Text:
         """The rows with the original target's states: those that were kept, or else new ones."""
         if self.settings.text:  # plain text has no teacher

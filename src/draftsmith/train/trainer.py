@@ -4,26 +4,29 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from draftsmith.config import TrainSettings
+from draftsmith import signals
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.corpus import Row
-from draftsmith.formats.files import whole_or_absent
+from draftsmith.formats.files import partial_name, whole_or_absent
 from draftsmith.progress import progress
-from draftsmith.target.hardware import Hardware
+from draftsmith.ranks import Team
 from draftsmith.train import checkpoints
-from draftsmith.train.batches import Batches, collate
+from draftsmith.train.batches import Batches, collate, micro_batch_rows, own_micro_batches, passes_per_step
 from draftsmith.train.checkpoints import CheckpointRecord
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.parallel import TrainedWeights, configure_backend, launched_backend
 from draftsmith.train.stream import Stream
 from draftsmith.train.task import Task
 
@@ -32,22 +35,21 @@ logger = logging.getLogger(__name__)
 _FAILURES_IN_A_ROW = 5
 
 
-def training_arguments(
-    folder: Path, settings: TrainSettings, steps: int, hardware: Hardware, seed: int
-) -> TrainingArguments:
+def _arguments(folder: Path, task: Task, steps: int, seed: int, team: Team) -> TrainingArguments:
+    settings, device = task.settings, task.target.hardware.device
     arguments = TrainingArguments(
         output_dir=str(folder),
         run_name=f"{folder.parent.parent.name}/{folder.name}",
         seed=seed,
         max_steps=steps,
-        per_device_train_batch_size=settings.micro_batch_rows,
-        gradient_accumulation_steps=math.ceil(settings.batch_rows / settings.micro_batch_rows),
+        per_device_train_batch_size=micro_batch_rows(settings, team),
+        gradient_accumulation_steps=passes_per_step(settings, team),
         learning_rate=settings.learning_rate,
         max_grad_norm=settings.max_grad_norm,
         lr_scheduler_type="constant_with_warmup" if settings.schedule == "constant" else settings.schedule,
         warmup_steps=int(settings.warmup * steps),
-        use_cpu=hardware.device.type == "cpu",
-        bf16=hardware.dtype == torch.bfloat16,
+        use_cpu=device.type == "cpu",
+        ddp_find_unused_parameters=False,
         logging_steps=settings.log_steps,
         save_steps=settings.save_steps,
         report_to=settings.trackers,
@@ -57,9 +59,10 @@ def training_arguments(
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would wrap the drafter in DataParallel
     # Otherwise it would take the first GPU, and the precision that the launcher's config names.
-    vars(arguments).update(_setup_devices=hardware.device, mixed_precision="bf16" if arguments.bf16 else "no")
-    if hardware.device.type == "cuda":
-        torch.cuda.set_device(hardware.device)
+    vars(arguments).update(_setup_devices=device, mixed_precision="no")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    configure_backend(arguments, device, sum(weight.numel() for weight in task.parameters() if weight.requires_grad))
     return arguments
 
 
@@ -67,64 +70,99 @@ class DistillationTrainer(Trainer):
     loss_is_scaled_for_ga = True
 
     def __init__(
-        self, task: Task, arguments: TrainingArguments, feed: Batches | Stream, on_policy: OnPolicy | None
+        self,
+        folder: Path,
+        task: Task,
+        feed: Batches | Stream,
+        on_policy: OnPolicy | None,
+        steps: int,
+        seed: int,
+        team: Team,
     ) -> None:
-        super().__init__(task, arguments, optimizers=(Optimizer(task.drafter, task.settings), None))
+        self.weights = TrainedWeights(task)
+        super().__init__(self.weights, _arguments(folder, task, steps, seed, team))
         self.remove_callback(PrinterCallback)
-        self.task, self.settings, self.feed, self.on_policy = task, task.settings, feed, on_policy
-        self.folder = Path(str(arguments.output_dir))
-        self.totals = CheckpointRecord(file_sizes={}, tokens=0, skipped_steps=0, seconds=0)
+        self.folder, self.task, self.settings, self.team = folder, task, task.settings, team
+        self.feed, self.on_policy, self.backend = feed, on_policy, launched_backend()
+        self.totals = CheckpointRecord()
         self._heldout = feed.heldout()
         self._rows: list[Row] = []
         self._failures: list[list[Row]] = []
         self._step_began = 0.0
+        self._signals: list[int] = []
+        self._stop_signal = 0
 
-    def fit(self) -> None:
-        """Trains from the newest whole checkpoint, if there is one, to the last step."""
-        checkpoint = checkpoints.newest_whole_checkpoint(self.folder)
+    def fit(self, checkpoint: Path | None) -> None:
+        """Trains from `checkpoint`, or from the start, to the last step."""
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if checkpoint:
             logger.info("Going on from %s.", checkpoint)
-        with progress(f"Training {self.folder.name}", self.args.max_steps, done) as advance:
+            checkpoints.load_weights(self.task.drafter, checkpoint)
+            self.totals = CheckpointRecord.read(checkpoint / checkpoints.RECORD)
+        with (
+            progress(f"Training {self.folder.name}", self.args.max_steps, done) as advance,
+            signals.stopping_later() as self._signals,
+        ):
             self.add_callback(_Watcher(self, advance))
             self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+        if late := max(self.team.gather(max(self._signals, default=0))):
+            signals.stop(late)
+        self.weights.hand_back()
+        self.accelerator.free_memory()
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        self.optimizer = Optimizer(self.task.drafter, self.settings)
+        return self.optimizer
 
     def get_train_dataloader(self) -> DataLoader:
         """Only counts: `get_batch_samples` forms a whole step at once."""
         return DataLoader(range(self.args.max_steps * self.args.gradient_accumulation_steps))  # type: ignore[arg-type]
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
-        step, size = self.state.global_step, self.settings.micro_batch_rows
+        step, seed = self.state.global_step, self.args.seed
         self._step_began = time.perf_counter()
-        torch.manual_seed(derive_seed(self.args.seed, "step", step))
-        self.task.eval()  # the drafter may decode now
-        rows = self.feed.rows(step)
-        if self.on_policy:
-            rows = self.on_policy.rewrite(rows, step)
-        self._rows = rows
+        torch.manual_seed(derive_seed(seed, "step", step) + self.team.index)
+        self._rows = rows = self._next_rows(step)
         self.totals.tokens += sum(len(row.token_ids) for row in rows)
-        # An online step has a row for each turn, and so may have more than `batch_rows`.
-        size = max(size, math.ceil(len(rows) / num_batches))
-        seeds = [derive_seed(self.args.seed, "row", step, row) for row in range(len(rows))]
+        seeds = [derive_seed(seed, "row", step, row) for row in range(len(rows))]
         depth = {"first_depth_only": step < self.settings.unroll_after * self.args.max_steps}
-        parts = [slice(index * size, (index + 1) * size) for index in range(num_batches)]
-        micro_batches = [collate(rows[part], seeds[part]) | depth for part in parts]
+        micro_batches = [batch | depth for batch in own_micro_batches(rows, seeds, self.settings, self.team)]
         return micro_batches, sum(sum(row.reply_mask) for row in rows)
+
+    def _next_rows(self, step: int) -> list[Row]:
+        if not (decoder := self.feed if isinstance(self.feed, Stream) else self.on_policy):
+            return self.feed.rows(step)
+        if self.backend != "replicas":  # gathered weights lie somewhere else each time
+            decoder.engine.release()
+        self.task.eval()
+        with self.weights.gathered():
+            rows = self.feed.rows(step)
+            return self.on_policy.rewrite(rows, step) if self.on_policy else rows
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """With nothing to learn there is no pass, since DeepSpeed would step inside it."""
+        if not num_items_in_batch:
+            return torch.zeros((), device=self.args.device)
+        return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
-        """Every reply token of the step weighs the same, however the step is split."""
-        return model(**inputs) / max(num_items_in_batch, 1)
+        """Every reply token of the step weighs the same, however it is split. The processes' gradients are averaged."""
+        return model(**inputs) * self.team.count / num_items_in_batch
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
-        norm = super()._clip_grad_norm(model)
-        if math.isfinite(norm) and any(any(row.reply_mask) for row in self._rows):
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
+        has_lessons = any(any(row.reply_mask) for row in self._rows)
+        if not has_lessons and self.settings.online:  # every draft was accepted
+            return 0.0
+        # DeepSpeed has already stepped, or skipped the step.
+        is_skipped = not has_lessons or getattr(self.optimizer, "step_was_skipped", False)
+        norm = math.nan if is_skipped else super()._clip_grad_norm(model)
+        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        if math.isfinite(norm):
             self._failures.clear()
             return norm
         model.zero_grad(set_to_none=True)  # the optimizer passes over a weight that has no gradient
-        if self.settings.online and math.isfinite(norm):  # every draft was accepted
-            return norm
         self.totals.skipped_steps += 1
         self._failures.append(self._rows)
         logger.warning("Step %d has no finite gradient, and is skipped.", self.state.global_step + 1)
@@ -144,13 +182,19 @@ class DistillationTrainer(Trainer):
         step = self.state.global_step
         if step % self.settings.eval_steps == 0 or step == self.args.max_steps:
             self.log_heldout()
+        received = torch.tensor(max(self._signals, default=0))
+        if self.team.count > 1:
+            torch.distributed.all_reduce(received, torch.distributed.ReduceOp.MAX)
+        self._stop_signal = int(received)
+        self.control.should_save |= bool(self._stop_signal)
 
     def log_heldout(self) -> None:
+        """Every process scores the same few rows, in step: a sharded target needs them all."""
         if not (rows := self._heldout):
             return
         size = self.settings.micro_batch_rows
         batches = (self._prepare_inputs(collate(rows[first : first + size])) for first in range(0, len(rows), size))
-        with self.accelerator.autocast():
+        with self.weights.gathered(), self.task.autocast():
             figures = self.task.eval().summarise(batches)
         self._log_aside({f"eval_{name}": value for name, value in figures.items()})
         listed = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items())
@@ -162,18 +206,24 @@ class DistillationTrainer(Trainer):
         self.control.should_log = pending
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        with whole_or_absent(self.folder / f"checkpoint-{self.state.global_step}") as partial:
-            checkpoints.save_weights(self.task.drafter, partial)
+        """The weights are stored whole. Each process adds its part of the rest before the folder takes its name."""
+        team, path = self.team, self.folder / f"checkpoint-{self.state.global_step}"
+        with whole_or_absent(path) if team.is_first else nullcontext(partial_name(path)) as partial:
+            with self.weights.gathered():
+                team.first_does(lambda: checkpoints.save_weights(self.task.drafter, partial))
             self._save_optimizer_and_scheduler(str(partial))
             self._save_rng_state(str(partial))
-            self.state.save_to_json(str(partial / "trainer_state.json"))
-            self.totals.file_sizes = checkpoints.file_sizes(partial)
-            self.totals.write(partial / checkpoints.RECORD)
-        checkpoints.drop_old_checkpoints(self.folder)
+            team.meet()
+            if team.is_first:
+                self.state.save_to_json(str(partial / "trainer_state.json"))
+                stated = {"checksums": checkpoints.checksums(partial), "backend": self.backend, "processes": team.count}
+                self.totals.model_copy(update=stated).write(partial / checkpoints.RECORD)
+        team.first_does(lambda: checkpoints.drop_old_checkpoints(self.folder))
+        if self._stop_signal:
+            signals.stop(self._stop_signal)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        checkpoints.load_weights(self.task.drafter, Path(resume_from_checkpoint))
-        self.totals = CheckpointRecord.read(Path(resume_from_checkpoint) / checkpoints.RECORD)
+        """`fit` has loaded the weights, before they were wrapped."""
 
     def _load_callback_state(self) -> None:
         """Our callback has no state, and the intervals are the recipe's, which may have changed."""

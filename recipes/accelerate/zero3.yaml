@@ -1,0 +1,11 @@
+# DeepSpeed ZeRO-3: weights, gradients and optimizer state are split over the processes. Needs `pip install '.[deepspeed]'`.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_processes: 2
+num_machines: 1
+mixed_precision: "no"    # the recipe's runtime.dtype decides, as its train keys do for batches and clipping
+dynamo_config: {dynamo_backend: "no"}
+deepspeed_config:
+  zero_stage: 3
+  zero3_init_flag: false
+  deepspeed_multinode_launcher: standard

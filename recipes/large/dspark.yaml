@@ -1,0 +1,19 @@
+# DSpark's budget: five layers, blocks of 7, and ten epochs of 1.3M conversations of up to 4,096 tokens.
+extends: dspark
+name: large-dspark
+description: DSpark for an 8B target, at the paper's budget.
+target: Qwen/Qwen3-8B
+template: {options: {enable_thinking: false}}
+
+drafter: {depth: 7, layers: 5, anchors: 512, vocab_size: null, markov_rank: 256}
+corpus: {rows: 1_300_000, max_new_tokens: 3072, max_prompt_tokens: 1024, keep_states_gb: 0}
+train:
+  objective: {hard_labels: 0.1, tvd: 1.8}
+  forecast: sampled
+  depth_decay: 0.779     # exp(-1/4)
+  epochs: 10
+  batch_rows: 512
+  micro_batch_rows: 1
+  learning_rate: 6e-4
+  warmup: 0.04
+eval: {policy: "chain:7", rows: null, max_new_tokens: 1024, timed_rows: 36}

@@ -1,0 +1,11 @@
+# Medusa-1's budget: five heads, and two epochs of about 68,000 conversations, the size of ShareGPT.
+extends: medusa
+name: large-medusa
+description: Medusa for an 8B target, at the paper's budget.
+target: Qwen/Qwen3-8B
+template: {options: {enable_thinking: false}}
+
+drafter: {depth: 5, vocab_size: null}
+corpus: {rows: 68_000, max_new_tokens: 1024, max_prompt_tokens: 1024, keep_states_gb: 0}
+train: {epochs: 2, batch_rows: 32, micro_batch_rows: 4, learning_rate: 2e-3}
+eval: {policy: "searched:63", rows: null, max_new_tokens: 1024, timed_rows: 36}

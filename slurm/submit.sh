@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Submits a whole run: the corpus as an array, then training, then the benchmark as an array. See docs/clusters.md.
+#
+#   slurm/submit.sh --out DIR [OPTION VALUE]... -- --recipe NAME [flags of `draftsmith run`]
+#
+#   --account, --partition, --time   for sbatch
+#   --env FILE                       sourced in each job, to load modules or activate an environment
+#   --parts N                        jobs that write the corpus (4)
+#   --nodes N, --gpus N              for training (1), and on each node (1)
+#   --decode-gpus N                  for each corpus and benchmark job (1)
+#   --cpus N                         for each GPU, or for each node without any (4)
+#   --launch NAME|FILE               ddp, zero2, zero3, fsdp, or a config of accelerate's (ddp)
+#   --drafter D, --setting FLAGS     more drafters, and settings, for the benchmark; each may be repeated
+set -euo pipefail
+fail() { echo "error: $*" >&2 && exit 2; }
+
+DRAFTSMITH_HOME=$(cd "$(dirname "$0")/.." && pwd)
+out='' parts=4 nodes=1 gpus=1 decode_gpus=1 cpus=4 common=() drafters=() settings=()
+while (($#)) && [[ $1 != -- ]]; do
+  [[ $1 != --help ]] || { sed -n '2,/^set/s/^# \?//p' "$0" && exit; }
+  (($# > 1)) || fail "$1 needs a value."
+  case $1 in
+  --out) out=$2 ;;
+  --account | --partition | --time) common+=("$1=$2") ;;
+  --env) [[ -f $2 ]] && DRAFTSMITH_ENV=$(realpath -s "$2") || fail "--env $2: no such file." ;;
+  --launch) [[ -f $2 || -f $DRAFTSMITH_HOME/recipes/accelerate/$2.yaml ]] && DRAFTSMITH_LAUNCH=$2 || fail "--launch $2: no such config." ;;
+  --parts | --nodes | --gpus | --decode-gpus | --cpus)
+    [[ $2 =~ ^[1-9][0-9]*$ || $1$2 == *gpus0 ]] || fail "$1 $2: give a number."
+    name=${1#--} && printf -v "${name//-/_}" %s "$2" ;;
+  --drafter) drafters+=("$2") ;;
+  --setting) settings+=("$2") ;;
+  *) fail "unknown option $1. Put the run's own flags after --, and see --help." ;;
+  esac
+  shift 2
+done
+[[ -n $out && $# -gt 1 ]] || fail "give --out DIR, and after -- the run's flags. See --help."
+run=("${@:2}" --out "$out")
+((gpus)) || decode_gpus=0
+export DRAFTSMITH_HOME DRAFTSMITH_ENV DRAFTSMITH_LAUNCH DRAFTSMITH_PARTS=$parts
+
+# Here there is internet, and a mistake costs no time in the queue.
+(set +u && { [[ -z ${DRAFTSMITH_ENV:-} ]] || source "$DRAFTSMITH_ENV"; } && draftsmith download "${run[@]}")
+mkdir -p "$out/logs"
+
+submit() { # STAGE GPUS [options of sbatch]... -- [arguments]...
+  local stage=$1 resources=(--cpus-per-task=$((cpus * ($2 ? $2 : 1)))) log=%j job
+  (($2 == 0)) || resources+=(--gpus-per-node="$2")
+  [[ $stage == train ]] || log=%A_%a
+  shift 2
+  while [[ $1 != -- ]]; do resources+=("$1") && shift; done
+  job=$(sbatch --parsable --kill-on-invalid-dep=yes "${common[@]}" "${resources[@]}" \
+    --output="${out//%/%%}/logs/$stage-$log.log" "$DRAFTSMITH_HOME/slurm/$stage.sbatch" "${@:2}")
+  last=${job%%;*}
+  echo "$stage $last"
+}
+
+tasks=$(((1 + ${#drafters[@]}) * (${#settings[@]} ? ${#settings[@]} : 1)))
+submit corpus "$decode_gpus" --array="0-$((parts - 1))" -- "${run[@]}"
+submit train "$gpus" --dependency="afterok:$last" --nodes="$nodes" -- "${run[@]}"
+submit benchmark "$decode_gpus" --dependency="afterok:$last" --array="0-$((tasks - 1))" \
+  -- "$out/benchmark" "$out/drafter" "${drafters[@]}" -- "${settings[@]}"

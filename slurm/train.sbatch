@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# All that is left of a run, with a process for each GPU. It takes the flags of `draftsmith run`.
+#
+#   sbatch --nodes=2 --gpus-per-node=8 slurm/train.sbatch --recipe large/eagle3 --out runs/eagle3
+#
+#SBATCH --job-name=draftsmith-train
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@300
+#SBATCH --open-mode=append
+DRAFTSMITH_HOME=${DRAFTSMITH_HOME:-$SLURM_SUBMIT_DIR}
+source "$DRAFTSMITH_HOME/slurm/common.sh"
+
+config=${DRAFTSMITH_LAUNCH:-ddp}
+[[ -f $config ]] || config=$DRAFTSMITH_HOME/recipes/accelerate/$config.yaml
+processes=${DRAFTSMITH_PROCESSES:-${SLURM_GPUS_ON_NODE:-1}}
+# This script runs on the job's first node.
+run_step accelerate launch --config_file "$config" \
+  --num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * processes)) --machine_rank=NODE \
+  --main_process_ip "${DRAFTSMITH_MASTER:-$(hostname)}" --main_process_port $((20000 + SLURM_JOB_ID % 10000)) \
+  "$DRAFTSMITH_HOME/train/distill.py" "$@"

@@ -1,0 +1,81 @@
+"""One process fails, and none is left hanging."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from launching import ROOT, command, tiny_job
+
+# The second process fails, while the first waits for the corpus or in a collective.
+SCRIPT = """
+import os, sys, time
+from draftsmith import DraftsmithError, cli
+from draftsmith.corpus.answering import Answering
+from draftsmith.train.distillation import Distillation
+
+def fail(*_, **__):
+    raise {error}
+if os.environ["RANK"] == "1":
+    {place} = fail
+try:
+    cli.main("run")
+finally:
+    time.sleep(20 * (os.environ["RANK"] == "1"))  # so that only the message can end the other, not a broken connection
+"""
+
+
+def flags(models, tmp_path):
+    arguments = tiny_job(models, tmp_path, "distillspec")["arguments"]
+    names = ["--recipe", "distillspec", "--target", models["target"], "--draft", models["draft"], "--device", "cpu"]
+    keys = ["corpus.shard_rows=6", "corpus.max_new_tokens=6", "eval.max_new_tokens=4", "eval.rows=3"]
+    return [
+        *names,
+        "--prompts",
+        str(tmp_path / "prompts.jsonl"),
+        "--out",
+        arguments["out"],
+        *(f"--set={k}" for k in keys),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("place", "error", "status", "message"),
+    [
+        ("Answering.rows", "DraftsmithError('The disk is full.')", 2, "Process 1 error: The disk is full."),
+        ("Distillation.forward", "RuntimeError('a bug')", 1, "RuntimeError: a bug"),
+    ],
+)
+def test_a_failure_ends_the_others_with_its_message_though_no_launcher_watches(
+    models, tmp_path, place, error, status, message
+):
+    (script := tmp_path / "failing.py").write_text(SCRIPT.format(place=place, error=error))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    first, second = (
+        subprocess.Popen(
+            [sys.executable, script, *flags(models, tmp_path)],
+            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": "0"},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    )
+    try:
+        assert message in first.communicate(timeout=300)[1]
+        assert first.returncode == status and second.poll() is None
+    finally:
+        first.kill()
+        second.kill()
+
+
+def test_the_launch_scripts_run_under_two_processes_and_speak_once(models, tmp_path):
+    run = command("ddp", 2, ROOT / "train/distill.py", *flags(models, tmp_path))
+    done = subprocess.run(run, capture_output=True, text=True, check=True, timeout=600)
+    assert done.stdout.count("Try it") == done.stderr.count("2 processes, under DDP") == 1
+    options = ["--drafter", tmp_path / "distillspec/drafter", "--out", tmp_path / "again", "--max-new-tokens", 4]
+    benchmark = command("ddp", 2, ROOT / "eval/benchmark.py", *options, "--rows", 3, "--device", "cpu")
+    assert (
+        subprocess.run(benchmark, capture_output=True, text=True, check=True, timeout=600).stdout.count("3 of 3") == 1
+    )

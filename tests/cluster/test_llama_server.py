@@ -1,0 +1,51 @@
+"""A corpus through a real llama-server."""
+
+import json
+
+import llama_cpp
+import pytest
+import tiny
+
+import draftsmith
+from draftsmith.corpus.reader import Corpus
+from draftsmith.formats.gguf import write_gguf
+
+pytestmark = llama_cpp.needs_llama_server
+KEY = "a-key-of-the-test"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder, model, tokenizer = tmp_path_factory.mktemp("served"), tiny.model(), llama_cpp.tokenizer()
+    model.lm_head.weight.data[tiny.END] *= 2  # so that some replies end by themselves
+    model.half().float().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    write_gguf(model, tokenizer, folder / "target.gguf")
+    with llama_cpp.serving(
+        ["llama-server", "-m", folder / "target.gguf", "--api-key", KEY, "-ctk", "f32", "-ctv", "f32"]
+    ) as address:
+        yield str(folder), address
+
+
+def test_its_greedy_corpus_is_our_own_token_for_token(served, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
+    target, address = served
+    prompts = tiny.write_rows(tmp_path / "turns.jsonl", [{"turns": [f"q{n}", "and?"][: 1 + n % 2]} for n in range(16)])
+    shared = {"target": target, "prompts": prompts, "corpus__temperature": 0}
+    server = {"url": address, "concurrency": 3}
+    theirs = Corpus(draftsmith.build_corpus("medusa", **job(corpus__server=server, **shared)))
+    ours = Corpus(draftsmith.build_corpus("medusa", **job(out=tmp_path / "ours", **shared)))
+    rows, expected = theirs.shard(0).to_pylist(), ours.shard(0).to_pylist()
+    # It computes in half precision, which can flip a near tie of a random model.
+    assert sum(row in expected for row in rows) >= 0.8 * len(expected)
+    assert 0 < theirs.manifest.counts["truncated_replies"] < 24
+    manifest = json.loads((theirs.folder / "manifest.json").read_text())
+    assert manifest["server"] == {"model": "target.gguf", "prompts": "token ids", "replies": "token ids"}
+
+
+def test_another_tokenizer_and_a_missing_key_are_refused(served, job, monkeypatch):
+    with pytest.raises(draftsmith.DraftsmithError, match="DRAFTSMITH_SERVER_KEY"):
+        draftsmith.build_corpus("medusa", **job(target=served[0], corpus__server={"url": served[1]}))
+    monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
+    with pytest.raises(draftsmith.DraftsmithError, match="tokenizes otherwise"):
+        draftsmith.build_corpus("medusa", **job(corpus__server={"url": served[1]}))

@@ -1,0 +1,113 @@
+"""The shipped sbatch files, on a real SLURM of two nodes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+from launching import ROOT
+
+pytestmark = [
+    pytest.mark.skipif(not (shutil.which("slurmctld") and shutil.which("munged")), reason="SLURM is not installed"),
+    pytest.mark.skipif(Path("/etc/passwd").stat().st_uid != os.geteuid(), reason="SLURM's daemons need root"),
+]
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Runs a command against the cluster. That is not in pytest's folder, which munge finds too private."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([ROOT / "tests/cluster/start_slurm.sh", folder], **pipes) as cluster:
+            assert cluster.stdout.readline() == "2 idle\n"
+            # Jobs must find Python by --env, and not by this process's PATH.
+            variables = {"SLURM_CONF": f"{folder}/slurm.conf", "DRAFTSMITH_MASTER": "127.0.0.1", "PATH": os.defpath}
+
+            def run(*command):
+                done = subprocess.run(
+                    list(map(str, command)), env=os.environ | variables, capture_output=True, text=True
+                )
+                assert not done.returncode, done.stderr
+                return done.stdout
+
+            yield run
+
+
+@pytest.fixture
+def submit(slurm, models, tmp_path):
+    """From a checkout, and with inputs and a run folder, that all have spaces in their paths."""
+    (place := tmp_path / "my project").mkdir()
+    for name in ("slurm", "recipes", "data", "train", "eval"):
+        shutil.copytree(ROOT / name, place / name)
+    (place / "my env.sh").write_text(f'export PATH="{Path(sys.executable).parent}:$PATH"\n')
+    prompts = tiny.write_rows(place / "my prompts.jsonl", [{"prompt": f"q{n}"} for n in range(30)])
+    target, out = shutil.copytree(models["target"], place / "my target"), place / "my run 100%"
+    keys = "corpus.max_new_tokens=12 corpus.shard_rows=8 train.save_steps=20 eval.max_new_tokens=8 eval.rows=4"
+
+    def submitted(*options, steps):
+        flags = ["--recipe", "eagle3", "--target", target, "--prompts", prompts, "--dtype", "float32"]
+        flags += [f"--set={key}" for key in [*keys.split(), "eval.timed_rows=2", f"train.max_steps={steps}"]]
+        given = ["--out", out, "--env", place / "my env.sh", "--partition", "spare", "--gpus", 0, "--cpus", 1]
+        printed = slurm(place / "slurm/submit.sh", *given, *options, "--", *flags)
+        return dict(line.split() for line in printed.splitlines())
+
+    submitted.out, submitted.prompts = out, prompts
+    return submitted
+
+
+def logs(out):
+    return "\n".join(f"{path.name}:\n{path.read_text()[-3000:]}" for path in sorted(out.glob("logs/*")))
+
+
+def wait_until(condition, slurm, out):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline and (slurm("squeue", "--noheader") or condition()), logs(out)
+        time.sleep(0.3)
+
+
+def newest_checkpoint(out):
+    return max((int(path.name.split("-")[1]) for path in out.glob("stages/draft/checkpoint-*")), default=0)
+
+
+def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and_a_preemption(slurm, submit):
+    out, quick = submit.out, f"--max-new-tokens 6 --rows 3 --timed-rows 1 --prompts '{submit.prompts}'"
+    settings = ["--setting", quick, "--setting", f"{quick} --batch-size 2"]
+    jobs = submit("--parts", 2, "--nodes", 2, *settings, steps=300)
+    wait_until(lambda: newest_checkpoint(out), slurm, out)
+    slurm("scancel", "--batch", "--signal=USR1", jobs["train"])  # as SLURM does before the time limit
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", jobs["train"]), slurm, out)
+    stopped_at = newest_checkpoint(out)
+    wait_until(lambda: newest_checkpoint(out) > stopped_at, slurm, out)
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
+
+    assert re.search("JobState=COMPLETED.*Restarts=2", slurm("scontrol", "show", "job", jobs["train"]), re.S), logs(out)
+    log = (out / f"logs/train-{jobs['train']}.log").read_text()
+    assert log.count("Stopped by SIGTERM") >= 2 and log.count("Requeueing job") == 1
+    assert f"Going on from {out}/stages/draft/checkpoint-{stopped_at}." in log
+    assert "30 rows, already in" in log  # the array wrote all of it
+    report = json.loads((out / "report/report.json").read_text())
+    assert (report["processes"], report["lossless"]["identical"], report["corpus"]["rows"]) == (2, 4, 30)
+    logged = [entry["step"] for entry in report["training"]["draft"]["log"] if "loss" in entry]
+    assert logged == list(range(10, 301, 10))
+    benchmarks = [json.loads((out / f"benchmark/{task}/report.json").read_text()) for task in (0, 1)]
+    assert [(one["settings"]["batch_size"], one["prompts"]) for one in benchmarks] == [
+        (size, [submit.prompts]) for size in (1, 2)
+    ]
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit):
+    out, jobs = submit.out, submit("--parts", 1, steps=100_000)
+    wait_until(lambda: newest_checkpoint(out), slurm, out)
+    slurm("scancel", jobs["train"])
+    wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
+    assert re.search("JobState=CANCELLED.*Restarts=0", slurm("scontrol", "show", "job", jobs["train"]), re.S)
+    assert "Stopped by SIGTERM" in logs(out)
