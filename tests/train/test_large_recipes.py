@@ -27,7 +27,8 @@ def test_it_prints_its_plan_and_trains_two_steps(name, qwen3, job, caplog, monke
     small = text and text | {"train.text_column": "prompt", "drafter.width": 64}
     draftsmith.run(name, **job(prompts=None, dry_run=True, **models) | {"overrides": small})
     assert f"{recipe.corpus.rows:,} prompts" in caplog.text
-    run = draftsmith.train_drafter(name, **job(train__max_steps=2, overrides=small, eval__tuning_rows=2, **models))
+    small |= {"train.max_steps": 2, "train.batch_rows": 8, "eval.tuning_rows": 2}
+    run = draftsmith.train_drafter(name, **job(overrides=small, **models))
     results = [json.loads(path.read_text())["result"] for path in run.glob("stages/*/stage.json")]
     assert [(result["steps"], result["skipped_steps"]) for result in results] == [(2, 0)] * len(recipe.stages)
 

@@ -69,7 +69,6 @@ class Connection:
     def _complete(self, request: Request, sampling: Sampling) -> dict[str, Any]:
         text = self.chat.tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False)
         body = {
-            "model": self.model,
             "prompt": request.prompt if self._sends_ids else text,
             "max_tokens": min(request.max_new_tokens, self.chat.context - len(request.prompt)),
             "temperature": sampling.temperature,
@@ -79,7 +78,10 @@ class Connection:
         }
         if self._extras:
             body["top_k"] = sampling.top_k or -1
-        return self._client.post("/completions", body=body, cast_to=object)["choices"][0]  # type: ignore[index]
+        return self._post("/completions", body)["choices"][0]
+
+    def _post(self, route: str, body: dict[str, Any]) -> Any:
+        return self._client.post(route, body={"model": self.model, **body}, cast_to=object)
 
     def _negotiate(self, request: Request) -> bool:
         """Settles on the first way of asking that gives ids back, or else on the first that works at all."""
@@ -108,13 +110,13 @@ class Connection:
 
     def _check_tokenizer(self, ours: list[int]) -> None:
         route = self.settings.url.removesuffix("/v1") + "/tokenize"
-        body = {"model": self.model, "prompt": _PROBE, "content": _PROBE, "add_special_tokens": False}
+        body = {"prompt": _PROBE, "content": _PROBE, "add_special_tokens": False}
         try:
-            agrees = self._client.post(route, body=body, cast_to=object)["tokens"] == ours  # type: ignore[index]
+            agrees = self._post(route, body)["tokens"] == ours
         except (*_REFUSALS, openai.NotFoundError):
             logger.warning("The server has no /tokenize route, so only its count of a text's tokens is checked.")
-            usage = self._client.completions.create(model=self.model, prompt=_PROBE, max_tokens=1).usage
-            agrees = bool(usage and usage.prompt_tokens - len(ours) in (0, 1))  # it may add BOS
+            usage = self._post("/completions", {"prompt": _PROBE, "max_tokens": 1})["usage"]
+            agrees = usage["prompt_tokens"] - len(ours) in (0, 1)  # it may add BOS
         if not agrees:
             raise DraftsmithError(
                 f"{self.settings.url} serves {self.model}, which tokenizes otherwise than the target. "

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -143,10 +143,16 @@ class LanguageModel:
 
     def read(self, tokens: Tensor, feature_layers: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """As `step`, for whole right-padded rows, by the model's own forward. Gradients flow."""
-        output = self._decoder(input_ids=tokens, use_cache=False, output_hidden_states=bool(feature_layers))
-        hidden = output.last_hidden_state.to(self.device)
-        features = [output.hidden_states[index].to(self.device) for index in feature_layers]
-        return hidden, _side_by_side(features, hidden)
+        inputs: dict[int, Tensor] = {}
+
+        def keep(index: int, layer: Any, arguments: tuple[Tensor, ...]) -> None:
+            inputs[index] = arguments[0].to(self.device)
+
+        with ExitStack() as hooks:  # `output_hidden_states` would hold every layer's
+            for index in feature_layers:
+                hooks.enter_context(self._layers[index].register_forward_pre_hook(partial(keep, index)))
+            hidden = self._decoder(input_ids=tokens, use_cache=False).last_hidden_state.to(self.device)
+        return hidden, _side_by_side([inputs[index] for index in feature_layers], hidden)
 
     @torch.no_grad()
     def plain_logits(self, tokens: Sequence[int], last: int) -> Tensor:
