@@ -117,6 +117,8 @@ def _usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        limits.append(int(granted))
     if (container := Path("/sys/fs/cgroup/cpu.max")).exists():
         quota, period = container.read_text().split()
         if quota.isdigit():

@@ -162,7 +162,7 @@ class DistillationTrainer(Trainer):
         if math.isfinite(norm):
             self._failures.clear()
             return norm
-        model.zero_grad(set_to_none=True)  # the optimizer passes over a weight that has no gradient
+        model.zero_grad()  # the optimizer passes over a weight that has no gradient
         self.totals.skipped_steps += 1
         self._failures.append(self._rows)
         logger.warning("Step %d has no finite gradient, and is skipped.", self.state.global_step + 1)
@@ -177,6 +177,8 @@ class DistillationTrainer(Trainer):
 
     def finish_step(self) -> None:
         self.totals.seconds += time.perf_counter() - self._step_began
+        if self.accelerator.optimizer_step_was_skipped and self.lr_scheduler:
+            self.lr_scheduler.step()  # the Trainer holds it back, but only where DeepSpeed did the skipping
         if self.feed.facts:
             self._log_aside(dict(self.feed.facts))
         step = self.state.global_step
