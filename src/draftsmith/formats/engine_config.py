@@ -32,7 +32,7 @@ _EAGLE_OPTIONS = {"fc_norm", "norm_before_fc", "norm_before_residual", "norm_out
 _FIRST_SLOT = {family.family: family.first_slot for family in (DFlash, DSpark)}
 
 
-def native_config(stored: Stored) -> dict[str, Any]:
+def native_config(stored: Stored, target: Checkpoint) -> dict[str, Any]:
     """For vLLM and SGLang."""
     sizes, outputs = stored.sizes, [layer - 1 for layer in stored.sizes.feature_layers]
     config = _layer_config(stored) | _options(stored)
@@ -46,6 +46,7 @@ def native_config(stored: Stored) -> dict[str, Any]:
     return config | {
         "architectures": ["Qwen3DSparkModel" if stored.family == "dspark" else "DFlashDraftModel"],
         "dflash_config": {"mask_token_id": sizes.mask_token, "target_layer_ids": outputs},
+        "num_target_layers": target.config.num_hidden_layers,
         "has_own_lm_head": sizes.train_head or sizes.is_reduced,
     }
 

@@ -28,7 +28,7 @@ def write_engine_folder(stored: Stored, format: str, folder: Path, target: Check
     elif format == "speculators":
         config = speculators_config(stored, target, drafts)
     else:
-        config = transformers_config(stored) if format == "transformers" else native_config(stored)
+        config = transformers_config(stored) if format == "transformers" else native_config(stored, target)
     write_tensors(to_engine(stored, format, ends), folder)
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
@@ -53,6 +53,8 @@ def read_engine_folder(family: str, name: str, target: Any, allow_pickle: bool) 
     content, tensors = read_json(name, CONFIG), our_names(family, _read_weights(name, allow_pickle))
     try:
         sizes = read_medusa(content, tensors, target) if family == "medusa" else read_config(family, content, target)
+        if content.get("enable_confidence_head") and "confidence_head.proj.weight" not in tensors:
+            raise ValueError("it lacks the tensor confidence_head.proj.weight")
         return from_engine(family, sizes, tensors)
     except (ValueError, LookupError, TypeError, ArithmeticError, StrictDataclassError) as error:
         reason = " ".join(str(error).split())

@@ -1,0 +1,203 @@
+"""Every format, there and back. The engines' own verdicts are in tests/oracles."""
+
+import shlex
+import subprocess
+
+import exported
+import pytest
+import tiny
+import torch
+from exported import DEPTH, REDUCED
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+import draftsmith
+from draftsmith import DraftsmithError
+from draftsmith.export.engines import FORMATS
+from draftsmith.formats import engine_folder
+
+SERVED_BY = {
+    "standalone": "draftsmith transformers vllm sglang gguf",
+    "eagle3": "draftsmith vllm sglang speculators",
+    "dflash": "draftsmith transformers vllm sglang speculators",
+    "dspark": "draftsmith vllm speculators",
+    "medusa": "draftsmith vllm",
+    "hydra": "draftsmith",
+    "kangaroo": "draftsmith",
+}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return exported.target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.mark.parametrize("family", SERVED_BY)
+@pytest.mark.parametrize("sizes", [{}, REDUCED], ids=["whole", "reduced"])
+def test_a_format_round_trips_or_names_those_that_do(tmp_path, target, family, sizes):
+    source = exported.drafter(tmp_path / "drafter", target, family, **sizes)
+    expected = exported.logits(source, target)
+    for format in FORMATS:
+        if format not in SERVED_BY[family].split():
+            with pytest.raises(DraftsmithError, match=f"These can: {SERVED_BY[family].replace(' ', ', ')}.$"):
+                exported.export(source, format)
+            assert not list(tmp_path.glob(f"*-{format}*"))
+            continue
+        back = exported.logits(exported.export(exported.export(source, format), "draftsmith"), target)
+        is_widened = (family, format) == ("dflash", "transformers")
+        exported.assert_same(back.where(expected.isfinite(), expected) if is_widened else back, expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "llama-llama3", "llama-linear", "llama-yarn"])
+@pytest.mark.parametrize("family", ["eagle3", "dflash"])
+def test_rope_and_context_are_the_targets_in_either_spelling(tmp_path, architecture, family):
+    target = exported.target(tmp_path / "target", architecture)
+    source, original = exported.drafter(tmp_path / "drafter", target, family), AutoConfig.from_pretrained(target)
+    folder, expected = exported.export(source, "vllm"), exported.logits(source, target)
+    (folder / "draftsmith.json").unlink()
+    written = exported.config(folder)
+    # As transformers 4 wrote it, with the length of a training run.
+    scaling = written["rope_scaling"] and {
+        k.replace("rope_type", "type"): v for k, v in written["rope_scaling"].items()
+    }
+    old = {"rope_parameters": None, "rope_scaling": scaling and {k: v for k, v in scaling.items() if k != "rope_theta"}}
+    for spelling in ({}, {"rope_theta": None, "rope_scaling": None}, old):
+        exported.edit_config(folder, **written)
+        exported.edit_config(folder, *spelling, **{key: value for key, value in spelling.items() if value})
+        stock = AutoConfig.from_pretrained(folder)
+        assert stock.rope_parameters.items() >= original.rope_parameters.items()
+        assert stock.max_position_embeddings == original.max_position_embeddings
+        exported.assert_same(exported.logits(folder, target), expected)
+    exported.edit_config(folder, max_position_embeddings=20)
+    again = exported.config(exported.export(folder, "sglang", target=target))
+    assert again["max_position_embeddings"] == original.max_position_embeddings
+
+
+def test_sglang_finds_the_keys_and_tensors_that_its_source_reads(tmp_path, target):
+    """From SGLang 1.0.1's models/llama_eagle3.py, models/dflash.py and speculative/dflash_utils.py."""
+    eagle, dflash = (
+        exported.export(exported.drafter(tmp_path / family, target, family, **REDUCED), "sglang")
+        for family in ("eagle3", "dflash")
+    )
+    config, tensors = exported.config(eagle), load_file(eagle / "model.safetensors")
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 1, 3, 4]  # it adds one to each
+    wanted = {"architectures": ["LlamaForCausalLMEagle3"], "tie_word_embeddings": False, "draft_vocab_size": 60}
+    assert config.items() >= (wanted | {"fc_norm": True, "norm_output": True}).items()
+    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+    parts += ["input_layernorm", "post_attention_layernorm"]
+    names = [f"midlayer.{part}" for part in [*parts, "hidden_norm"]] + [f"fc_norm.{k}" for k in range(4)]
+    assert tensors.keys() == {"d2t", "t2d", *(f"{name}.weight" for name in [*names, "fc", "norm", "lm_head"])}
+    vocabulary = load_file(tmp_path / "eagle3/model.safetensors")["vocabulary"]
+    assert (tensors["d2t"] + torch.arange(60)).tolist() == vocabulary.tolist()
+
+    config, tensors = exported.config(dflash), load_file(dflash / "model.safetensors")
+    assert config["dflash_config"] == {"mask_token_id": 99, "target_layer_ids": [0, 1, 3, 4]}
+    wanted = {"architectures": ["DFlashDraftModel"], "block_size": DEPTH + 1, "has_own_lm_head": True}
+    assert config.items() >= (wanted | {"num_target_layers": 6}).items()
+    names = [f"layers.{k}.{part}" for k in range(5) for part in [*parts, "self_attn.q_norm", "self_attn.k_norm"]]
+    assert tensors.keys() == {
+        "token_map",
+        *(f"{name}.weight" for name in [*names, "fc", "hidden_norm", "norm", "lm_head"]),
+    }
+    # It knows no draft vocabulary for DFlash, so the head is whole, and the added rows must never win.
+    winners = (torch.randn(500, 32) @ tensors["lm_head.weight"].T).argmax(-1)
+    assert len(tensors["lm_head.weight"]) == 100 and torch.isin(winners, tensors["token_map"]).all()
+
+
+@pytest.mark.parametrize("layers", [exported.LAYERS, [0, 2, 2]])
+def test_transformers_own_dflash_gives_our_logits(tmp_path, layers):
+    target, anchor = exported.target(tmp_path / "target", "llama-llama3"), 30
+    source = exported.drafter(tmp_path / "drafter", target, "dflash", layers=2, feature_layers=layers)
+    theirs, report = AutoModel.from_pretrained(exported.export(source, "transformers"), output_loading_info=True)
+    assert not any(report.values())
+    stock, tokens = AutoModelForCausalLM.from_pretrained(target), torch.tensor(tiny.ragged_prompts([exported.LENGTH]))
+    states = stock(tokens[:, :anchor], output_hidden_states=True).hidden_states
+    block = torch.tensor([[tokens[0, anchor], *[theirs.config.mask_token_id] * DEPTH]])
+    context = torch.cat([states[layer + 1] for layer in theirs.config.target_layer_ids], -1)
+    hidden = theirs(stock.get_input_embeddings()(block), context).last_hidden_state
+    exported.assert_same(stock.lm_head(hidden[0, 1:]), exported.logits(source, target)[:, anchor])
+
+
+@pytest.mark.parametrize("format", ["vllm", "gguf"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_small_model_is_padded_to_the_target_and_keeps_its_values(tmp_path, format, dtype):
+    target = exported.target(tmp_path / "target", vocab_size=128)
+    exported.target(tmp_path / "draft", tie_word_embeddings=True, max_position_embeddings=64)
+    draft = AutoModelForCausalLM.from_pretrained(tmp_path / "draft", dtype=dtype)
+    draft.model.layers[0].mlp.up_proj.weight.data[0, 0] = 1e-20  # float16 cannot hold it
+    draft.save_pretrained(tmp_path / "draft")
+    folder = exported.export(tmp_path / "draft", format, target=target)
+    assert exported.config(folder).items() >= {"vocab_size": 128, "max_position_embeddings": 512}.items()
+    back = AutoModelForCausalLM.from_pretrained(exported.export(folder, "transformers")).state_dict()
+    for name, tensor in draft.state_dict().items():
+        assert back[name].dtype == dtype and torch.equal(back[name][: len(tensor)], tensor)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "architecture", "sizes", "reason"),
+    [
+        ("eagle3", "sglang", "llama", {"feature_layers": [0, 2]}, "layer 0"),
+        ("eagle3", "sglang", "llama", {"feature_layers": [2]}, "two layers"),
+        ("eagle3", "sglang", "llama", {"foreign": {"norm_before_residual": True}}, "norm_before_residual"),
+        ("eagle3", "sglang", "llama", {"foreign": {"own_embeddings": True}}, "embeddings in place"),
+        ("dflash", "speculators", "llama", {"train_head": True}, "head in place"),
+        ("dflash", "transformers", "llama", REDUCED | {"train_head": True}, "head in place"),
+        ("dflash", "vllm", "llama", {"foreign": {"causal_layers": (0,)}}, "causal"),
+        ("dflash", "vllm", "gemma2", {}, "scales its embeddings"),
+        ("standalone", "gguf", "gpt2", {}, "Llama family"),
+        ("standalone", "gguf", "llama-dynamic", {}, "dynamic RoPE"),
+    ],
+)
+def test_an_option_that_an_engine_would_get_wrong_is_refused(tmp_path, family, format, architecture, sizes, reason):
+    target = exported.target(tmp_path / "target", architecture, **({"num_hidden_layers": 2} if not sizes else {}))
+    source = exported.drafter(tmp_path / "drafter", target, family, **sizes or {"feature_layers": [1]})
+    with pytest.raises(DraftsmithError, match=f"{reason}.* These can: draftsmith"):
+        exported.export(source, format)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes", "message"),
+    [
+        ("hydra", {"engine": "vllm"}, "lacks the family. These can: draftsmith.$"),
+        ("medusa2", {"engine": "vllm"}, "adapter for its target"),
+        ("specdec++", {"engine": "vllm"}, "acceptance head"),
+        ("eagle3", {"engine": "sglang", "drafter.feature_layers": [0, 1]}, "layer 0.* draftsmith, vllm, speculators"),
+    ],
+)
+def test_a_recipe_that_names_its_engine_is_refused_before_any_work(job, recipe, changes, message):
+    arguments = job(overrides=changes, **({} if recipe == "specdec++" else {"draft": None}))
+    with pytest.raises(DraftsmithError, match=message):
+        draftsmith.run(recipe, **arguments)
+    assert not (arguments["out"] / "corpus").exists()
+
+
+def test_an_export_that_reads_back_otherwise_is_not_kept(tmp_path, target, monkeypatch):
+    native = engine_folder.native_config
+    shifted = {"dflash_config": {"mask_token_id": 99, "target_layer_ids": [0, 1, 2, 4]}}
+    monkeypatch.setattr(engine_folder, "native_config", lambda *arguments: native(*arguments) | shifted)
+    with pytest.raises(DraftsmithError, match="gives other logits"):
+        exported.export(exported.drafter(tmp_path / "drafter", target, "dflash"), "vllm")
+    assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
+
+
+def test_bad_arguments_lose_nothing_and_the_next_try_succeeds(tmp_path, target):
+    source, out = exported.drafter(tmp_path / "run/drafter", target, "eagle3"), tmp_path / "it's $HOME"
+    out.mkdir()
+    (out / "mine").write_text("kept")
+    mistakes = {
+        "is not empty": {},
+        "Use one of": {"format": "onnx"},
+        "no weights": {"drafter": "lookup"},
+        "is a whole run": {"drafter": source.parent, "out": tmp_path / "new"},
+        "own folder": {"out": source / "vllm"},
+        "--dtype": {"dtype": "float16"},
+        "Cannot write": {"out": out / "mine/below"},
+    }
+    for message, changes in mistakes.items():
+        with pytest.raises(DraftsmithError, match=message):
+            draftsmith.export_drafter(**{"drafter": source, "format": "sglang", "out": out} | changes)
+    assert (out / "mine").read_text() == "kept"
+    (out / "mine").unlink()
+    command = draftsmith.export_drafter(source, format="sglang", out=out)
+    seen = subprocess.run(["sh", "-c", f"printf '%s\\n' {command}"], capture_output=True, text=True, check=True)
+    assert seen.stdout.splitlines() == shlex.split(command) and str(out) in shlex.split(command)

@@ -1,0 +1,160 @@
+"""Drafters that other tools made. Those that speculators saves are in tests/oracles."""
+
+import json
+
+import exported
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from exported import REDUCED
+from safetensors.torch import load_file, save_file
+
+import draftsmith
+from draftsmith import DraftsmithError
+from draftsmith.decode.engine import Request
+from draftsmith.drafters.base import Text
+from draftsmith.formats.drafter import load_drafter
+
+CPU = {"device": "cpu", "dtype": "float32", "threads": 1, "max_new_tokens": 10}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return exported.target(tmp_path_factory.mktemp("target"))
+
+
+def foreign(tmp_path, target, family, format="vllm", **sizes):
+    folder = exported.export(exported.drafter(tmp_path / "drafter", target, family, **sizes), format)
+    (folder / "draftsmith.json").unlink()
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("eagle3", "speculators"), ("dflash", "vllm"), ("dspark", "speculators"), ("medusa", "vllm")]
+)
+def test_eval_generate_and_training_accept_it(tmp_path, target, job, family, format):
+    folder = foreign(tmp_path, target, family, format, **REDUCED)
+    plain, drafted = (draftsmith.generate(target, drafter, prompt="hi", **CPU)[0] for drafter in (None, folder))
+    assert drafted.token_ids == plain.token_ids
+    report = draftsmith.evaluate(target, folder, out=tmp_path / "report", rows=2, timed_rows=0, **CPU)
+    assert (report["family"], report["lossless"]["identical"]) == (family, 2)
+    run = draftsmith.run(family, **job(target=target, draft=folder, train__learning_rate=1e-5, eval__policy="chain:2"))
+    before, after = exported.logits(folder, target), exported.logits(run / "drafter", target)
+    torch.testing.assert_close(after, before, atol=0.2, rtol=0)
+    assert not torch.equal(after, before)
+    assert "frozen" in json.loads((run / "report/report.json").read_text())["rivals"]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("eagle3", {"fc_norm": False, "norm_output": False, "own_embeddings": True, "qk_norm": True}),
+        ("eagle3", {"norm_before_fc": True, "norm_before_residual": True, "sliding_window": 5, "sliding_layers": (0,)}),
+        ("dflash", {"sliding_window": 7, "sliding_layers": (0, 1), "causal_layers": (0, 2)}),
+    ],
+)
+@torch.no_grad()
+def test_with_other_tools_options_decoding_drafts_as_training_does(tmp_path, target, family, sizes, monkeypatch):
+    model, prompt = exported.loaded(target), tiny.ragged_prompts([20])[0]
+    drafter = load_drafter(str(exported.drafter(tmp_path / "drafter", target, family, sizes)), model)
+    seen, session = [], drafter.session
+
+    def spying_session(room):
+        inner = session(room)
+        guess = inner.guess
+
+        def spy(context, tree, width, depth):
+            guesses = guess(context, tree, width, depth)
+            seen.append((tree.tokens[0].tolist(), guesses.scores[0, -1].clone()))
+            return guesses
+
+        inner.guess = spy
+        return inner
+
+    monkeypatch.setattr(drafter, "session", spying_session)
+    tiny.engine(model, drafter, "chain:3").generate([Request(prompt, 5)])
+    tokens = torch.tensor([prompt + seen[2][0] + [0]])
+    text = Text(tokens, tokens >= 0, *model.read(tokens, drafter.feature_layers), torch.zeros(tokens.shape))
+    for depth, prediction in enumerate(drafter(text)):
+        hidden = prediction.hidden[prediction.teacher_rows == len(prompt) + depth][0]
+        torch.testing.assert_close(seen[depth][1], prediction.head(hidden), atol=2e-3, rtol=1e-3)
+
+
+def test_the_original_eagle3_layout(tmp_path, target):
+    """It calls itself a Llama, names no layers, and is a pickle."""
+    paper = {"fc_norm": False, "norm_output": False}
+    folder = foreign(tmp_path, target, "eagle3", foreign=paper, feature_layers=[2, 3, 4], **REDUCED)
+    exported.edit_config(
+        folder, "eagle_config", "eagle_aux_hidden_state_layer_ids", *paper, architectures=["LlamaForCausalLM"]
+    )
+    tensors, order = load_file(folder / "model.safetensors"), torch.randperm(60)
+    tensors["lm_head.weight"] = tensors["lm_head.weight"][order]  # engines take draft ids in any order
+    tensors["d2t"] = (tensors["d2t"] + torch.arange(60))[order] - torch.arange(60)
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(DraftsmithError, match="--allow-pickle"):
+        draftsmith.generate(target, folder, prompt="hi")
+    with pytest.raises(DraftsmithError, match="Pass --target"):
+        exported.export(folder, "draftsmith", allow_pickle=True)
+    ours = exported.export(folder, "draftsmith", target=target, allow_pickle=True)
+    assert json.loads((ours / "architecture.json").read_text())["feature_layers"] == [2, 3, 3]  # 2, N / 2, N - 3
+    for name, tensor in load_file(tmp_path / "drafter/model.safetensors").items():
+        assert torch.equal(load_file(ours / "model.safetensors")[name], tensor)
+    assert "Another tool trained it" in (ours / "README.md").read_text()
+
+
+@pytest.mark.parametrize("layout", ["original", "vllm with a shared head"])
+def test_medusa_gives_the_logits_of_its_formula(tmp_path, target, layout):
+    blocks, biases, heads = 0.2 * torch.randn(3, 32, 32), torch.randn(3, 32), torch.randn(3, 100, 32)
+    if layout == "original":  # its config states too few heads, as the authors' published ones do
+        config, parts = (
+            {"medusa_num_heads": 2, "medusa_num_layers": 1},
+            {"0.linear.weight": blocks, "0.linear.bias": biases, "1.weight": heads},
+        )
+        tensors = {f"{k}.{name}": part[k].clone() for name, part in parts.items() for k in range(3)}
+    else:
+        config, biases, heads = (
+            {"model_type": "medusa", "num_heads": 3, "original_lm_head": True},
+            0 * biases,
+            heads[[0, 0, 0]],
+        )
+        tensors = {f"blocks.{k}.layers.0.weight": blocks[k].clone() for k in range(3)} | {"lm_head.weight": heads[0]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(tensors, tmp_path / ("medusa_lm_head.safetensors" if layout == "original" else "model.safetensors"))
+    hidden = exported.text(exported.loaded(target), ()).hidden
+    exported.assert_same(
+        exported.logits(tmp_path, target), (hidden + F.silu(hidden @ blocks.mT + biases[:, None])) @ heads.mT
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "removed", "tensors", "config", "message"),
+    [
+        ("eagle3", ["norm.weight"], {}, {}, "lacks the tensor norm.weight"),
+        ("eagle3", ["lm_head.weight"], {}, {}, "lacks the tensor lm_head.weight"),
+        ("eagle3", ["d2t"], {}, {}, "needs the tensor d2t"),
+        ("eagle3", [], {"d2t": torch.full((60,), 50)}, {}, "past the vocabulary"),
+        ("eagle3", [], {"fc.bias": torch.zeros(32)}, {}, "unknown tensor fc.bias"),
+        ("eagle3", [], {"norm.weight": torch.full((32,), torch.nan)}, {}, "not finite"),
+        ("eagle3", [], {"norm.weight": torch.ones(32, dtype=torch.int8)}, {}, "quantised"),
+        ("eagle3", [], {}, {"intermediate_size": 8}, r"of shape \[32, 64\], not \[32, 8\]"),
+        ("eagle3", [], {}, {"eagle_aux_hidden_state_layer_ids": [0, 1, 3, 4]}, "vLLM would read .* and SGLang"),
+        ("eagle3", [], {}, {"hidden_act": "gelu"}, "hidden_act"),
+        ("eagle3", [], {}, {"hidden_size": "wide"}, "hidden_size"),
+        ("eagle3", [], {}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE"),
+        ("eagle3", [], {}, {"speculators_model_type": "peagle"}, "peagle speculator"),
+        ("dflash", [], {}, {"dflash_config": {"target_layer_ids": [1, 2, 3, 5]}}, "run from 0 to 5"),
+        ("dflash", [], {}, {"sample_from_anchor": True}, "sample_from_anchor"),
+        ("dflash", [], {}, {"hidden_size": 64}, "for a target of width 64"),
+        ("dspark", ["confidence_head.proj.bias"], {}, {}, "confidence head .* lacks the tensor proj.bias"),
+        ("dspark", ["confidence_head.proj.bias", "confidence_head.proj.weight"], {}, {}, "lacks .*confidence_head"),
+        ("medusa", ["blocks.2.layers.0.bias"], {}, {}, "lacks the tensor blocks.2"),
+    ],
+)
+def test_what_is_missing_or_unknown_is_an_error(tmp_path, target, family, removed, tensors, config, message):
+    folder = foreign(tmp_path, target, family, layers=1, **REDUCED)
+    exported.edit_tensors(folder, *removed, **tensors)
+    exported.edit_config(folder, **config)
+    with pytest.raises(DraftsmithError, match=message):
+        draftsmith.generate(target, folder, prompt="hi", **CPU)

@@ -1,0 +1,59 @@
+"""Stock transformers and a real llama-server decode with our exports. `make test-engines` runs this."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import exported
+import llama_cpp
+import pytest
+import tiny
+from accepted_counts import Trial
+
+import draftsmith
+from draftsmith.prompts import Conversation
+
+PROMPTS, LIMIT = ["What is 2+2?", "Name a fruit.", "Go on"], 41
+
+
+def overfitted(folder, recipe, architecture, **changes):
+    target = exported.target(folder / "target", architecture)
+    draft = exported.target(folder / "draft", architecture, seed=1, num_hidden_layers=2, tie_word_embeddings=True)
+    prompts = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": text} for text in PROMPTS])
+    overrides = {"runtime.dtype": "float32", "runtime.device": "cpu", "eval.policy": "chain:3", "train.on_policy": 0}
+    overrides |= {"corpus.temperature": 0, "corpus.max_new_tokens": LIMIT, "train.heldout_rows": 0}
+    overrides |= {"train.max_steps": 120, "train.learning_rate": 0.01, "train.objective": "hard_labels", **changes}
+    models = {"target": target, "draft": draft if recipe == "distillspec" else None}
+    return (
+        draftsmith.train_drafter(recipe, **models, prompts=prompts, out=folder / "run", overrides=overrides) / "drafter"
+    )
+
+
+def assert_as_in_our_loop(drafter, format, folder):
+    trial = Trial(drafter, [Conversation([{"role": "user", "content": text}]) for text in PROMPTS], LIMIT)
+    ours, theirs = trial.draftsmith(None), getattr(trial, format)(folder)
+    assert theirs.replies == theirs.plain == ours.replies
+    assert ours.accepted > 0.6 * sum(map(len, ours.replies))
+    # Engines differ in whether they draft a reply's first token and its last.
+    assert abs(theirs.accepted - ours.accepted) <= 2 * len(PROMPTS)
+
+
+@llama_cpp.needs_llama_server
+@pytest.mark.parametrize("architecture", ["llama", "llama-linear", "llama-llama3", "llama-yarn"])
+def test_llama_server_accepts_as_much(tmp_path, architecture):
+    assert_as_in_our_loop(overfitted(tmp_path, "distillspec", architecture), "gguf", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"), [("distillspec", {}), ("dflash", {"drafter.feature_layers": [4, 0, 2], "drafter.layers": 2})]
+)
+def test_transformers_accepts_as_much_and_the_printed_command_runs(tmp_path, recipe, changes):
+    drafter = overfitted(tmp_path, recipe, "llama-llama3", **changes)
+    assert_as_in_our_loop(drafter, "transformers", tmp_path / "export")
+    command = draftsmith.export_drafter(drafter, format="transformers", out=tmp_path / "it's $HOME")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shown = subprocess.run(["sh", "-c", command], env=os.environ | {"PATH": path}, stdout=subprocess.PIPE, check=True)
+    model, tokenizer = exported.loaded(str(tmp_path / "target")).model, llama_cpp.tokenizer()
+    prompt = tokenizer("The sky is blue because")["input_ids"]
+    assert tokenizer.decode(prompt + tiny.stock_greedy(model, prompt, 64)) in shown.stdout.decode()
