@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cluster test-oracles lint
+.PHONY: install quickstart test test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -31,11 +31,12 @@ test-cluster: install .venv/deepspeed .venv/llama.cpp
 	command -v llama-server || ! command -v micromamba || \
 		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
-test-oracles: install .venv/oracles
-	PYTHONPATH=.venv/oracles $(BIN)/pytest --quiet tests/oracles
+test-engines: install .venv/llama.cpp $(addprefix .venv/engines/,speculators vllm vllm-medusa)
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}.venv/engines/speculators" \
+		$(BIN)/pytest --quiet -rs --numprocesses 2 --dist loadfile tests/oracles
 
-# Apart from the environment, so that no other test can come to depend on them.
-.venv/oracles: tests/oracles/requirements.txt | .venv/installed
+# Each apart from the environment, whose pins they contradict, and so that no other test can come to depend on them.
+.venv/engines/%: tests/oracles/%.txt | .venv/installed
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 

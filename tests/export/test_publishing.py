@@ -39,6 +39,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in (settings | {"HF_TOKEN_PATH": str(tmp_path / "no-token")}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.address)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it would remember this address
         monkeypatch.setenv("HF_TOKEN", hub_double.TOKEN)
         yield hub
 
@@ -46,14 +47,14 @@ def hub(monkeypatch, tmp_path):
 def private_run(folder, recipe, target=None, **changes):
     """The secret is in every path, prompt and category, and in the system prompt."""
     folder /= SECRET
-    target = target or exported.target(folder / "target")
+    target = target or exported.target(folder / "target", num_hidden_layers=4)
     rows = [{"prompt": f"{SECRET} {n}", "category": SECRET} for n in range(14)]
     files = {"prompts": rows[:12], "eval_prompts": rows[12:]}
     folder.mkdir(exist_ok=True)
     files = {key: tiny.write_rows(folder / f"{key}.jsonl", rows) for key, rows in files.items()}
     overrides = {"runtime.dtype": "float32", "runtime.device": "cpu", "corpus.max_new_tokens": 8, "train.max_steps": 2}
     overrides |= {"eval.max_new_tokens": 6, "eval.timed_rows": 1, "eval.policy": "chain:2", "template.system": SECRET}
-    overrides["template.options"] = {"persona": SECRET, "thinking": False}
+    overrides |= {"eval.tuning_rows": 1, "runtime.threads": 1, "template.options": {"persona": SECRET}}
     run = draftsmith.run(recipe, target=target, out=folder / "run", overrides=overrides, **files, **changes)
     shutil.copy(files["prompts"], run / "drafter/notes.json")
     return SimpleNamespace(folder=run, drafter=run / "drafter", target=target)
@@ -85,7 +86,7 @@ def assert_discreet(hub, *secrets):
     ],
 )
 def test_it_decodes_by_its_id_and_no_uploaded_byte_is_private(hub, tmp_path, recipe, formats):
-    draft = exported.target(tmp_path / SECRET / "draft", seed=1) if "spec" in recipe else None
+    draft = exported.target(tmp_path / SECRET / "draft", seed=1, num_hidden_layers=1) if "spec" in recipe else None
     run = private_run(tmp_path, recipe, draft=draft)
     for folder in [run.drafter, *(exported.export(run.drafter, format) for format in formats)]:
         assert draftsmith.publish(folder, repo="me/drafter") == f"{hub.address}/me/drafter"
@@ -139,7 +140,10 @@ def test_figures_are_only_for_the_weights_and_the_target_that_were_measured(run,
         return "Accepted length" in draftsmith.publish(folder, repo="me/x", dry_run=True, **options)
 
     copy = shutil.copytree(run.folder, tmp_path / "run")
-    export, other = exported.export(copy / "drafter", "vllm"), exported.target(tmp_path / "other", seed=1)
+    export, other = (
+        exported.export(copy / "drafter", "vllm"),
+        exported.target(tmp_path / "other", seed=1, num_hidden_layers=4),
+    )
     assert has_figures(copy / "drafter") and has_figures(export) and has_figures(export, report=copy / "report")
     assert not has_figures(exported.export(copy / "drafter", "sglang", target=other))
     for folder in (export, copy / "drafter"):
@@ -210,7 +214,11 @@ def test_a_corpus_goes_only_by_its_own_flag_and_can_be_trained_on(hub, run, tmp_
     assert SECRET.encode() not in repo.files["manifest.json"] + repo.files["README.md"]
     copy = huggingface_hub.snapshot_download("me/corpus", repo_type="dataset", local_dir=tmp_path / "corpus")
     assert Corpus(Path(copy)).shard(0) == Corpus(run.folder).shard(0)
-    overrides = {"train.max_steps": 1, "eval.policy": "chain:2"}
+    overrides = {
+        "train.max_steps": 1,
+        "eval.policy": "chain:2",
+        "template": {"system": SECRET, "options": {"persona": SECRET}},
+    }
     again = draftsmith.train_drafter(
         "medusa", target=run.target, corpus=copy, out=tmp_path / "run", overrides=overrides
     )

@@ -42,8 +42,7 @@ class Servable:
         family, hardware = family_of(name), target.hardware
         if family.reads_target:
             sizes = read_stored(name, target.config, hardware.runtime.allow_pickle).sizes
-            if record.export and record.export.borrows_head:
-                sizes = sizes.model_copy(update={"train_head": False})
+            sizes = sizes.model_copy(update=record.export.sizes) if record.export else sizes
         else:
             sizes = Checkpoint(name, hardware).config
         return cls(family, sizes, target, record.target_change is not None, record.policy)

@@ -99,7 +99,8 @@ class _Packing:
             logger.warning("Only Draftsmith's loop can stop on an acceptance head, so it is left out.")
             record.drop_acceptance_head()
             self.is_same = False
-        record.export = disk.Export(format=self.format, borrows_head=self.family.reads_target and not sizes.train_head)
+        owned = sizes.model_dump(include={"train_head", "own_embeddings"}) if self.family.reads_target else {}
+        record.export = disk.Export(format=self.format, sizes=owned)
         record.write(self.folder / disk.RECORD)
         return servable
 

@@ -42,7 +42,8 @@ class Measured(BaseModel):
 
 class Export(BaseModel):
     format: ExportFormat
-    borrows_head: bool = False  # any head among its weights is a copy of the target's
+    # Sizes that its files would misstate, since an engine may need copies of the target's head and embeddings.
+    sizes: dict[str, bool] = Field(default_factory=dict)
     weights: str | None = None  # the digest of its own weight files, as they were written
     source_weights: str | None = None  # that of the drafter it was made from, unless it drafts otherwise
     measured: Measured | None = None  # from that drafter's report

@@ -53,6 +53,9 @@ def to_engine(stored: Stored, format: str, target: Any) -> dict[str, Tensor]:
     elif tokens is not None:
         tensors["d2t"] = tokens - torch.arange(len(tokens))
         tensors["t2d"] = torch.zeros(sizes.target_vocab_size, dtype=torch.bool).index_fill_(0, tokens, True)
+    if (stored.family, format) == ("eagle3", "speculators") and not sizes.own_embeddings:
+        # Without them it loads, and then embeds with uninitialised memory.
+        tensors["embeddings"] = target.get_input_embeddings()(torch.arange(sizes.target_vocab_size)).to(stored.dtype)
     tensors |= {_CONFIDENCE + name: tensor for name, tensor in (stored.confidence or {}).items()}
     return _renamed(tensors, _TO_ENGINES | _TO_FORMAT.get(format, {}))
 

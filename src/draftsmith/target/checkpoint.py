@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils.hub import cached_file
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.target.anatomy import overridden
 from draftsmith.target.hardware import Hardware
 
 
@@ -101,7 +103,9 @@ class Checkpoint:
         text.num_hidden_layers = 1
         if "layer_types" in vars(text):
             text.layer_types = text.layer_types and text.layer_types[:1]
-        return self.load("auto", config=config)
+        # transformers would list each of the other layers' weights as unexpected.
+        with overridden([(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
+            return self.load("auto", config=config)
 
     def load(
         self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None, **options: Any
