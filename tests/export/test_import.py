@@ -143,6 +143,7 @@ def test_medusa_gives_the_logits_of_its_formula(tmp_path, target, layout):
         ("eagle3", [], {}, {"hidden_act": "gelu"}, "hidden_act"),
         ("eagle3", [], {}, {"hidden_size": "wide"}, "hidden_size"),
         ("eagle3", [], {}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE"),
+        ("eagle3", [], {}, {"rope_parameters": {"rope_type": "default", "rope_theta": -1}}, "gives no angles"),
         ("eagle3", [], {}, {"speculators_model_type": "peagle"}, "peagle speculator"),
         ("dflash", [], {}, {"dflash_config": {"target_layer_ids": [1, 2, 3, 5]}}, "run from 0 to 5"),
         ("dflash", [], {}, {"sample_from_anchor": True}, "sample_from_anchor"),

@@ -10,16 +10,19 @@ import llama_cpp
 import pytest
 import tiny
 from accepted_counts import Trial
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import draftsmith
+from draftsmith.formats.gguf import write_gguf
 from draftsmith.prompts import Conversation
 
 PROMPTS, LIMIT = ["What is 2+2?", "Name a fruit.", "Go on"], 41
 
 
 def overfitted(folder, recipe, architecture, **changes):
-    target = exported.target(folder / "target", architecture)
-    draft = exported.target(folder / "draft", architecture, seed=1, num_hidden_layers=2, tie_word_embeddings=True)
+    target = exported.target(folder / "target", architecture, max_position_embeddings=256, num_hidden_layers=4)
+    draft = exported.target(folder / "draft", architecture, seed=1, num_hidden_layers=1, tie_word_embeddings=True)
     prompts = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": text} for text in PROMPTS])
     overrides = {"runtime.dtype": "float32", "runtime.device": "cpu", "eval.policy": "chain:3", "train.on_policy": 0}
     overrides |= {"corpus.temperature": 0, "corpus.max_new_tokens": LIMIT, "train.heldout_rows": 0}
@@ -42,11 +45,11 @@ def assert_as_in_our_loop(drafter, format, folder):
 @llama_cpp.needs_llama_server
 @pytest.mark.parametrize("architecture", ["llama", "llama-linear", "llama-llama3", "llama-yarn"])
 def test_llama_server_accepts_as_much(tmp_path, architecture):
-    assert_as_in_our_loop(overfitted(tmp_path, "distillspec", architecture), "gguf", tmp_path)
+    assert_as_in_our_loop(overfitted(tmp_path, "distillspec", architecture), "gguf", tmp_path / "export")
 
 
 @pytest.mark.parametrize(
-    ("recipe", "changes"), [("distillspec", {}), ("dflash", {"drafter.feature_layers": [4, 0, 2], "drafter.layers": 2})]
+    ("recipe", "changes"), [("distillspec", {}), ("dflash", {"drafter.feature_layers": [3, 0, 2], "drafter.layers": 2})]
 )
 def test_transformers_accepts_as_much_and_the_printed_command_runs(tmp_path, recipe, changes):
     drafter = overfitted(tmp_path, recipe, "llama-llama3", **changes)
@@ -57,3 +60,24 @@ def test_transformers_accepts_as_much_and_the_printed_command_runs(tmp_path, rec
     model, tokenizer = exported.loaded(str(tmp_path / "target")).model, llama_cpp.tokenizer()
     prompt = tokenizer("The sky is blue because")["input_ids"]
     assert tokenizer.decode(prompt + tiny.stock_greedy(model, prompt, 64)) in shown.stdout.decode()
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: merges in the order of their ids, and bytes for the rest."""
+    merges = [("a", "b"), ("\u2581", "ab"), ("b", "c")]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *map("".join, merges), *"\u2581abc"]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, add_bos_token=True, **special)
+
+
+@llama_cpp.needs_llama_server
+@pytest.mark.parametrize("make", [llama_cpp.tokenizer, sentencepiece_tokenizer])
+def test_llama_server_reads_the_tokenizer_and_a_padded_bfloat16_model(tmp_path, make):
+    tokenizer, text, model = make(), "abc bc, 12 ab", tiny.model(vocab_size=288).bfloat16()
+    model.lm_head.weight.data[0, 0] = 1e-20  # so that it is not stored as float16
+    write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    with llama_cpp.serving(["llama-server", "-m", tmp_path / "model.gguf"]) as address:
+        tokens = llama_cpp.call(address, "/tokenize", content=text, add_special=True)["tokens"]
+    assert tokens == tokenizer(text)["input_ids"]

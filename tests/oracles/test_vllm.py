@@ -78,7 +78,7 @@ def test_it_loads_every_parameter_and_gives_our_logits(results, name):
         assert theirs.argmax(-1).tolist() == ours.argmax(-1).tolist()
         theirs = theirs.where(ours.isfinite(), ours)
     else:
-        assert result["context"] == exported.config(folder / "target")["max_position_embeddings"]
+        assert result["contexts"][0] == result["contexts"][1]
     exported.assert_same(theirs, ours)
 
 

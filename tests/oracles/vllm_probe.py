@@ -81,12 +81,15 @@ def probe(target, speculative, states, hidden, tokens, anchor):
             if not getattr(model, f"has_own_{flag}", False):
                 (weight := model.get_parameter(name)).weight_loader(weight, shared[name])
     unset = [name for name, weight in model.named_parameters() if not (weight > -(10**9)).all()]
+    if unset:
+        return {"unset": unset}
 
     for module in list(model.modules()):
         module.cpu_linear = F.linear
         if hasattr(module, "qkv_proj"):
             module.attn = CachedAttention(module)
-    result, count = {"unset": unset, "context": draft.max_model_len}, spec.num_speculative_tokens
+    result = {"unset": unset, "contexts": (draft.max_model_len, settings.max_model_len)}
+    count = spec.num_speculative_tokens
     if is_standalone:
         return result | {"logits": model.compute_logits(model(tokens[: anchor + 1], torch.arange(anchor + 1))[-1:])}
     if spec.method == "medusa":

@@ -63,7 +63,10 @@ def _drafter_files(folder: Path, repo: str, report: Path | None) -> tuple[Files,
     if not record.target:
         raise DraftsmithError(f"{folder} does not record its target. Export it with --target, and publish that.")
     target = Checkpoint(record.target, choose_hardware(Runtime(device="cpu")))
-    if not disk.family_of(name).reads_target:  # a grown one is read for its card
+    # Nothing that is damaged goes out. A grown drafter is read for its card.
+    for file in record.side_files:
+        disk.required_file(name, file)
+    if not disk.family_of(name).reads_target:
         disk.read_model(Checkpoint(name, target.hardware))
     measured = find_measured(name, record.target_revision, report)
     if not measured:

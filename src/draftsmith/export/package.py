@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from draftsmith.config import ExportFormat, Runtime, Template
+from draftsmith.config import ExportFormat, Runtime
 from draftsmith.drafters import TRAINING_FREE
 from draftsmith.drafters.base import Text
 from draftsmith.drafters.grown import Grown
@@ -46,37 +46,42 @@ def package(drafter: str, format: str, out: Path, target: str | None, runtime: R
         raise DraftsmithError(f"{out} lies inside the drafter's own folder. Pass another --out.")
     disk.refuse_run_folder(drafter)
     source = disk.read_record(drafter)
-    if not (target := target or (source.target if source else None)):
+    if not (name := target or (source.target if source else None)):
         raise DraftsmithError(f"{drafter} does not record its target. Pass --target MODEL.")
-    checkpoint = Checkpoint(target, choose_hardware(runtime.model_copy(update={"device": "cpu", "dtype": "float32"})))
+    checkpoint = Checkpoint(name, choose_hardware(runtime.model_copy(update={"device": "cpu", "dtype": "float32"})))
     disk.check_drafter(drafter, checkpoint)
+    # With no other target named, it keeps the revision that it was trained and measured on.
+    record = source if source and not target else _record_for(checkpoint, drafter, source)
     # stdout is for the command alone, and DeepSpeed greets it when transformers saves a model.
     with torch.no_grad(), redirect_stdout(sys.stderr), whole_or_absent(out) as folder:
-        servable = _Packing(drafter, source, format, checkpoint, folder).write()
+        servable = _Packing(drafter, record, format, checkpoint, folder).write()
     if caveat := servable.caveat(format):
         logger.warning("%s", caveat)
     logger.info("The export is in %s. Read back, it gives the drafter's logits. Serve it with:", out)
     return servable.command(format, checkpoint.location, str(out))
 
 
+def _record_for(target: Checkpoint, drafter: str, source: disk.DrafterRecord | None) -> disk.DrafterRecord:
+    imported = {"family": disk.family_of(drafter).family, "template": {}, "policy": None, "recipe": None}
+    about = {"target": target.location, "target_revision": target.revision, "target_shape": target.shape}
+    return disk.DrafterRecord.model_validate(
+        (source.model_dump() if source else imported | {"fingerprint": ""}) | about
+    )
+
+
 class _Packing:
     def __init__(
-        self, name: str, source: disk.DrafterRecord | None, format: ExportFormat, target: Checkpoint, folder: Path
+        self, name: str, record: disk.DrafterRecord, format: ExportFormat, target: Checkpoint, folder: Path
     ) -> None:
-        self.name, self.format, self.target, self.folder = name, format, target, folder
+        self.name, self.record, self.format, self.target, self.folder = name, record, format, target, folder
         self.family = disk.family_of(name)
-        about = {"target": target.location, "target_revision": target.revision, "target_shape": target.shape}
-        imported = {"family": self.family.family, "template": Template(), "policy": None, "recipe": None}
-        kept = source.model_dump() if source else imported | {"fingerprint": ""}
-        self.record = disk.DrafterRecord.model_validate(kept | about)
         self.is_same = True  # it drafts just as its source does, so that what was measured holds for it
 
     def write(self) -> Servable:
         record, folder = self.record, self.folder
         servable = self._write_grown() if self.family.reads_target else self._write_standalone()
-        if self.format == "draftsmith":
-            has_own_file = record.has_acceptance_head and not self.family.forecasts
-            for file in [*[disk.HEAD] * has_own_file, *disk.ADAPTER_FILES * servable.changes_target]:
+        for file in record.side_files:
+            if not (folder / file).exists():
                 (folder / file).parent.mkdir(exist_ok=True)
                 shutil.copyfile(disk.required_file(self.name, file), folder / file)
         assert record.export

@@ -68,6 +68,12 @@ class DrafterRecord(Record):
     def format(self) -> ExportFormat:
         return self.export.format if self.export else "draftsmith"
 
+    @property
+    def side_files(self) -> list[str]:
+        """The weights that lie beside the family's own."""
+        head = [HEAD] if self.has_acceptance_head and self.format == "draftsmith" else []
+        return head if self.target_change is None else [*head, *ADAPTER_FILES]
+
     def drop_acceptance_head(self) -> None:
         self.has_acceptance_head = False
         self.policy = None if "risk" in (self.policy or "") else self.policy

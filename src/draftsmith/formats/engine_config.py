@@ -59,8 +59,11 @@ def transformers_config(stored: Stored) -> dict[str, Any]:
 
 def speculators_config(stored: Stored, target: Checkpoint, drafts: int) -> dict[str, Any]:
     family, sizes = stored.family, stored.sizes
-    own: dict[str, Any] = {"eagle_aux_hidden_state_layer_ids": sizes.feature_layers}
-    if family != "eagle3":
+    decoder = _layer_config(stored)
+    if family == "eagle3":
+        own: dict[str, Any] = {"eagle_aux_hidden_state_layer_ids": sizes.feature_layers}
+        decoder["num_aux_hidden_states"] = len(sizes.feature_layers)  # or vLLM makes room for three
+    else:
         # If false, vLLM makes even the layers without a window causal.
         own = {"aux_hidden_state_layer_ids": sizes.feature_layers, "sliding_window_non_causal": not sizes.causal_layers}
     return {
@@ -72,7 +75,7 @@ def speculators_config(stored: Stored, target: Checkpoint, drafts: int) -> dict[
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": drafts}],
             "verifier": {"name_or_path": target.location, "architectures": target.config.architectures or []},
         },
-        "transformer_layer_config": _layer_config(stored),
+        "transformer_layer_config": decoder,
         **_options(stored),
         **own,
     }

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from pydantic import ValidationError
 from torch import Tensor
 
+from draftsmith.drafters.layers import rotary_angles
 from draftsmith.drafters.stored import WEIGHTS, Stored, read_tensors, write_tensors
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.engine_config import MUSE, native_config, read_config, speculators_config, transformers_config
@@ -50,13 +50,17 @@ def engine_family(name: str) -> str | None:
 
 def read_engine_folder(family: str, name: str, target: Any, allow_pickle: bool) -> Stored:
     """`target` is the target's config."""
+    if find_file(name, "mask_embedding.pt"):
+        raise DraftsmithError(f"{name} has a mask embedding of its own, which Draftsmith's {family} lacks.")
     content, tensors = read_json(name, CONFIG), our_names(family, _read_weights(name, allow_pickle))
     try:
         sizes = read_medusa(content, tensors, target) if family == "medusa" else read_config(family, content, target)
         if content.get("enable_confidence_head") and "confidence_head.proj.weight" not in tensors:
             raise ValueError("it lacks the tensor confidence_head.proj.weight")
+        if not rotary_angles(sizes, 2, torch.zeros(())).isfinite().all():
+            raise ValueError(f"its RoPE, {sizes.rope}, gives no angles")
         return from_engine(family, sizes, tensors)
-    except (ValueError, LookupError, TypeError, ArithmeticError, StrictDataclassError) as error:
+    except Exception as error:  # transformers can fail in any way on a foreign config
         reason = " ".join(str(error).split())
         if isinstance(error, ValidationError):
             first = error.errors()[0]
