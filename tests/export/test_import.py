@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.decode.engine import Request
+from draftsmith.drafters import dflash, eagle3
 from draftsmith.drafters.base import Text
 from draftsmith.formats.drafter import load_drafter
 
@@ -58,21 +59,15 @@ def test_eval_generate_and_training_accept_it(tmp_path, target, job, family, for
 def test_with_other_tools_options_decoding_drafts_as_training_does(tmp_path, target, family, sizes, monkeypatch):
     model, prompt = exported.loaded(target), tiny.ragged_prompts([20])[0]
     drafter = load_drafter(str(exported.drafter(tmp_path / "drafter", target, family, sizes)), model)
-    seen, session = [], drafter.session
+    session = {"eagle3": eagle3, "dflash": dflash}[family]._Session
+    seen, guess = [], session.guess
 
-    def spying_session(room):
-        inner = session(room)
-        guess = inner.guess
+    def spy(self, context, tree, *shape):
+        guesses = guess(self, context, tree, *shape)
+        seen.append((tree.tokens[0].tolist(), guesses.scores[0, -1].clone()))
+        return guesses
 
-        def spy(context, tree, width, depth):
-            guesses = guess(context, tree, width, depth)
-            seen.append((tree.tokens[0].tolist(), guesses.scores[0, -1].clone()))
-            return guesses
-
-        inner.guess = spy
-        return inner
-
-    monkeypatch.setattr(drafter, "session", spying_session)
+    monkeypatch.setattr(session, "guess", spy)
     tiny.engine(model, drafter, "chain:3").generate([Request(prompt, 5)])
     tokens = torch.tensor([prompt + seen[2][0] + [0]])
     text = Text(tokens, tokens >= 0, *model.read(tokens, drafter.feature_layers), torch.zeros(tokens.shape))

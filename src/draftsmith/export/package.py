@@ -62,7 +62,12 @@ def package(drafter: str, format: str, out: Path, target: str | None, runtime: R
 
 
 def _record_for(target: Checkpoint, drafter: str, source: disk.DrafterRecord | None) -> disk.DrafterRecord:
-    imported = {"family": disk.family_of(drafter).family, "template": {}, "policy": None, "recipe": None}
+    imported: dict[str, Any] = {
+        "family": disk.family_of(drafter).family,
+        "template": {},
+        "policy": None,
+        "recipe": None,
+    }
     about = {"target": target.location, "target_revision": target.revision, "target_shape": target.shape}
     return disk.DrafterRecord.model_validate(
         (source.model_dump() if source else imported | {"fingerprint": ""}) | about
