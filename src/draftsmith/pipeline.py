@@ -116,6 +116,7 @@ class Run:
             if self.part and not build.is_finished:
                 logger.info("Part %d is written. The corpus is whole once every part is.", self.part.index)
                 return False
+            build.is_finished = True  # whichever process wrote the last shard
         if self.corpus:
             counts = ", ".join(f"{key} {count:,}" for key, count in self.corpus.manifest.counts.items())
             logger.info("The corpus is in %s: %s.", self.corpus.folder, counts)
