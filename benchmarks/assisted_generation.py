@@ -17,9 +17,9 @@ from draftsmith.config import EvalSettings, Runtime, Sampling, Template
 from draftsmith.decode.engine import Engine, Request
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
 from draftsmith.decode.turns import first_history
-from draftsmith.drafters.standalone import Standalone
 from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.eval.timing import seconds
+from draftsmith.formats.drafter import load_drafter
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     checkpoint = Checkpoint(args.target, choose_hardware(Runtime()))
     chat, target = Chat(checkpoint, Template()), LanguageModel.load(checkpoint)
-    drafter = Standalone.load(target, args.draft)
+    drafter = load_drafter(args.draft, target)
     heading(checkpoint.hardware, f"{args.draft} drafting for {args.target}")
 
     def ours(policy: str | None) -> Decoder:

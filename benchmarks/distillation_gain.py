@@ -20,9 +20,9 @@ from draftsmith.corpus.reader import Corpus
 from draftsmith.decode.engine import Engine, Reply, Request, RoundCounts
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
 from draftsmith.decode.turns import first_history
-from draftsmith.drafters.standalone import Standalone
 from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
+from draftsmith.formats.drafter import load_drafter
 from draftsmith.recipe_book import load_recipe
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
@@ -93,7 +93,7 @@ def main() -> None:
     replies = Engine(model, chat.stop_ids, plain_strategy(Sampling()), batch_size=96).generate(requests)
     results = {}
     for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
-        drafter = Standalone.load(model, str(folder))
+        drafter = load_drafter(str(folder), model)
         replays = [replayed(drafter.draft, reply) for reply in replies]
         strategy = choose_strategy(PolicySpec.parse(f"chain:{DEPTH}"), drafter, Sampling())
         for real in Engine(model, chat.stop_ids, strategy, drafter, CHECKED).generate(requests[:CHECKED]):

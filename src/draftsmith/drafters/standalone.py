@@ -59,11 +59,6 @@ class Standalone(TrainedDrafter):
         adapted = with_lora(model, origin.settings.lora) if origin.settings.lora else None
         return cls(LanguageModel(model, target.hardware, origin.draft or cls.family, frozen=False), adapted)
 
-    @classmethod
-    def load(cls, target: LanguageModel, name: str) -> Self:
-        model = fit_vocabulary(Checkpoint(name, target.hardware).load(), target.vocab_size)
-        return cls(LanguageModel(model, target.hardware, name))
-
     def save(self, folder: Path, target: Checkpoint, depth: int) -> None:
         model = self.model if self.model is self.draft.model else self.model.merge_and_unload()
         round_for_serving(model.parameters(), target.hardware.dtype)
