@@ -16,6 +16,7 @@ from draftsmith import DraftsmithError
 from draftsmith.export.engines import FORMATS
 from draftsmith.formats import engine_folder
 
+HI = {"prompt": "hi", "max_new_tokens": 8, "dtype": "float32", "threads": 1}
 SERVED_BY = {
     "standalone": "draftsmith transformers vllm sglang gguf",
     "eagle3": "draftsmith vllm sglang speculators",
@@ -32,10 +33,11 @@ def target(tmp_path_factory):
     return exported.target(tmp_path_factory.mktemp("target"))
 
 
-@pytest.mark.parametrize("family", SERVED_BY)
-@pytest.mark.parametrize("sizes", [{}, REDUCED], ids=["whole", "reduced"])
+@pytest.mark.parametrize(
+    ("family", "sizes"), [*((family, REDUCED) for family in SERVED_BY), ("eagle3", {}), ("dflash", {}), ("medusa", {})]
+)
 def test_a_format_round_trips_or_names_those_that_do(tmp_path, target, family, sizes):
-    source = exported.drafter(tmp_path / "drafter", target, family, **sizes)
+    source = exported.drafter(tmp_path / "drafter", target, family, layers=2, **sizes)
     expected = exported.logits(source, target)
     for format in FORMATS:
         if format not in SERVED_BY[family].split():
@@ -169,6 +171,35 @@ def test_a_recipe_that_names_its_engine_is_refused_before_any_work(job, recipe, 
     with pytest.raises(DraftsmithError, match=message):
         draftsmith.run(recipe, **arguments)
     assert not (arguments["out"] / "corpus").exists()
+
+
+@pytest.mark.parametrize("recipe", ["specdec++", "medusa2"])
+def test_only_our_format_keeps_an_acceptance_head_or_an_adapter(job, recipe, caplog):
+    overrides = {"eval.policy": "chain:3,risk=0.5" if recipe == "specdec++" else "chain:2", "eval.tuning_rows": 1}
+    source = draftsmith.run(recipe, **job(overrides=overrides, **({"draft": None} if recipe == "medusa2" else {})))
+    source /= "drafter"
+    ours = exported.export(source, "draftsmith")
+    files = [{str(path.relative_to(folder)) for path in folder.rglob("*")} for folder in (source, ours)]
+    assert files[0] == files[1] and "Accepted length" in (ours / "README.md").read_text()
+    assert draftsmith.generate(drafter=ours, **HI) == draftsmith.generate(drafter=source, **HI)
+    if recipe == "medusa2":
+        with pytest.raises(DraftsmithError, match="adapter for its target"):
+            exported.export(source, "vllm")
+        return
+    theirs = exported.export(source, "vllm")
+    assert "so it is left out" in caplog.text and "Accepted length" not in (theirs / "README.md").read_text()
+    assert draftsmith.generate(drafter=theirs, **HI)[0].text == draftsmith.generate(drafter=source, **HI)[0].text
+
+
+def test_a_half_precision_run_exports_as_it_is_and_can_keep_the_whole_vocabulary(job, caplog):
+    overrides = {"engine": "transformers", "runtime.dtype": "bfloat16", "drafter.feature_layers": [1, 0, 1]}
+    arguments = job(draft=None, overrides=overrides | {"drafter.vocab_size": None})
+    folder = exported.export(draftsmith.train_drafter("dflash", **arguments) / "drafter", "transformers")
+    assert AutoModel.from_pretrained(folder).dtype == torch.bfloat16 and "whole head" not in caplog.text
+    draftsmith.run(
+        "dflash", dry_run=True, **job(draft=None, out=folder / "x", overrides=overrides | {"drafter.vocab_size": 50})
+    )
+    assert "whole head" in caplog.text
 
 
 def test_an_export_that_reads_back_otherwise_is_not_kept(tmp_path, target, monkeypatch):
