@@ -59,8 +59,8 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
         weight = _reorder(name, weight.data, (-1, 2, head_width // 2)).contiguous()
         if weight.ndim == 2 and torch.equal(weight.half().to(weight.dtype), weight):
             writer.add_tensor(name, weight.half().numpy())
-        elif weight.ndim == 2 and weight.dtype == torch.bfloat16:
-            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=GGMLQuantizationType.BF16)
+        elif weight.ndim == 2 and torch.equal(weight.bfloat16().to(weight.dtype), weight):
+            writer.add_tensor(name, weight.bfloat16().view(torch.uint8).numpy(), raw_dtype=GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(name, weight.float().numpy())
     writer.write_header_to_file()
