@@ -16,7 +16,7 @@ from questions import Questions, counts_of, with_interval
 
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.lookup import Lookup
-from draftsmith.eval.statistics import by_position, length_gain, summarise
+from draftsmith.eval.statistics import by_position, length_gain, rounds_of, summarise
 from draftsmith.formats.drafter import load_drafter
 from draftsmith.recipe_book import load_recipe
 from draftsmith.starting_point import StartingPoint
@@ -66,7 +66,7 @@ def main() -> None:
             f"{sum(stage['seconds'] for stage in stages):.0f}",
             length(chains),
             with_interval(gain, "accepted_length_gain", "+"),
-            ", ".join(f"{position['acceptance_rate']:.3f}" for position in by_position(chains)[:2]),
+            ", ".join(f"{position['acceptance_rate']:.3f}" for position in by_position(rounds_of(chains))[:2]),
             length(trees),
         ]
         print("| " + " | ".join(cells) + " |", flush=True)

@@ -39,7 +39,7 @@ def main() -> None:
     args = parser.parse_args()
     questions, lookup = Questions([args.questions], args.rows, seed=args.seed), Lookup()
     drafter, tuned = load_drafter(args.drafter, questions.target), read_record(args.drafter).tuning["tokens_per_second"]
-    lookups = Trial(questions.target, questions.chat, lookup, Decoding(), rows=24).speeds(LOOKUP_POLICIES)
+    lookups = Trial(questions.target, questions.chat, Decoding(), rows=24).speeds(lookup, LOOKUP_POLICIES)
     entrants = {
         "none": (None, ""),
         "the drafter by itself": (drafter, max((p for p in tuned if "lookup" not in p), key=tuned.get)),

@@ -35,6 +35,7 @@ def job(models, tmp_path):
             "train.max_steps": 3,
             "eval.max_new_tokens": 6,
             "eval.timed_rows": 2,
+            "eval.batch_sizes": [],
         }
         overrides |= {key.replace("__", "."): changes.pop(key) for key in list(changes) if "__" in key}
         overrides |= changes.pop("overrides", {})

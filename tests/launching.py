@@ -56,7 +56,7 @@ def tiny_job(models, folder, recipe, name=None, overrides=None, **extras):
             "shard_rows": 6,
             "keep_states_gb": known.corpus.keep_states_gb,
         },
-        "eval": {"prompts": held_out, "max_new_tokens": 8, "timed_rows": 2, "policy": "chain:2"},
+        "eval": {"prompts": held_out, "max_new_tokens": 8, "timed_rows": 2, "batch_sizes": [], "policy": "chain:2"},
     }
     sizes = {"vocab_size": 80, "width": 64, "mlp_width": 48, "markov_rank": 4}
     options = FAMILIES[known.drafter.family or "standalone"].options

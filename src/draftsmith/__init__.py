@@ -1,29 +1,37 @@
 """Train drafters for speculative decoding. The names in `__all__` are public; everything else is internal."""
 
 from draftsmith.api import (
+    ACCEPTANCE_METRIC,
     Generation,
     build_corpus,
+    compare,
     download,
     evaluate,
     export_drafter,
     generate,
     list_recipes,
+    plan,
     publish,
     run,
     train_drafter,
+    tune,
 )
 from draftsmith.errors import DraftsmithError
 
 __all__ = [
+    "ACCEPTANCE_METRIC",
     "DraftsmithError",
     "Generation",
     "build_corpus",
+    "compare",
     "download",
     "evaluate",
     "export_drafter",
     "generate",
     "list_recipes",
+    "plan",
     "publish",
     "run",
     "train_drafter",
+    "tune",
 ]

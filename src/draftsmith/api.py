@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
@@ -14,6 +15,10 @@ from draftsmith.recipe_book import built_in_recipes, load_recipe, validated
 from draftsmith.signals import stopping_at_once
 
 Settings = TypeVar("Settings", bound=Decoding)
+
+ACCEPTANCE_METRIC = str(Path(__file__).parent / "eval" / "acceptance_metric.py")  # for `evaluate.load`
+
+_EVAL = EvalSettings()
 
 # A path, or a mapping with the keys of a source in a recipe.
 Prompts = str | Path | Mapping[str, Any]
@@ -117,11 +122,14 @@ def evaluate(
     out: str | Path,
     prompts: Prompts | Sequence[Prompts] | None = None,
     rows: int | None = None,
-    timed_rows: int = EvalSettings().timed_rows,
+    timed_rows: int = _EVAL.timed_rows,
+    batch_sizes: Sequence[int] = tuple(_EVAL.batch_sizes),
+    keep_text: bool = True,
     **options: Unpack[DecodingOptions],
 ) -> dict[str, Any]:
-    """Measures a drafter, writes `report.json` and `report.md` to `out`, and returns the former's content."""
-    chosen = {"prompts": _sources(prompts or []), "rows": rows, "timed_rows": timed_rows}
+    """Measures a drafter, writes its report to `out`, and returns the content of `report.json`."""
+    chosen: dict[str, Any] = {"prompts": _sources(prompts or []), "rows": rows, "timed_rows": timed_rows}
+    chosen |= {"batch_sizes": list(batch_sizes), "keep_text": keep_text}
     settings, runtime, seed = _split(EvalSettings, options | chosen)
 
     with stopping_at_once():
@@ -133,6 +141,95 @@ def evaluate(
         with launched_team(uses_gpus(runtime)) as team:
             conversations, _ = evaluation_prompts(settings, seed)
             return Inference(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out), team)
+
+
+def plan(
+    target: str | Path,
+    *,
+    draft: str | Path | None = None,
+    prompts: Prompts | Sequence[Prompts] | None = None,
+    rows: int = _EVAL.tuning_rows,
+    batch_sizes: Sequence[int] = tuple(_EVAL.batch_sizes),
+    **options: Unpack[DecodingOptions],
+) -> dict[str, Any]:
+    """Measures what drafting costs on this hardware, and says whether to train a drafter, and which."""
+    chosen = {"prompts": _sources(prompts or []), "rows": rows, "batch_sizes": list(batch_sizes)}
+    settings, runtime, seed = _split_for_choosing("plan", options | chosen)
+
+    from draftsmith.eval.measure import evaluation_prompts
+    from draftsmith.flags import as_flags
+    from draftsmith.planning import Planning
+    from draftsmith.target.checkpoint import Checkpoint
+    from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
+
+    conversations, _ = evaluation_prompts(settings, seed)
+    planning = Planning(
+        Checkpoint(str(target), choose_hardware(runtime)), str(draft) if draft else None, conversations, settings
+    )
+    with explained_out_of_memory():
+        return planning.measure(as_flags(runtime.model_dump(exclude_defaults=True), settings.prompts))
+
+
+def tune(
+    target: str | Path | None = None,
+    drafter: str | Path = "lookup",
+    *,
+    prompts: Prompts | Sequence[Prompts] | None = None,
+    rows: int = 24,
+    timed_rows: int = 6,
+    batch_sizes: Sequence[int] = tuple(_EVAL.batch_sizes),
+    **options: Unpack[DecodingOptions],
+) -> dict[str, Any]:
+    """Finds the best policy for each batch size on this hardware, stores them with the drafter, and returns them."""
+    chosen = {"prompts": _sources(prompts or []), "tuning_rows": rows, "timed_rows": timed_rows}
+    settings, runtime, seed = _split_for_choosing("tune", options | chosen | {"batch_sizes": list(batch_sizes)})
+    if not batch_sizes or settings.batch_size != 1:
+        raise DraftsmithError("tune takes the sizes to tune for as --batch-sizes, such as 1,4,16.")
+
+    from draftsmith.eval.measure import evaluation_prompts
+    from draftsmith.inference import Inference
+
+    return Inference(target, drafter, runtime, settings).tune(evaluation_prompts(settings, seed)[0], seed)
+
+
+def compare(
+    drafters: Sequence[str | Path],
+    *,
+    target: str | Path | None = None,
+    out: str | Path | None = None,
+    prompts: Prompts | Sequence[Prompts] | None = None,
+    rows: int | None = None,
+    timed_rows: int = _EVAL.timed_rows,
+    **options: Unpack[DecodingOptions],
+) -> dict[str, Any]:
+    """Ranks drafters, measured side by side, or else their reports. Returns the content of `comparison.json`."""
+    names = [] if isinstance(drafters, str) else list(dict.fromkeys(map(str, drafters)))
+    if len(names) < 2:
+        raise DraftsmithError("Give two or more different drafters, or their reports.")
+    chosen = {"prompts": _sources(prompts or []), "rows": rows, "timed_rows": timed_rows}
+    settings, runtime, seed = _split(EvalSettings, options | chosen)
+    _refuse_many_processes("compare")
+
+    from draftsmith.eval.comparison import compare_reports, find_report, read_for_comparison, write_comparison
+    from draftsmith.eval.measure import evaluation_prompts
+    from draftsmith.formats.files import sole_writer
+    from draftsmith.inference import Inference, measure_side_by_side
+
+    found = {name: path for name in names if (path := find_report(name))}
+    if found and (len(found) < len(names) or target or settings != _EVAL or seed):
+        raise DraftsmithError(
+            f"{next(iter(found))} holds a report, which is compared as it was measured. Give only reports and no "
+            "settings, or only drafters, such as RUN/drafter."
+        )
+    with sole_writer(Path(out)) if out else nullcontext():
+        reports = {name: read_for_comparison(path) for name, path in found.items()}
+        if not found:
+            pairs = Inference.sharing_a_target(target, names, runtime, settings)
+            reports = measure_side_by_side(pairs, evaluation_prompts(settings, seed)[0], seed)
+        comparison = compare_reports(reports)
+        if out:
+            write_comparison(Path(out), comparison)
+    return comparison
 
 
 def export_drafter(
@@ -217,6 +314,13 @@ def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings
     if not isinstance(seed, int) or seed < 0:
         raise DraftsmithError(f"seed is {seed!r}, but it should be a whole number from 0.")
     return validated(schema, rest), validated(Runtime, runtime), seed
+
+
+def _split_for_choosing(job: str, options: Mapping[str, Any]) -> tuple[EvalSettings, Runtime, int]:
+    _refuse_many_processes(job)
+    if options.get("policy"):
+        raise DraftsmithError(f"{job} chooses policies itself. Leave out --policy.")
+    return _split(EvalSettings, options)
 
 
 def _refuse_many_processes(job: str) -> None:

@@ -11,12 +11,23 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
+from rich.console import Console
+from rich.markdown import Markdown
 from typer import Option
 
 from draftsmith import api
 from draftsmith.config import EvalSettings, ExportFormat
 from draftsmith.errors import DraftsmithError
-from draftsmith.flags import Command, corpus_flags, decoding_flags, given, reading_flags, runtime_flags, with_flags
+from draftsmith.flags import (
+    Command,
+    corpus_flags,
+    decoding_flags,
+    given,
+    reading_flags,
+    runtime_flags,
+    sampling_flags,
+    with_flags,
+)
 from draftsmith.prompts import Source, print_prompts
 from draftsmith.recipe_book import built_in_recipes
 from draftsmith.recipe_file import parse_value
@@ -30,6 +41,11 @@ app = typer.Typer(
 )
 
 Target = Annotated[str | None, Option(metavar="MODEL", help="The model to speed up: a Hub id or a folder.")]
+NoText = Annotated[bool, Option("--no-text", help="Leave prompts and replies out of the report.")]
+SomePrompts = Annotated[
+    list[str] | None, Option(help="A file, folder, glob, - or hf:OWNER/NAME. Default: the built-in set.")
+]
+_SIZES = ",".join(map(str, EvalSettings().batch_sizes))
 _DRAFTER = "An exported drafter, any causal language model, lookup or recycling."
 _PROMPTS = "A file, folder, glob, - or hf:OWNER/NAME:CONFIG:SPLIT."
 
@@ -51,10 +67,12 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str, *gr
         settings: Annotated[
             list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
         ] = None,
+        no_text: NoText = False,
         dry_run: Annotated[bool, Option("--dry-run", help="Check the inputs, print the plan and stop.")] = False,
         **_: Any,
     ) -> None:
-        overrides = {f"runtime.{key}": value for key, value in given(context, runtime_flags).items()}
+        overrides: dict[str, Any] = {f"runtime.{key}": value for key, value in given(context, runtime_flags).items()}
+        overrides |= {"eval.keep_text": False} if no_text else {}
         for setting in settings or ():
             key, equals, value = setting.partition("=")
             if not (key and equals):
@@ -90,7 +108,7 @@ _add_run_command("train", api.train_drafter, "As run, but stop once the drafter 
 
 
 @app.command()
-@with_flags(decoding_flags, reading_flags, runtime_flags)
+@with_flags(decoding_flags, sampling_flags, reading_flags, runtime_flags)
 def generate(
     context: typer.Context,
     target: Target = None,
@@ -108,7 +126,7 @@ def generate(
         prompt=prompt,
         prompts=_sources(context, [prompts])[0] if prompts else None,
         on_text=(lambda text: print(text, end="", flush=True)) if streams else None,
-        **given(context, decoding_flags, runtime_flags),
+        **given(context, decoding_flags, sampling_flags, runtime_flags),
     )
     if as_json:
         print("\n".join(json.dumps(asdict(generation)) for generation in generations))
@@ -117,15 +135,17 @@ def generate(
 
 
 @app.command("eval")
-@with_flags(decoding_flags, reading_flags, runtime_flags)
+@with_flags(decoding_flags, sampling_flags, reading_flags, runtime_flags)
 def evaluate(
     context: typer.Context,
     drafter: Annotated[str, Option(help=_DRAFTER)],
-    out: Annotated[Path, Option(help="The folder for report.json and report.md.")],
+    out: Annotated[Path, Option(help="The folder for the report.")],
     target: Target = None,
-    prompts: Annotated[list[str] | None, Option(help=f"{_PROMPTS} Default: the built-in set.")] = None,
+    prompts: SomePrompts = None,
     rows: Annotated[int | None, Option(help="Measure a seeded sample of this many prompts.")] = None,
     timed_rows: Annotated[int, Option(help="Time this many of them.")] = EvalSettings().timed_rows,
+    batch_sizes: Annotated[str, Option(help="Also project the speed at these sizes; '' for none.")] = _SIZES,
+    no_text: NoText = False,
     **_: Any,
 ) -> None:
     """Measure a drafter: how much is accepted, how fast it is, and whether the output is unchanged."""
@@ -138,9 +158,75 @@ def evaluate(
             prompts=sources,
             rows=rows,
             timed_rows=timed_rows,
-            **given(context, decoding_flags, runtime_flags),
+            batch_sizes=_numbers(batch_sizes),
+            keep_text=not no_text,
+            **given(context, decoding_flags, sampling_flags, runtime_flags),
         )
     )
+
+
+@app.command()
+@with_flags(sampling_flags, reading_flags, runtime_flags)
+def plan(
+    context: typer.Context,
+    target: Annotated[str, Option(metavar="MODEL", help="The model to speed up: a Hub id or a folder.")],
+    draft: Annotated[str | None, Option(metavar="MODEL", help="A small model of its family, to try too.")] = None,
+    prompts: SomePrompts = None,
+    rows: Annotated[int, Option(help="Measure a seeded sample of this many prompts.")] = EvalSettings().tuning_rows,
+    batch_size: Annotated[int, Option(help="The batch size that you will serve at.")] = 1,
+    batch_sizes: Annotated[str, Option(help="Also time the target at these.")] = _SIZES,
+    **_: Any,
+) -> None:
+    """Say whether a drafter would pay on this hardware, and which to train. It takes minutes, and trains nothing."""
+    options = given(context, sampling_flags, runtime_flags) | {"batch_size": batch_size}
+    sources, sizes = _sources(context, prompts), _numbers(batch_sizes)
+    result = api.plan(target, draft=draft, prompts=sources, rows=rows, batch_sizes=sizes, **options)
+    from draftsmith.planning import plan_text
+
+    _show(plan_text(result))
+    if result["command"]:
+        print(f"\nNext: {result['command']}")
+
+
+@app.command()
+@with_flags(sampling_flags, reading_flags, runtime_flags)
+def tune(
+    context: typer.Context,
+    drafter: Annotated[str, Option(help=_DRAFTER)],
+    target: Target = None,
+    prompts: SomePrompts = None,
+    rows: Annotated[int, Option(help="Choose on this many prompts, or on half of them if that is fewer.")] = 24,
+    timed_rows: Annotated[int, Option(help="Time each choice on this many others, or on two batches.")] = 6,
+    batch_sizes: Annotated[str, Option(help="The sizes to find a policy for.")] = _SIZES,
+    **_: Any,
+) -> None:
+    """Find the best policy for each batch size on this hardware, and store them with the drafter."""
+    options = given(context, sampling_flags, runtime_flags) | {"rows": rows, "timed_rows": timed_rows}
+    result = api.tune(target, drafter, prompts=_sources(context, prompts), batch_sizes=_numbers(batch_sizes), **options)
+    from draftsmith.eval.policy_search import tuned_text
+
+    _show(tuned_text(result))
+    print(f"\n--policy {result['policy']}")
+
+
+@app.command()
+@with_flags(decoding_flags, sampling_flags, reading_flags, runtime_flags)
+def compare(
+    context: typer.Context,
+    drafters: Annotated[list[str], typer.Argument(help="Drafters to measure; or reports, or the runs that hold them.")],
+    target: Target = None,
+    out: Annotated[Path | None, Option(help="A folder for comparison.json and comparison.md.")] = None,
+    prompts: SomePrompts = None,
+    rows: Annotated[int | None, Option(help="Measure a seeded sample of this many prompts.")] = None,
+    timed_rows: Annotated[int, Option(help="Time this many of them.")] = EvalSettings().timed_rows,
+    **_: Any,
+) -> None:
+    """Rank drafters on the same prompts and baseline, and say which differences are within noise."""
+    options = given(context, decoding_flags, sampling_flags, runtime_flags) | {"rows": rows, "timed_rows": timed_rows}
+    result = api.compare(drafters, target=target, out=out, prompts=_sources(context, prompts), **options)
+    from draftsmith.eval.comparison import comparison_text
+
+    _show(comparison_text(result))
 
 
 @app.command()
@@ -192,6 +278,21 @@ def recipes(name: Annotated[str | None, typer.Argument(help="Print this one, to 
 
 def _sources(context: typer.Context, paths: list[str] | None) -> list[dict[str, Any]]:
     return [{"path": path, **given(context, reading_flags)} for path in paths or ()]
+
+
+def _numbers(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise DraftsmithError(f"--batch-sizes {text}: write whole numbers, such as {_SIZES}.")
+    return list(map(int, words))
+
+
+def _show(markdown: str) -> None:
+    """Laid out on a terminal, and as it is for a file."""
+    if sys.stdout.isatty():
+        Console().print(Markdown(markdown))
+    else:
+        print(markdown, end="")
 
 
 def _print_verdict(report: dict[str, Any]) -> None:

@@ -170,6 +170,8 @@ class EvalSettings(Decoding):
     candidates: list[str] = []
     rivals: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
     tuning_rows: int = Field(default=12, ge=1)
+    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] = [1, 4, 16]
+    keep_text: bool = True
 
     @property
     def policies(self) -> list[str]:
@@ -231,6 +233,6 @@ class Recipe(Section):
                 raise ValueError(f"stages.{name} cannot start from a stage whose part is {before}")
         if self.corpus.server and (self.corpus.minutes or self.is_online):
             raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
-        if taken := set(self.eval.rivals) & {"drafter", "plain", "lookup", "untrained", "undistilled", "frozen"}:
+        if taken := set(self.eval.rivals) & {"", "drafter", "lookup", "untrained", "undistilled", "frozen"}:
             raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")
         return self

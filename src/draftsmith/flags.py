@@ -1,7 +1,7 @@
 """The groups of flags that several commands share. Each group is the signature of a function."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -22,12 +22,16 @@ def reading_flags(
 ) -> None: ...
 
 
-def decoding_flags(
+def sampling_flags(
     max_new_tokens: Annotated[int, Option(help="The longest reply.")] = _DEFAULT.max_new_tokens,
     temperature: Annotated[float, Option(help="0 is greedy.")] = _DEFAULT.temperature,
     top_p: Annotated[float, Option(help="Sample from the likeliest tokens that hold this share.")] = _DEFAULT.top_p,
     top_k: Annotated[int, Option(help="Sample from this many tokens; 0 is all.")] = _DEFAULT.top_k,
     seed: Annotated[int, Option(help="Fixes sampling, and the choice of prompts.")] = 0,
+) -> None: ...
+
+
+def decoding_flags(
     batch_size: Annotated[int, Option(help="Rows decoded together.")] = _DEFAULT.batch_size,
     policy: Annotated[str | None, Option(help="The proposal's shape, such as chain:4 or tree:32.")] = None,
 ) -> None: ...
@@ -47,6 +51,15 @@ def corpus_flags(
         str | None, Option(metavar="INDEX/COUNT", help="Write one share of it, as a job of an array.")
     ] = None,
 ) -> None: ...
+
+
+def as_flags(values: Mapping[str, Any], sources: Sequence[Source] = ()) -> list[str]:
+    """The way back: settings and prompt files as the words of a command."""
+    reading = inspect.signature(reading_flags).parameters
+    values = {**values, **(sources[0].model_dump(include=set(reading), exclude_defaults=True) if sources else {})}
+    pairs = [*(("prompts", source.path) for source in sources), *values.items()]
+    stated = [(name.replace("_", "-"), value) for name, value in pairs if value is not None and value is not False]
+    return [f"--{name}" + f"={value}" * (value is not True) for name, value in stated]
 
 
 def with_flags(*groups: Command) -> Callable[[Command], Command]:

@@ -1,7 +1,8 @@
-"""A named target and drafter, put to work outside a run: generating, or being measured."""
+"""A named target and drafter, put to work outside a run: generating, or being measured and tuned."""
 
 import logging
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,25 @@ from typing import Any
 from draftsmith.config import Decoding, EvalSettings, Runtime, Template
 from draftsmith.decode.engine import Engine, Reply
 from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.strategy import PolicySpec, plain_strategy
+from draftsmith.decode.strategy import parse_table, plain_strategy
 from draftsmith.decode.turns import answer, first_history
+from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.policy_search import tune_policies
 from draftsmith.eval.report import write_report
-from draftsmith.eval.tuning import strategy_for
-from draftsmith.formats.drafter import check_drafter, load_drafter, load_target, read_record, weights_digest
+from draftsmith.eval.tuning import Trial, calibration_prompts, strategy_for
+from draftsmith.flags import as_flags
+from draftsmith.formats.drafter import (
+    RECORD,
+    DrafterRecord,
+    Tuned,
+    check_drafter,
+    load_drafter,
+    load_target,
+    read_record,
+    weights_digest,
+)
 from draftsmith.formats.files import sole_writer
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
@@ -38,15 +51,43 @@ class Inference:
     ) -> None:
         self.drafter_name, self.settings = str(drafter or ""), settings
         if settings.policy:
-            PolicySpec.parse(settings.policy)
-        record = read_record(self.drafter_name) if drafter else None
-        self._target_change = record.target_change if record else None
+            parse_table(settings.policy)
+        self.record = record = read_record(self.drafter_name) if drafter else None
         if not (target := target or (record.target if record else None)):
             raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that records its own.")
         self.checkpoint = Checkpoint(str(target), choose_hardware(runtime))
         self.chat = Chat(self.checkpoint, record.template if record else Template())
         if drafter:
             check_drafter(self.drafter_name, self.checkpoint)
+
+    @classmethod
+    def sharing_a_target(
+        cls, target: str | Path | None, drafters: Sequence[str], runtime: Runtime, settings: Decoding
+    ) -> list["Inference"]:
+        """By default the first target that any of them records, whose drafter then comes first."""
+        records = {name: read_record(name) for name in drafters}
+        target = target or next((record.target for record in records.values() if record), None)
+        return [cls(target, name, runtime, settings) for name in sorted(drafters, key=lambda name: not records[name])]
+
+    def load_drafter(self, target: LanguageModel) -> Drafter:
+        """With the policies that `tune` found for this hardware, if it has any."""
+        drafter, every = load_drafter(self.drafter_name, target), self.record.tuned if self.record else []
+        if fitting := [tuned for tuned in every if tuned.holds_for(self._hardware, self.settings.greedy)]:
+            drafter.policy = fitting[0].policy
+        elif every and not self.settings.policy:
+            logger.info("%s was tuned for other hardware or sampling. See `draftsmith tune`.", self.drafter_name)
+        return drafter
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a report says was measured."""
+        return {
+            "target": self.checkpoint.name,
+            "target_revision": self.checkpoint.revision,
+            "drafter": self.drafter_name,
+            "drafter_weights": weights_digest(self.drafter_name),
+            "target_change": self.record.target_change if self.record else None,
+        }
 
     @explained_out_of_memory()
     def generate(
@@ -60,11 +101,12 @@ class Inference:
             if self.drafter_name
             else LanguageModel.load(self.checkpoint)
         )
-        drafter = load_drafter(self.drafter_name, target) if self.drafter_name else None
+        drafter = self.load_drafter(target) if self.drafter_name else None
         strategy = strategy_for(drafter, settings, target, chat) if drafter else plain_strategy(settings)
         if strategy.is_lossy:
             logger.warning("Typical acceptance is LOSSY: these replies do not follow the target's distribution.")
-        engine = Engine(target, chat.stop_ids, strategy, drafter, settings.batch_size)
+        drafts = any(strategy.at(rows).policy.depth for rows in range(1, settings.batch_size + 1))
+        engine = Engine(target, chat.stop_ids, strategy, drafter if drafts else None, settings.batch_size)
         seeds = [derive_seed(seed, row) for row in range(len(conversations))]
         ask = partial(answer, engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
         if on_text:
@@ -79,24 +121,76 @@ class Inference:
 
     @explained_out_of_memory()
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path, team: Team) -> dict[str, Any]:
+        settings = self.checked(conversations)
+        with sole_writer(out) if team.is_first else nullcontext():
+            content = self.identity
+            if decoders := Placement(self.checkpoint, team).decoders:
+                target = load_target(self.checkpoint, self.drafter_name)
+                evaluation = Evaluation(target, self.chat, conversations, settings, seed, decoders)
+                content |= evaluation.measure(self.load_drafter(target), {})
+                content["command"] = self._command(content["policy_table"] or content["policy"], seed, out)
+            report = team.first_does(lambda: write_report(out, content))
+        logger.info("The report is in %s.", out / "report.html")
+        return report
+
+    @explained_out_of_memory()
+    def tune(self, conversations: list[Conversation], seed: int) -> dict[str, Any]:
+        """Chooses on up to half of the user's prompts, or on built-in ones that no report uses. Checks on the rest."""
+        settings = self.checked(conversations)
+        chosen, others = calibration_prompts(), conversations
+        if settings.prompts:
+            if not (count := min(settings.tuning_rows, len(conversations) // 2)):
+                raise DraftsmithError("Tuning needs two prompts at least: some to choose on, and others to check.")
+            chosen, others = conversations[:count], conversations[count:]
+        target = load_target(self.checkpoint, self.drafter_name)
+        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in chosen]
+        trial = Trial(target, self.chat, settings, encoded, min(settings.tuning_rows, len(encoded)))
+        check = Evaluation(target, self.chat, others, settings, seed)
+        found = tune_policies(trial, load_drafter(self.drafter_name, target), check, settings.batch_sizes)
+        tuned = Tuned(hardware=self._hardware, greedy=settings.greedy, **found)
+        if is_stored := (path := Path(self.drafter_name, RECORD)).is_file():
+            record = DrafterRecord.read(path)
+            record.tuned = [tuned, *(old for old in record.tuned if not old.holds_for(self._hardware, settings.greedy))]
+            record.write(path)
+        return {"drafter": self.drafter_name, **tuned.model_dump(), "is_stored": is_stored}
+
+    def checked(self, conversations: list[Conversation]) -> EvalSettings:
         assert isinstance(self.settings, EvalSettings)
         for conversation in conversations:
             self.chat.check_fits(conversation, first_history(conversation))
-        content = {
-            "target": self.checkpoint.name,
-            "target_revision": self.checkpoint.revision,
-            "drafter": self.drafter_name,
-            "drafter_weights": weights_digest(self.drafter_name),
-            "target_change": self._target_change,
-        }
-        with sole_writer(out) if team.is_first else nullcontext():
-            if decoders := Placement(self.checkpoint, team).decoders:
-                target = load_target(self.checkpoint, self.drafter_name)
-                evaluation = Evaluation(target, self.chat, conversations, self.settings, seed, decoders)
-                content |= evaluation.measure(load_drafter(self.drafter_name, target), {})
-            report = team.first_does(lambda: write_report(out, content))
-        logger.info("The report is in %s.", out / "report.md")
-        return report
+        return self.settings
+
+    @property
+    def _hardware(self) -> dict[str, str | int]:
+        """As far as it decides which policy is best."""
+        hardware = self.checkpoint.hardware
+        names = ("device", "dtype", "threads") if hardware.device.type == "cpu" else ("device", "dtype")
+        return {name: hardware.describe()[name] for name in names}
+
+    def _command(self, policy: str, seed: int, out: Path) -> str:
+        settings = self.checked([])
+        names = {"rows", "timed_rows", "batch_size", "max_new_tokens", "temperature", "top_p", "top_k"}
+        chosen = {"target": self.checkpoint.name, "drafter": self.drafter_name, "policy": policy, "seed": seed}
+        chosen |= settings.model_dump(include=names) | {"dtype": self._hardware["dtype"], "out": f"{out}-again"}
+        return shlex.join(["draftsmith", "eval", *as_flags(chosen, settings.prompts)])
+
+
+@explained_out_of_memory()
+def measure_side_by_side(
+    pairs: Sequence[Inference], conversations: list[Conversation], seed: int
+) -> dict[str, dict[str, Any]]:
+    """A report's figures for each drafter. All have the first one's target and template."""
+    first = pairs[0]
+    settings = first.checked(conversations)
+    for pair in pairs:
+        if pair.identity["target_change"] is not None:
+            raise DraftsmithError(
+                f"{pair.drafter_name} changes the target, so it shares no baseline. Measure it with `draftsmith eval`."
+            )
+    target = LanguageModel.load(first.checkpoint)
+    drafters = {pair.drafter_name: pair.load_drafter(target) for pair in pairs}
+    figures = Evaluation(target, first.chat, conversations, settings, seed).side_by_side(drafters)
+    return {pair.drafter_name: pair.identity | figures[pair.drafter_name] for pair in pairs}
 
 
 def _streaming(chat: Chat, on_text: Callable[[str], object]) -> Callable[[Reply], None]:

@@ -1,6 +1,7 @@
 """What a run hands over once its stages are trained: the exported drafter, its policy and card, and the report."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from draftsmith.decode.strategy import PolicySpec
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation, Rival
 from draftsmith.eval.report import read_report, write_report
-from draftsmith.eval.stream_plot import plot_stream
 from draftsmith.eval.tuning import Trial
 from draftsmith.export.card import write_card
 from draftsmith.formats.drafter import RECORD, DrafterRecord, load_drafter, load_target, save_drafter, weights_digest
@@ -79,15 +79,24 @@ class Outcome:
         """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
         settings, record = self.recipe.eval, self._record
         groups = {"drafter": settings.policies, **settings.rivals}
-        inputs = settings.model_dump(exclude={"prompts", "rows", "timed_rows"}) | self.checkpoint.hardware.describe()
+        inputs = (
+            settings.model_dump(exclude={"prompts", "rows", "timed_rows", "batch_sizes", "keep_text"})
+            | self.checkpoint.hardware.describe()
+        )
         if not any(len(group) > 1 or "searched" in "".join(group) for group in groups.values()):
             record.tuning = None
         elif (record.tuning or {}).get("fingerprint") != fingerprint(inputs):
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
-            trial = Trial(target, self.chat, drafter, settings, self._heldout_prompts(corpus), settings.tuning_rows)
-            named = {name: [trial.strategy(policy).name for policy in group] for name, group in groups.items() if group}
-            speeds = trial.speeds(list(dict.fromkeys(p for group in named.values() if len(group) > 1 for p in group)))
+            trial = Trial(target, self.chat, settings, self._heldout_prompts(corpus), settings.tuning_rows)
+            named = {
+                name: [trial.strategy(drafter, policy).name for policy in group]
+                for name, group in groups.items()
+                if group
+            }
+            speeds = trial.speeds(
+                drafter, list(dict.fromkeys(p for group in named.values() if len(group) > 1 for p in group))
+            )
             chosen = {name: max(group, key=lambda policy: speeds.get(policy, 0)) for name, group in named.items()}
             record.tuning = {"fingerprint": fingerprint(inputs), "chosen": chosen, "tokens_per_second": speeds}
         inherited = self.start.record.policy if self.start.record else None
@@ -131,16 +140,15 @@ class Outcome:
                 "drafter_weights": weights_digest(str(self.folder)),
                 "target_change": record.target_change,
                 **Evaluation(target, self.chat, prompts, settings, recipe.seed, team).measure(drafter, rivals),
+                "command": shlex.join(["draftsmith", "run", *self._flags(corpus)]),
                 "corpus": corpus and corpus.manifest.counts,
                 "training": training,
                 "tuning": record.tuning,
                 "fingerprint": fingerprint(inputs),
             }
             if team.is_first:
-                for result in training.values() if recipe.is_online else ():
-                    plot_stream(result["log"], folder / "stream.png")
                 write_report(folder, content)
-        logger.info("The report is in %s.", folder / "report.md")
+        logger.info("The report is in %s.", folder / "report.html")
 
     @property
     def changes_target(self) -> bool:
@@ -154,6 +162,11 @@ class Outcome:
     def _target_name(self) -> str:
         target = Path(self.recipe.target)
         return str(target.resolve()) if target.is_dir() else self.recipe.target
+
+    def _flags(self, corpus: Corpus | None) -> list[str]:
+        """Those that repeat the run, in a folder of its own."""
+        borrowed = ["--corpus", str(corpus.folder)] if corpus and corpus.folder != self.out / "corpus" else []
+        return ["--recipe", str(self.out / "recipe.yaml"), *borrowed, "--out", f"{self.out}-again"]
 
     def _chosen(self, record: DrafterRecord) -> dict[str, str]:
         """The policy of the drafter, if the recipe has one for it, and of each rival."""

@@ -20,8 +20,8 @@ from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.formats.corpus import Manifest
 from draftsmith.formats.files import fingerprint, in_turn, sole_writer, write_text
 from draftsmith.formats.states import KeptStates
+from draftsmith.itinerary import Itinerary
 from draftsmith.outcome import Outcome
-from draftsmith.plan import Plan
 from draftsmith.prompts import Conversation, read_prompts, select_prompts
 from draftsmith.prompts.files import download as download_prompts
 from draftsmith.ranks import ALONE, Team
@@ -227,7 +227,7 @@ class Run:
         return torch.from_numpy(corpus.reply_token_counts(size))
 
     def _state_plan(self) -> None:
-        plan = Plan(self.recipe, self.out, self.hardware, self.placement)
+        plan = Itinerary(self.recipe, self.out, self.hardware, self.placement)
         is_written = not self.build or self.build.is_finished
         if not self.stream:
             plan.add_corpus(self.rows, self.corpus_folder, is_written)

@@ -53,7 +53,10 @@ def submit(slurm, models, tmp_path):
 
     def submitted(*options, steps):
         flags = ["--recipe", "eagle3", "--target", target, "--prompts", prompts, "--dtype", "float32"]
-        flags += [f"--set={key}" for key in [*keys.split(), "eval.timed_rows=2", f"train.max_steps={steps}"]]
+        flags += [
+            f"--set={key}"
+            for key in [*keys.split(), "eval.timed_rows=2", "eval.batch_sizes=[]", f"train.max_steps={steps}"]
+        ]
         given = ["--out", out, "--env", place / "my env.sh", "--partition", "spare", "--gpus", 0, "--cpus", 1]
         printed = slurm(place / "slurm/submit.sh", *given, *options, "--", *flags)
         return dict(line.split() for line in printed.splitlines())
@@ -78,7 +81,7 @@ def newest_checkpoint(out):
 
 
 def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and_a_preemption(slurm, submit):
-    out, quick = submit.out, f"--max-new-tokens 6 --rows 3 --timed-rows 1 --prompts '{submit.prompts}'"
+    out, quick = submit.out, f"--max-new-tokens 6 --rows 3 --timed-rows 1 --batch-sizes '' --prompts '{submit.prompts}'"
     settings = ["--setting", quick, "--setting", f"{quick} --batch-size 2"]
     jobs = submit("--parts", 2, "--nodes", 2, *settings, steps=300)
     wait_until(lambda: newest_checkpoint(out), slurm, out)

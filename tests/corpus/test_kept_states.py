@@ -48,7 +48,7 @@ def test_kept_and_live_losses_agree_and_one_corpus_serves_both_where_it_lies(job
 
 
 def test_states_that_the_disk_cannot_hold_are_refused_first(job, monkeypatch):
-    monkeypatch.setattr("draftsmith.plan.free_disk", lambda path: 10**9)
+    monkeypatch.setattr("draftsmith.itinerary.free_disk", lambda path: 10**9)
     with pytest.raises(draftsmith.DraftsmithError, match="disk is too full"):
         draftsmith.run("eagle3", **job(draft=None, prompts=None, corpus__rows=10**6))
 

@@ -151,11 +151,8 @@ def test_the_search_goes_deep_for_a_good_drafter_and_wide_for_a_poor_one(chat):
     target = tiny.wrap(tiny.model())
 
     def search(draft):
-        return (
-            Trial(target, chat, tiny.standalone(draft), EvalSettings())
-            .strategy("searched:4")
-            .name.removeprefix("paths:")
-        )
+        found = Trial(target, chat, EvalSettings()).strategy(tiny.standalone(draft), "searched:4")
+        return found.name.removeprefix("paths:")
 
     assert search(target.model) == "0/0.0/0.0.0/0.0.0.0"
     assert search(tiny.noisy_copy(target.model, 0.15)) == "0/1/2/3"

@@ -167,8 +167,7 @@ def test_online_distillation_learns_a_stream_in_order_and_plots_it(job, tmp_path
     run = draftsmith.run("online", **job(draft=frozen / "drafter", prompts=traffic, **settings))
     ours, theirs = heldout(run, "stream_rounds"), heldout(run, "stream_frozen_rounds")
     assert len(ours) == 40 and set(theirs) == {ours[0]} and ours[-1] < 0.6 * ours[0]
-    assert (run / "report/stream.png").read_bytes().startswith(b"\x89PNG") and not (run / "corpus").exists()
-    assert "stream.png" in (run / "report/report.md").read_text()
+    assert "Updated online" in (run / "report/report.html").read_text() and not (run / "corpus").exists()
 
 
 def test_plain_text_is_packed_whole_with_an_end_after_each_document(tmp_path):

@@ -22,6 +22,15 @@ _REPLY_TOKEN, _PROMPT_TOKEN, _OWN_PROMPT = 1.1, 0.7, 90
 def rows_within(
     minutes: float, target: LanguageModel, chat: Chat, settings: CorpusSettings, prompts: Sequence[Conversation] | None
 ) -> int:
+    each = seconds_per_prompt(target, chat, settings, prompts)
+    rows = max(1, int(60 * minutes / each))
+    logger.info("The target answers a prompt in %.2g s, so %g minutes allow %d.", each, minutes, rows)
+    return rows
+
+
+def seconds_per_prompt(
+    target: LanguageModel, chat: Chat, settings: CorpusSettings, prompts: Sequence[Conversation] | None
+) -> float:
     engine = Engine(target, (), plain_strategy(settings), batch_size=settings.batch_size)
     requests = [Request(chat.user_opening(), _TIMED_ROUNDS + 3, seed) for seed in range(settings.batch_size)]
     # The first tokens come from the prefill, and the next two rounds may be compiled and captured.
@@ -32,8 +41,4 @@ def rows_within(
         (_PROMPT_TOKEN * len(chat.encode(prompt, first_history(prompt))) + reply) * len(list(turns(prompt)))
         for prompt in (prompts or ())[:64]
     ] or [_OWN_PROMPT + reply]
-    rows = max(1, int(60 * minutes / token_seconds / (sum(costs) / len(costs))))
-    logger.info(
-        "The target writes %.0f tokens a second, so %g minutes allow %d prompts.", 1 / token_seconds, minutes, rows
-    )
-    return rows
+    return token_seconds * sum(costs) / len(costs)

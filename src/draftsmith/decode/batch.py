@@ -45,19 +45,20 @@ class Batch:
     def __init__(
         self, target: LanguageModel, drafter: Drafter | None, strategy: Strategy, rows: int, capacity: int
     ) -> None:
-        self.target, self.strategy, self.rows, self.capacity = target, strategy, rows, capacity
+        self.target, self.sampling, self.rows, self.capacity = target, strategy.sampling, rows, capacity
         self.graphs = Graphs(target.hardware.graphs)
         self._feature_layers = drafter.feature_layers if drafter else ()
         self._shared_layers = drafter.shared_layers if drafter else 0
         self._observes = bool(drafter and drafter.observes)
         self._cache = Cache(target.shapes, rows, capacity)
-        self.session = (
-            drafter.session(Room(rows, capacity, strategy.policy.slots, self._cache)) if drafter else Silent()
-        )
+        self.session = drafter.session(Room(rows, capacity, strategy.slots, self._cache)) if drafter else Silent()
         self._graphed_session = _GraphedSession(self.session, self.graphs) if self.graphs.enabled else self.session
         self._history = torch.zeros(rows, capacity, dtype=torch.long, device=target.device)
         # Rows past the live ones pad a bucket. They are decoded like any other, and kept at length 0.
         self._lengths, self._seeds, self._is_live = (torch.zeros_like(self._history[:, 0]) for _ in range(3))
+        # A drafter that reads only tokens may be a whole model, so it rests while nothing is drafted, and catches up.
+        self._may_rest, self._is_resting = bool(drafter and not drafter.reads_target), False
+        self._rested_from = torch.zeros_like(self._lengths)
         self.static = target.hardware.static
 
     def prefill(self, first: int, prompts: list[list[int]], seeds: list[int], shared: int) -> list[int]:
@@ -86,21 +87,23 @@ class Batch:
                 history.scatter_(1, lengths[:, None], roots[:, None])
             tokens = history[:, begin : end + 1]
             self.session.read(Reading(rows, end + 1, start, count, tokens, hidden, features, is_prompt=True))
+        self._rested_from[rows] = lengths
         return roots.tolist()
 
-    def round(self, rows: int, span: int) -> Iterator[tuple[list[int], list[float]]]:
+    def round(self, strategy: Strategy, rows: int, span: int) -> Iterator[tuple[list[int], list[float]]]:
         """For each row, its outcome and any acceptance head's forecasts.
 
         An outcome is the drafts accepted, judged and proposed, the last accepted node, then the new tokens.
         """
-        policy, live = self.strategy.policy, slice(0, rows)
+        policy, live, key = strategy.policy, slice(0, rows), (strategy.name, rows, span)
+        self._rest(self._may_rest and not policy.depth)
 
         def propose(session: Session, static: bool) -> tuple[Proposal, Round]:
             round = self._begin(live, span, self._lengths[live].clone(), static)
             return policy.propose(session, round), round
 
         if not policy.stops_early:
-            (outcome,) = self.graphs.run((rows, span), lambda: self._verify(*propose(self.session, self.static)))
+            (outcome,) = self.graphs.run(key, lambda: self._verify(strategy, *propose(self.session, self.static)))
             return zip(outcome.tolist(), itertools.repeat([]))
 
         # Drafting syncs with the host to see when to stop. All that follows it is still one graph.
@@ -109,10 +112,12 @@ class Batch:
         def verify(*tensors: Tensor) -> tuple[Tensor]:
             distributions = dict(zip(drafted.distributions, tensors[4:], strict=True))
             round = self._begin(live, span, self._lengths[live].clone(), self.static)
-            return self._verify(Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round)
+            return self._verify(
+                strategy, Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round
+            )
 
         inputs = *vars(drafted.tree).values(), *drafted.distributions.values()
-        (outcome,) = self.graphs.run((rows, span, drafted.depth), verify, *inputs)
+        (outcome,) = self.graphs.run((*key, drafted.depth), verify, *inputs)
         forecasts = [[]] * rows if drafted.forecasts is None else drafted.forecasts.tolist()
         return zip(outcome.tolist(), forecasts, strict=True)
 
@@ -120,7 +125,7 @@ class Batch:
         """Frees `row`, and fills the gap with the `last` live row, which holds `length` tokens."""
         if row != last:
             self._copy(last, row, length)
-            for state in (self._history, self._lengths, self._seeds):
+            for state in (self._history, self._lengths, self._seeds, self._rested_from):
                 state[row] = state[last]
         self._lengths[last] = self._is_live[last] = 0
 
@@ -128,13 +133,27 @@ class Batch:
         self._lengths.zero_()
         self._is_live.zero_()
 
+    def _rest(self, rests: bool) -> None:
+        if rests and not self._is_resting:
+            self._rested_from.copy_(self._lengths)
+        elif self._is_resting and not rests:
+            for row, (first, length) in enumerate(zip(self._rested_from.tolist(), self._lengths.tolist(), strict=True)):
+                for begin in range(first, length, PREFILL_TOKENS):
+                    rows, end = slice(row, row + 1), min(begin + PREFILL_TOKENS, length)
+                    start, count = (torch.full_like(self._lengths[rows], value) for value in (begin, end - begin))
+                    tokens, no_states = self._history[rows, begin : end + 1], start.new_zeros(1, end - begin, 0)
+                    self.session.read(
+                        Reading(rows, end + 1, start, count, tokens, no_states, no_states, is_prompt=True)
+                    )
+        self._is_resting = rests
+
     def _copy(self, source: int, destination: int, length: int) -> None:
         self._cache.copy(source, destination, length)
         self.session.copy(source, destination, length)
 
     def _begin(self, rows: slice, span: int, lengths: Tensor, static: bool) -> Round:
         context = Context(rows, self._history[rows, :span], lengths)
-        return Round(context, self.strategy.sampling, Dice(self._seeds[rows], lengths), static)
+        return Round(context, self.sampling, Dice(self._seeds[rows], lengths), static)
 
     def _step(
         self, rows: slice, span: int, tokens: Tensor, start: Tensor, ancestors: Tensor, **options: Any
@@ -149,15 +168,15 @@ class Batch:
             self.session.observe(replace(tree, live=tree.live & self._is_live[round.context.rows, None].bool()), logits)
         return verify(proposal, logits, round)
 
-    def _verify(self, proposal: Proposal, round: Round) -> tuple[Tensor]:
+    def _verify(self, strategy: Strategy, proposal: Proposal, round: Round) -> tuple[Tensor]:
         """One target pass over the proposal; then the target and the drafter keep the accepted path."""
-        tree, context, is_chain = proposal.tree, round.context, self.strategy.policy.is_chain
+        tree, context, is_chain = proposal.tree, round.context, strategy.policy.is_chain
         rows, span, start = context.rows, context.span, context.lengths
         resume = None
         if self._shared_layers and is_chain:
             resume = self._shared_layers, self.session.shared_states(context, tree)
         hidden, features = self._step(rows, span, tree.tokens, start, tree.ancestors, compiled=True, resume=resume)
-        node, follower = self._judge(self.strategy.verify, proposal, hidden, round, observe=self._observes)
+        node, follower = self._judge(strategy.verify, proposal, hidden, round, observe=self._observes)
 
         path, count = tree.path_to(node, proposal.depth + 1)
         if not round.static:
@@ -168,8 +187,9 @@ class Batch:
         tokens.scatter_(1, count[:, None], follower[:, None])
         context.history.scatter_(1, start[:, None] + torch.arange(tokens.shape[1], device=path.device), tokens)
         self._lengths[rows] = (start + count) * self._is_live[rows]
-        states = pick(hidden, path), pick(features, path)
-        self.session.read(Reading(rows, span, start, count, tokens, *states, is_own_chain=is_chain))
+        if not self._is_resting:
+            states = pick(hidden, path), pick(features, path)
+            self.session.read(Reading(rows, span, start, count, tokens, *states, is_own_chain=is_chain))
 
         drafts = tree.live[:, 1:]
         rejected = (drafts & (tree.parents[:, 1:] == node[:, None])).any(-1)

@@ -128,10 +128,11 @@ class Engine:
                 live.append(reply)
 
     def _advance(self, batch: Batch, live: list[Reply]) -> None:
-        rows, span = len(live), max(reply.length for reply in live) + self.strategy.policy.slots
+        strategy = self.strategy.at(len(live))
+        rows, span = len(live), max(reply.length for reply in live) + strategy.policy.slots
         if batch.static:
             rows, span = min(row_bucket(rows), batch.rows), min(span_bucket(span), batch.capacity)
-        for reply, (outcome, forecasts) in zip(live, batch.round(rows, span), strict=False):
+        for reply, (outcome, forecasts) in zip(live, batch.round(strategy, rows, span), strict=False):
             accepted, judged, drafted, node, *tokens = outcome
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
@@ -153,7 +154,7 @@ class Engine:
 
     def _reserve(self, requests: Sequence[Request]) -> Batch:
         """A batch that can hold these requests. It is kept for later calls, and its graphs with it."""
-        context, slots = self.target.context, self.strategy.policy.slots
+        context, slots = self.target.context, self.strategy.slots
         for request in requests:
             if not 0 < len(request.prompt) < context:
                 raise DraftsmithError(
@@ -173,7 +174,7 @@ class Engine:
         return Batch(self.target, self.drafter, self.strategy, rows, capacity)
 
     def _rows_that_fit(self, rows: int, capacity: int) -> int:
-        slots, group = self.strategy.policy.slots, self.target.shapes[0].group
+        slots, group = self.strategy.slots, self.target.shapes[0].group
         caches = self.target.cache_bytes_per_token + (self.drafter.cache_bytes_per_token if self.drafter else 0)
         # Each node also takes a row of the mask, and a few float32 vectors over the vocabulary.
         row_bytes = capacity * caches + 4 * slots * (group * capacity + 6 * self.target.vocab_size)

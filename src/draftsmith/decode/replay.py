@@ -4,7 +4,7 @@ Ranked drafts are accepted exactly where they spell the reply. So this gives the
 decoding and for `verifier=match`, at the cost of drafting alone.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,18 +21,29 @@ from draftsmith.target.model import LanguageModel
 
 
 def can_replay(strategy: Strategy, drafter: Drafter) -> bool:
-    return strategy.policy.choice is Choice.RANKED and not strategy.is_lossy and not drafter.observes
+    return strategy.policy.choice is Choice.RANKED and not (strategy.is_lossy or strategy.table or drafter.observes)
 
 
 class Transcript:
     """Replies, with the target's states for them at `layers`. One pass over each serves every replay."""
 
+    @classmethod
+    def for_drafters(cls, target: LanguageModel, replies: Sequence[Reply], drafters: Iterable[Drafter]) -> "Transcript":
+        readers = [drafter for drafter in drafters if drafter.reads_target]
+        return cls(target, replies, {layer for one in readers for layer in one.feature_layers} if readers else None)
+
     @torch.no_grad()
-    def __init__(self, target: LanguageModel, replies: Sequence[Reply], layers: Collection[int]) -> None:
+    def __init__(self, target: LanguageModel, replies: Sequence[Reply], layers: Collection[int] | None) -> None:
+        """With None for `layers`, the target is not run at all."""
         # A request's seed is its place here, which is how a row finds its text wherever the engine moves it.
         self.requests = [Request(reply.request.prompt, len(reply.token_ids), n) for n, reply in enumerate(replies)]
         rows = [torch.tensor(reply.request.prompt + reply.token_ids, device=target.device) for reply in replies]
-        hidden, features = zip(*(target.read(row[None], sorted(layers)) for row in rows), strict=True)
+        states = (
+            (row.new_zeros(1, len(row), 0),) * 2 if layers is None else target.read(row[None], sorted(layers))
+            for row in rows
+        )
+        hidden, features = zip(*states, strict=True)
+        layers = layers or ()
         self.tokens = pad_sequence(rows, batch_first=True)
         self.hidden = pad_sequence([row[0] for row in hidden], batch_first=True)
         joined = pad_sequence([row[0] for row in features], batch_first=True)

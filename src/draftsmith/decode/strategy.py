@@ -4,7 +4,8 @@ import itertools
 import logging
 import math
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from draftsmith.config import Sampling
 from draftsmith.decode import verifiers
@@ -16,6 +17,7 @@ from draftsmith.errors import DraftsmithError
 logger = logging.getLogger(__name__)
 
 MAX_NODES = 1024
+NO_POLICY = "none"  # nothing is drafted
 
 _NUMBER = r"[1-9]\d*"
 _RANKS = r"\d+(\.\d+)*"
@@ -100,15 +102,47 @@ class Strategy:
     verify: verifiers.Verifier
     name: str  # the policy as it could be passed again
     verifier_name: str
+    table: dict[int, "Strategy"] = field(default_factory=dict)  # by the fewest live rows for which each holds
+
+    @classmethod
+    def following(cls, table: dict[int, "Strategy"]) -> "Strategy":
+        name = table_text({rows: strategy.name for rows, strategy in table.items()})
+        return replace(table[1], name=name, table=table) if len(table) > 1 else table[1]
+
+    def at(self, rows: int) -> "Strategy":
+        return self.table[max(start for start in self.table if start <= rows)] if self.table else self
+
+    @property
+    def slots(self) -> int:
+        return max(strategy.policy.slots for strategy in (self, *self.table.values()))
 
     @property
     def is_lossy(self) -> bool:
-        return self.verify is verifiers.typical
+        return any(strategy.verify is verifiers.typical for strategy in (self, *self.table.values()))
+
+
+def parse_table(text: str) -> dict[int, PolicySpec | None]:
+    """`POLICY[+POLICY@ROWS]...`, where each holds from that many live rows on, and may be `none`."""
+    table: dict[int, PolicySpec | None] = {}
+    for entry in text.replace(" ", "").split("+"):
+        policy, at, start = entry.partition("@")
+        rows = int(start) if re.fullmatch(r"[0-9]{1,6}", start) else int(not at)
+        if rows <= max(table, default=0) or (not table and rows != 1):
+            raise DraftsmithError(
+                f"Policy {text}: after the first, each needs a rising number of rows, as in tree:16+chain:2@4+none@16."
+            )
+        table[rows] = None if policy == NO_POLICY else PolicySpec.parse(policy)
+    return table
+
+
+def table_text(table: Mapping[int, str]) -> str:
+    changes = (next(same) for _, same in itertools.groupby(table.items(), lambda entry: entry[1]))
+    return "+".join(policy + f"@{rows}" * (rows > 1) for rows, policy in changes)
 
 
 def plain_strategy(sampling: Sampling) -> Strategy:
     """Plain decoding is the proposal that holds only its root."""
-    return _with_verifier(sampling, Chains(0), "none", None)
+    return _with_verifier(sampling, Chains(0), NO_POLICY, None)
 
 
 def choose_strategy(spec: PolicySpec, drafter: Drafter | type[Drafter], sampling: Sampling) -> Strategy:

@@ -115,6 +115,7 @@ class Silent(Session):
 class Drafter(nn.Module, ABC):
     family: ClassVar[str]
     has_probabilities: ClassVar[bool] = True  # its guesses are whole distributions, so it can sample
+    reads_target: ClassVar[bool] = True  # it needs the target's states, and so fits targets of one shape only
     observes: ClassVar[bool] = False  # its session needs `observe`, so its rounds cannot be replayed on a text
     max_depth: int | None = None
     feature_layers: tuple[int, ...] = ()  # the target layers whose inputs it reads
@@ -188,7 +189,6 @@ class TrainedDrafter(Drafter):
     """A drafter with weights. Its parameters are its own: the target's are never among them."""
 
     options: ClassVar[frozenset[str]]  # the `drafter` keys of a recipe that apply to it
-    reads_target: ClassVar[bool] = True  # it needs the target's states, and so fits targets of one shape only
     reads_drafts: ClassVar[bool] = True  # it has a state for each draft, which an acceptance head can judge
     forecasts: ClassVar[bool] = False  # it comes with an acceptance head, which is trained with it
 

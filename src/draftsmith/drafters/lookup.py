@@ -18,7 +18,7 @@ _DOUBT = 10.0
 
 class Lookup(Drafter):
     family = "lookup"
-    has_probabilities = False
+    has_probabilities = reads_target = False
 
     def session(self, room: Room) -> Session:
         return LookupSession()

@@ -3,13 +3,14 @@
 import json
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from draftsmith.config import EvalSettings, Sampling
+from draftsmith.config import Decoding, EvalSettings
 from draftsmith.decode.engine import Engine, Reply
 from draftsmith.decode.replay import Replay, Transcript, can_replay
 from draftsmith.decode.sampling import derive_seed
@@ -17,11 +18,23 @@ from draftsmith.decode.strategy import PolicySpec, Strategy, choose_strategy, pl
 from draftsmith.decode.turns import answer
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.lookup import Lookup
+from draftsmith.eval.costs import Acceptance, Costs, NoRoomError
 from draftsmith.eval.forecasts import judge_forecasts
 from draftsmith.eval.lossless import check_lossless
-from draftsmith.eval.statistics import DEFINITIONS, PromptCounts, Timing, by_position, length_gain, summarise
+from draftsmith.eval.samples import sample_replies
+from draftsmith.eval.statistics import (
+    DEFINITIONS,
+    PromptCounts,
+    Timing,
+    by_position,
+    length_gain,
+    rounds_of,
+    speed_figures,
+    summarise,
+)
 from draftsmith.eval.timing import time_engines, timed_batches
 from draftsmith.eval.tuning import strategy_for
+from draftsmith.formats.files import fingerprint
 from draftsmith.progress import progress
 from draftsmith.prompts import Conversation, select_prompts
 from draftsmith.ranks import ALONE, Team
@@ -29,6 +42,10 @@ from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 
 _BUILT_IN_PROMPTS = Path(__file__).with_name("evaluation_prompts.jsonl")
+_PLAIN = ""  # the baseline's name among the timings, which no drafter can have
+
+Entrant = tuple[Strategy, Drafter]
+Timed = tuple[dict[str, list[Timing]], dict[str, float]]  # each engine's timings, and its seconds of warm-up
 
 
 def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversation], set[int]]:
@@ -66,97 +83,151 @@ class Evaluation:
     team: Team = ALONE  # each member decodes a share of the prompts
 
     def measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
-        """Lookup, the free baseline, joins the rivals."""
+        """A report's content. Lookup, the free baseline, joins the rivals."""
         target, settings = self.target, self.settings
-        strategy = strategy_for(drafter, settings, target, self.chat)
+        table = strategy_for(drafter, settings, target, self.chat)
+        # Acceptance is counted in large batches, but with the policy of the batch size that is timed.
+        strategy = table.at(settings.batch_size)
         if not isinstance(drafter, Lookup):
             rivals = {**rivals, "lookup": Rival(Lookup(), Lookup().default_policy(target.device.type == "cuda"))}
-        entrants = {"drafter": (strategy, drafter)}
+        others: dict[str, Entrant] = {}
         for name, rival in rivals.items():
             spec = PolicySpec.parse(rival.policy or strategy.name)
             spec = spec if rival.drafter.acceptance_head else spec.without("risk")
-            entrants[name] = choose_strategy(spec, rival.drafter, settings), rival.drafter
-
-        categories = [prompt.category or "uncategorised" for prompt in self.prompts]
-        engines = {
-            name: Engine(target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
-            for name, entrant in {"plain": (plain_strategy(settings), None), **entrants}.items()
-            if name not in rivals or rivals[name].is_timed
+            others[name] = choose_strategy(spec, rival.drafter, settings), rival.drafter
+        timed = self._time({"drafter": (table, drafter), **{n: others[n] for n in others if rivals[n].is_timed}})
+        ours = greedy = self._answer_all("Measuring the drafter", strategy, drafter)
+        # Lossy replies are not the target's, and so cannot judge another drafter.
+        known = self._answer_all("Decoding plainly", plain_strategy(settings), None) if strategy.is_lossy else ours
+        answers = self._count(others, known)
+        if not settings.greedy:
+            exact = strategy_for(drafter, Decoding(policy=strategy.name), target, self.chat)
+            greedy = self._answer_all("Decoding greedily", exact, drafter)
+        results = {name: self._results(name, *others[name], answers[name], timed) for name in others}
+        return {
+            **self._results("drafter", strategy, drafter, ours, timed),
+            "policy_table": table.name if table.table else None,
+            "lossless": check_lossless(target, _flat(greedy), self.team),
+            "rivals": {
+                name: length_gain(self._counts(ours), self._counts(answers[name])) | results[name] for name in others
+            },
+            **self.team.first_does(partial(self._project, strategy, drafter, _flat(ours))),
+            "samples": sample_replies(self.chat, self.prompts, ours) if settings.keep_text else [],
+            **self._conditions(timed),
         }
-        batches = timed_batches(categories, settings.timed_rows, settings.batch_size)
-        # One process does all the timing while the rest are idle, so no figure mixes devices or shares their buses.
-        timings, warm_up = self.team.first_does(
+
+    def side_by_side(self, drafters: Mapping[str, Drafter]) -> dict[str, dict[str, Any]]:
+        """The figures of a report for each, against one baseline."""
+        settings, size = self.settings, self.settings.batch_size
+        tables = {name: (strategy_for(one, settings, self.target, self.chat), one) for name, one in drafters.items()}
+        entrants = {name: (table.at(size), drafter) for name, (table, drafter) in tables.items()}
+        timed, is_replayed = self._time(tables), any(can_replay(*entrant) for entrant in entrants.values())
+        plain = self._answer_all("Writing the target's replies", plain_strategy(settings), None) if is_replayed else []
+        answers = self._count(entrants, plain)
+        return {
+            name: self._results(name, *entrants[name], answers[name], timed) | self._conditions(timed)
+            for name in entrants
+        }
+
+    def speed(self, strategy: Strategy, drafter: Drafter) -> dict[str, Any]:
+        timings, _ = self._time({"drafter": (strategy, drafter)})
+        return speed_figures(timings["drafter"], timings[_PLAIN])
+
+    @property
+    def _categories(self) -> list[str]:
+        return [prompt.category or "uncategorised" for prompt in self.prompts]
+
+    def _time(self, entrants: Mapping[str, Entrant]) -> Timed:
+        """One process does all the timing while the rest are idle, so no figure mixes devices or shares their buses."""
+        settings = self.settings
+        engines = {
+            name: Engine(self.target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
+            for name, entrant in {_PLAIN: (plain_strategy(settings), None), **entrants}.items()
+        }
+        batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
+        return self.team.first_does(
             partial(time_engines, engines, batches, self._count_new_tokens, settings.max_new_tokens)
         )
-        del engines  # and their caches
 
-        answers = {"drafter": self._answer_all("Measuring the drafter", strategy, drafter)}
-        answers |= self._count_rivals({name: entrants[name] for name in rivals}, answers["drafter"])
-        greedy = answers["drafter"]
-        if not settings.greedy:
-            spec = PolicySpec.parse(strategy.name)
-            greedy = self._answer_all("Decoding greedily", choose_strategy(spec, drafter, Sampling()), drafter)
-        lossless = check_lossless(target, _flat(greedy), self.team)
+    def _counts(self, answers: Sequence[list[Reply]]) -> list[PromptCounts]:
+        return list(map(PromptCounts.of, [prompt.key for prompt in self.prompts], self._categories, answers))
 
-        keys = [prompt.key for prompt in self.prompts]
-        counts = {name: list(map(PromptCounts.of, keys, categories, answers[name])) for name in entrants}
-        results = {
-            name: {
-                "family": entrant.family,
-                "policy": used.name,
-                "verifier": used.verifier_name,
-                "lossy": used.is_lossy,
-                **_figures(counts[name], timings.get(name, []), timings["plain"]),
-                "by_position": by_position(_flat(answers[name])),
-                "forecasts": judge_forecasts(_flat(answers[name])),
-                "warm_up_seconds": warm_up.get(name),
-                "by_prompt": [asdict(prompt) for prompt in counts[name]],
-                "timings": [asdict(timing) for timing in timings.get(name, [])],
-            }
-            for name, (used, entrant) in entrants.items()
+    def _results(
+        self, name: str, strategy: Strategy, drafter: Drafter, answers: Sequence[list[Reply]], timed: Timed
+    ) -> dict[str, Any]:
+        (timings, warm_up), counts = timed, self._counts(answers)
+        return {
+            "family": drafter.family,
+            "policy": strategy.name,
+            "verifier": strategy.verifier_name,
+            "lossy": strategy.is_lossy,
+            **_figures(counts, timings.get(name, []), timings[_PLAIN]),
+            "by_position": by_position(rounds_of(_flat(answers))),
+            "forecasts": judge_forecasts(_flat(answers)),
+            "warm_up_seconds": warm_up.get(name),
+            "by_prompt": [asdict(prompt) for prompt in counts],
+            "timings": [asdict(timing) for timing in timings.get(name, [])],
         }
+
+    def _conditions(self, timed: Timed) -> dict[str, Any]:
+        settings, (timings, warm_up) = self.settings, timed
+        asked = [(prompt.messages, prompt.tools, prompt.category) for prompt in self.prompts]
         return {
             "prompts": [source.path for source in settings.prompts] or ["built-in (model-written)"],
-            **results.pop("drafter"),
-            "lossless": lossless,
-            "rivals": {name: length_gain(counts["drafter"], counts[name]) | rival for name, rival in results.items()},
-            "baseline_timings": [asdict(timing) for timing in timings["plain"]],
-            "baseline_warm_up_seconds": warm_up["plain"],
+            "prompts_digest": fingerprint({"prompts": asked, "template": self.chat.digest}),
+            "baseline_timings": [asdict(timing) for timing in timings[_PLAIN]],
+            "baseline_warm_up_seconds": warm_up[_PLAIN],
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
-            "hardware": target.hardware.describe(),
+            "hardware": self.target.hardware.describe(),
             "processes": self.team.count,
             "versions": {package: version(package) for package in ("draftsmith", "transformers")},
             "definitions": DEFINITIONS,
         }
 
-    def _count_rivals(
-        self, rivals: Mapping[str, tuple[Strategy, Drafter]], ours: list[list[Reply]]
-    ) -> dict[str, list[list[Reply]]]:
-        """Greedy replies are the same for every drafter, so rivals replay ours instead of decoding them again."""
-        replayed = {name: pair for name, pair in rivals.items() if self.settings.greedy and can_replay(*pair)}
-        answers = {
-            name: self._answer_all(f"Measuring {name}", *rivals[name]) for name in rivals if name not in replayed
-        }
+    def _project(self, strategy: Strategy, drafter: Drafter, replies: Sequence[Reply]) -> dict[str, Any]:
+        """The cost model's view: where a round's time goes, and the speed at other batch sizes."""
+        settings, acceptance, by_size, parts = self.settings, Acceptance.of(replies), [], None
+        costs, sizes = Costs(self.target, replies, settings), sorted({settings.batch_size, *settings.batch_sizes})
+        with progress("Timing other batch sizes", len(sizes)) as advance, suppress(NoRoomError):
+            for rows in sizes if settings.timed_rows and settings.batch_sizes else ():
+                ours, plain = costs.project(strategy, drafter, rows, acceptance), costs.plain(rows)
+                speeds = {
+                    "tokens_per_second": ours.tokens_per_second,
+                    "baseline_tokens_per_second": plain.tokens_per_second,
+                }
+                by_size.append({"batch_size": rows, **speeds, "speedup": costs.speedup(ours)})
+                if rows == settings.batch_size:
+                    parts = {
+                        "verification": ours.verification,
+                        "drafting": ours.drafting,
+                        "prefill": ours.prefill * ours.length / max(ours.reply_tokens - 1, 1),
+                        "plain": plain.verification + plain.drafting,
+                    }
+                advance(1)
+        return {"by_batch_size": by_size, "round_seconds": parts}
+
+    def _count(self, entrants: Mapping[str, Entrant], known: list[list[Reply]]) -> dict[str, list[list[Reply]]]:
+        """Ranked drafts are accepted where they spell the target's reply, so they replay `known` and do not decode."""
+        replayed = {name: entrant for name, entrant in entrants.items() if can_replay(*entrant)}
+        answers = {n: self._answer_all(f"Measuring {n}", *entrants[n]) for n in entrants if n not in replayed}
         if replayed:
-            by_prompt = self.team.divide(ours, partial(self._replay, replayed))
+            by_prompt = self.team.divide(known, partial(self._replay, replayed))
             answers |= {name: [replays[name] for replays in by_prompt] for name in replayed}
         return answers
 
-    def _replay(
-        self, rivals: Mapping[str, tuple[Strategy, Drafter]], ours: Sequence[list[Reply]]
-    ) -> list[dict[str, list[Reply]]]:
-        layers = {layer for _, rival in rivals.values() for layer in rival.feature_layers}
+    def _replay(self, rivals: Mapping[str, Entrant], ours: Sequence[list[Reply]]) -> list[dict[str, list[Reply]]]:
         size, by_prompt = self.settings.untimed_batch_size, []
-        with progress("Measuring its rivals", len(ours)) as advance:
+        with progress("Replaying the replies", len(ours)) as advance:
             for group in (ours[first : first + size] for first in range(0, len(ours), size)):
-                transcript = Transcript(self.target, _flat(group), layers)
+                transcript = Transcript.for_drafters(self.target, _flat(group), (one for _, one in rivals.values()))
                 replies = {name: iter(Replay(self.target, transcript, *rivals[name], size).run()) for name in rivals}
                 by_prompt += [{name: [next(replies[name]) for _ in turns] for name in rivals} for turns in group]
                 advance(len(group))
         return by_prompt
 
-    def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter) -> list[list[Reply]]:
-        drafter.forget()
+    def _answer_all(self, title: str, strategy: Strategy, drafter: Drafter | None) -> list[list[Reply]]:
+        if drafter:
+            drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         rows = range(len(self.prompts))
         with progress(title, len(self.team.share(rows))) as advance:

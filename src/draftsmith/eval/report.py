@@ -1,30 +1,39 @@
-"""The report on disk: `report.json` for programs, `report.md` for people."""
+"""The report on disk: a page and Markdown for people, JSON for programs, and a sheet with a row for each prompt."""
 
+import csv
+import io
 import itertools
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
+from draftsmith.eval.charts import speed_chart, training_charts
+from draftsmith.eval.rendering import as_cell, figure, render
 from draftsmith.formats.drafter import describe_change
 from draftsmith.formats.files import write_text
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_FILES = ("report.md", "report.html", "report.csv", "report.json")  # the last one says that the report is whole
+_SAMPLES = 6
 
 
 def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
-    report = {"format_version": FORMAT_VERSION, **content}
-    page = render(Path(__file__).with_name("report.md.jinja"), report=report, verdict=verdict(report))
+    """The sheet gets every one of the content's samples, and the rest a few, spread over the categories."""
+    by_category: dict[str, list[dict[str, Any]]] = {}
+    for counts, sample in zip(content["by_prompt"], content["samples"], strict=False):
+        by_category.setdefault(counts["category"], []).append(sample)
+    few = [sample for hand in itertools.zip_longest(*by_category.values()) for sample in hand if sample][:_SAMPLES]
+    report = json.loads(stored := json.dumps({"format_version": FORMAT_VERSION, **content, "samples": few}, indent=1))
+    shown = {"report": report, "verdict": verdict(report), "method": _method(report)}
+    here, charts = Path(__file__).parent, {"speed_chart": speed_chart, "training_charts": training_charts}
+    pages = render(here / "report.md.jinja", **shown), render(here / "report.html.jinja", **shown, **charts)
     if (folder / "report.json").exists():
         _set_aside(folder)
-    write_text(folder / "report.md", page)
-    # Last, because its presence says that the report is whole.
-    write_text(folder / "report.json", json.dumps(report, indent=1) + "\n")
+    for name, text in zip(_FILES, [*pages, _sheet(content), stored + "\n"], strict=True):
+        write_text(folder / name, text)
     return report
 
 
@@ -38,7 +47,7 @@ def read_report(folder: Path) -> dict[str, Any] | None:
 def verdict(report: dict[str, Any]) -> list[str]:
     """How much is accepted, how fast it is, and whether the output is unchanged."""
     overall, lossless = report["overall"], report["lossless"]
-    length = _figure(overall, "accepted_length")
+    length = figure(overall, "accepted_length")
     accepted = f"Accepted length: {length} tokens a round, on {overall['prompts']} prompts."
 
     speed = "Speed: not timed."
@@ -46,7 +55,7 @@ def verdict(report: dict[str, Any]) -> list[str]:
         low, high = overall["speedup_ci"] or (overall["speedup"],) * 2
         reading = "faster than" if low > 1 else "a slowdown from" if high < 1 else "within noise of"
         speed = (
-            f"Speed: {_figure(overall, 'speedup', 'x')}, {reading} plain decoding "
+            f"Speed: {figure(overall, 'speedup', 'x')}, {reading} plain decoding "
             f"({overall['tokens_per_second']:.1f} against {overall['baseline_tokens_per_second']:.1f} tokens a second, "
             f"{overall['timed_prompts']} timed)."
         )
@@ -70,28 +79,40 @@ def verdict(report: dict[str, Any]) -> list[str]:
     return [f"LOSSY. {sentence}" for sentence in (accepted, speed, output)]
 
 
-def render(template: Path, **content: Any) -> str:
-    environment = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.filters |= {"text": _as_text, "figure": _figure}
-    return environment.from_string(template.read_text(encoding="utf-8")).render(**content)
+def _method(report: dict[str, Any]) -> list[str]:
+    """All that is needed to repeat and to read it."""
+    settings, weights = report["settings"], report["drafter_weights"]
+    decoding = "up to {max_new_tokens} new tokens, temperature {temperature}, top-p {top_p}, top-k {top_k}, seed {seed}"
+    warm_ups = (figure(report, name, " s", 1) for name in ("warm_up_seconds", "baseline_warm_up_seconds"))
+    return [
+        f"Target: {report['target']}, at revision {report['target_revision']}.",
+        f"Drafter: {report['family']}" + f", with weights of digest {weights}" * bool(weights) + ".",
+        f"Policy: {report['policy_table'] or report['policy']}, with the {report['verifier']} verifier.",
+        f"Prompts: {', '.join(report['prompts'])}, of digest {report['prompts_digest']}.",
+        f"Decoding: {decoding.format(**settings)}. "
+        f"Prompts in a timed batch: {report['timings'][0]['prompts'] if report['timings'] else 'none'}.",
+        "Hardware: {device}, {dtype}, {threads} threads, torch {torch}.".format(**report["hardware"]),
+        "Versions: Draftsmith {draftsmith}, transformers {transformers}.".format(**report["versions"]),
+        "Warm-up and compilation, left out of the timing: {} with the drafter, {} without.".format(*warm_ups),
+        *(f"{name.replace('_', ' ').capitalize()}: {meaning}" for name, meaning in report["definitions"].items()),
+    ]
+
+
+def _sheet(content: dict[str, Any]) -> str:
+    # A spreadsheet would round a key of 19 digits.
+    rows = [{name: value for name, value in counts.items() if name != "prompt_key"} for counts in content["by_prompt"]]
+    for row, sample in zip(rows, content["samples"], strict=False):
+        row |= {"prompt": sample["prompt"], "reply": "".join(text for _, text in sample["pieces"])}
+    sheet = io.StringIO()
+    # Quoted, or a spreadsheet that splits at semicolons would begin a cell in the middle of a text.
+    csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(as_cell, r.values()) for r in rows)])
+    return "\ufeff" + sheet.getvalue()  # by which Excel knows UTF-8
 
 
 def _set_aside(folder: Path) -> None:
     earlier = next(path for count in itertools.count(1) if not (path := folder / f"earlier-{count}").exists())
     earlier.mkdir()
-    for name in ("report.json", "report.md"):
+    for name in _FILES:
         if (folder / name).exists():
             (folder / name).rename(earlier / name)
     logger.info("The report that was in %s is now in %s.", folder, earlier)
-
-
-def _figure(figures: dict[str, Any], name: str, unit: str = "", digits: int = 2) -> str:
-    if (value := figures.get(name)) is None:
-        return "-"
-    interval = figures.get(f"{name}_ci")
-    return f"{value:.{digits}f}{unit}" + (f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else "")
-
-
-def _as_text(value: object) -> str:
-    """Names come from users' files, and must not become markup."""
-    return re.sub(r"[\\`*_\[\]<>|&#!~$]", lambda match: "\\" + match[0], " ".join(str(value).split()))

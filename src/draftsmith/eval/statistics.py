@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
-from draftsmith.decode.engine import Reply
+from draftsmith.decode.engine import Reply, RoundCounts
 
 DEFINITIONS = {
     "rounds": "Verification passes of the target. The prefill, which gives a reply's first token, is not one.",
@@ -37,11 +37,15 @@ class PromptCounts:
 
     @classmethod
     def of(cls, prompt_key: int, category: str, replies: Sequence[Reply]) -> "PromptCounts":
-        rounds = [counts for reply in replies for counts in reply.rounds]
+        new_tokens = sum(len(reply.token_ids) for reply in replies)
+        return cls.of_rounds(prompt_key, category, len(replies), new_tokens, rounds_of(replies))
+
+    @classmethod
+    def of_rounds(
+        cls, prompt_key: int, category: str, replies: int, new_tokens: int, rounds: Sequence[RoundCounts]
+    ) -> "PromptCounts":
         totals = (sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted"))
-        return cls(
-            prompt_key, category, len(replies), sum(len(reply.token_ids) for reply in replies), len(rounds), *totals
-        )
+        return cls(prompt_key, category, replies, new_tokens, len(rounds), *totals)
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,19 @@ class Timing:
     seconds: float
 
 
+def rounds_of(replies: Sequence[Reply]) -> list[RoundCounts]:
+    return [counts for reply in replies for counts in reply.rounds]
+
+
 def summarise(counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
     """A figure that the counts cannot give, such as a speed where nothing was timed, is None."""
+    return acceptance_figures(counts) | speed_figures(timings, plain)
+
+
+def acceptance_figures(counts: Sequence[PromptCounts]) -> dict[str, Any]:
     names = ("replies", "new_tokens", "rounds", "accepted", "judged", "drafted")
     totals = {name: sum(getattr(prompt, name) for prompt in counts) for name in names}
     length, length_ci = _estimate(_ratio, *_length_terms(counts))
-    speedup, speedup_ci = _estimate(_ratio_of_ratios, *_speed_terms(timings), *_speed_terms(plain if timings else ()))
     return {
         "prompts": len(counts),
         **totals,
@@ -67,6 +78,12 @@ def summarise(counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: 
         "accepted_length_ci": length_ci,
         "acceptance_rate": totals["accepted"] / totals["judged"] if totals["judged"] else None,
         "wasted_drafts": 1 - totals["accepted"] / totals["drafted"] if totals["drafted"] else None,
+    }
+
+
+def speed_figures(timings: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
+    speedup, speedup_ci = _estimate(_ratio_of_ratios, *_speed_terms(timings), *_speed_terms(plain if timings else ()))
+    return {
         "timed_prompts": sum(timing.prompts for timing in timings),
         "tokens_per_second": float(_ratio(*_speed_terms(timings))) if timings else None,
         "baseline_tokens_per_second": float(_ratio(*_speed_terms(plain))) if plain else None,
@@ -82,9 +99,19 @@ def length_gain(ours: Sequence[PromptCounts], theirs: Sequence[PromptCounts]) ->
     return {"accepted_length_gain": gain, "accepted_length_gain_ci": interval}
 
 
-def by_position(replies: Sequence[Reply]) -> list[dict[str, Any]]:
+def speed_ratio(*timings: Sequence[Timing]) -> dict[str, Any]:
+    """Our speedup over theirs, from our timings and our baseline's, then theirs and their baseline's."""
+
+    def of_speedups(*terms: np.ndarray, axis: int = -1) -> np.ndarray:
+        ours, our_plain, theirs, their_plain = (_ratio(terms[n], terms[n + 1], axis) for n in range(0, 8, 2))
+        return ours / our_plain / (theirs / their_plain)
+
+    ratio, interval = _estimate(of_speedups, *(terms for side in timings for terms in _speed_terms(side)))
+    return {"speed_ratio": ratio, "speed_ratio_ci": interval}
+
+
+def by_position(rounds: Sequence[RoundCounts]) -> list[dict[str, Any]]:
     """Acceptance at each depth, among the rounds that got that far."""
-    rounds = [counts for reply in replies for counts in reply.rounds]
     positions = []
     for position in range(1, max((counts.judged for counts in rounds), default=0) + 1):
         judged = sum(counts.judged >= position for counts in rounds)

@@ -10,7 +10,8 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.report import render, verdict
+from draftsmith.eval.rendering import render
+from draftsmith.eval.report import verdict
 from draftsmith.export.engines import Servable
 from draftsmith.formats.drafter import DrafterRecord, Measured, describe_change, read_record, weights_digest
 from draftsmith.formats.files import write_text

@@ -49,6 +49,18 @@ class Export(BaseModel):
     measured: Measured | None = None  # from that drafter's report
 
 
+class Tuned(BaseModel):
+    """What `tune` found on one kind of hardware."""
+
+    hardware: dict[str, str | int]
+    greedy: bool
+    policy: str
+    by_batch_size: list[dict[str, Any]]
+
+    def holds_for(self, hardware: dict[str, str | int], greedy: bool) -> bool:
+        return greedy == self.greedy and all(hardware.get(key) == value for key, value in self.hardware.items())
+
+
 class DrafterRecord(Record):
     family: str
     target: str  # empty in a published drafter whose target was a local folder
@@ -62,6 +74,7 @@ class DrafterRecord(Record):
     # Set if it comes with an adapter for the target: `divergence` and `agreement` on held-out rows, if there were any.
     target_change: dict[str, float] | None = None
     tuning: dict[str, Any] | None = None  # how the policy was chosen, if by measuring
+    tuned: list[Tuned] = Field(default_factory=list)
     export: Export | None = None
 
     @property
@@ -75,7 +88,7 @@ class DrafterRecord(Record):
         return head if self.target_change is None else [*head, *ADAPTER_FILES]
 
     def drop_acceptance_head(self) -> None:
-        self.has_acceptance_head = False
+        self.has_acceptance_head, self.tuned = False, [one for one in self.tuned if "risk" not in one.policy]
         self.policy = None if "risk" in (self.policy or "") else self.policy
 
 

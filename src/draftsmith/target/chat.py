@@ -50,7 +50,7 @@ class Chat:
         """A given answer, as the target would have had to write it: up to its stop token."""
         prompt = self._render(conversation, history)
         whole = self._render(conversation, [*history, answer], add_generation_prompt=False)
-        text = whole.removeprefix(prompt) if whole.startswith(prompt) else _text(answer)
+        text = whole.removeprefix(prompt) if whole.startswith(prompt) else message_text(answer)
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         stops = [index for index, token in enumerate(ids) if token in self.stop_ids]
         return ids[: stops[-1] + 1] if stops else ids + sorted(self.stop_ids)[:1]
@@ -82,7 +82,7 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template, verbose=False)
 
     def _render(self, conversation: Conversation, history: list[Message], add_generation_prompt: bool = True) -> str:
-        messages = [message | {"content": _text(message)} for message in history]
+        messages = [message | {"content": message_text(message)} for message in history]
         if self.template.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.template.system})
         if not self.tokenizer.chat_template:
@@ -120,6 +120,6 @@ class Chat:
             warn_once("images or other media", None)
 
 
-def _text(message: Message) -> str:
+def message_text(message: Message) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)

@@ -2,10 +2,12 @@
 
 import logging
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 from draftsmith.eval.timing import seconds
-from draftsmith.ranks import Team
+from draftsmith.formats.corpus import Row
+from draftsmith.ranks import ALONE, Team
 from draftsmith.train.batches import Batches, own_micro_batches
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.stream import Stream
@@ -17,12 +19,23 @@ _TIMED_STEPS = 3
 
 
 def steps_within(minutes: float, task: Task, feed: Batches | Stream, team: Team) -> int:
+    # A step's rows are of like length, so a few steps say little about the average one.
+    tokens = feed.tokens_per_step or statistics.mean(_tokens(feed.rows(step)) for step in range(_TIMED_STEPS))
+    step_seconds = max(team.gather(tokens * seconds_per_token(task, feed.rows, team)))
+    steps = max(1, int(60 * minutes / step_seconds))
+    logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
+    return steps
+
+
+def seconds_per_token(
+    task: Task, rows_of: Callable[[int], list[Row]], team: Team = ALONE, timed_steps: int = _TIMED_STEPS
+) -> float:
     settings, device = task.settings, task.target.device
     optimizer = Optimizer(task.drafter, settings.model_copy(update={"learning_rate": 0.0}))
 
     def rehearse(step: int, first_depth_only: bool) -> int:
         """Returns the tokens that it read."""
-        rows = feed.rows(step)
+        rows = rows_of(step)
         for batch in own_micro_batches(rows, [], settings, team):
             with task.autocast():
                 loss = task.train()(first_depth_only, **{key: value.to(device) for key, value in batch.items()})
@@ -32,17 +45,16 @@ def steps_within(minutes: float, task: Task, feed: Batches | Stream, team: Team)
                 weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
         optimizer.step()
         optimizer.zero_grad()
-        return sum(len(row.token_ids) for row in rows)
+        return _tokens(rows)
 
-    step_seconds = 0.0
+    # A GPU compiles the loss for one shape, and then again for any.
+    warm_ups, total = 2 if device.type == "cuda" else 1, 0.0
     for share, first_depth_only in ((settings.unroll_after, True), (1 - settings.unroll_after, False)):
         if share:
-            # The first two warm up: a GPU compiles the loss for one shape, and then again for any.
-            timed = [seconds(partial(rehearse, step, first_depth_only), device) for step in range(2 + _TIMED_STEPS)][2:]
-            # A step's rows are of like length, so a few steps say little about the average one.
-            tokens = feed.tokens_per_step or statistics.mean(count for count, _ in timed)
-            step_seconds += share * tokens * statistics.median(elapsed / count for count, elapsed in timed)
-    step_seconds = max(team.gather(step_seconds))
-    steps = max(1, int(60 * minutes / step_seconds))
-    logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
-    return steps
+            timed = [seconds(partial(rehearse, n, first_depth_only), device) for n in range(warm_ups + timed_steps)]
+            total += share * statistics.median(elapsed / count for count, elapsed in timed[warm_ups:])
+    return total
+
+
+def _tokens(rows: list[Row]) -> int:
+    return sum(len(row.token_ids) for row in rows)

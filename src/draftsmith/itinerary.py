@@ -22,11 +22,11 @@ from draftsmith.train.stages import Stage
 logger = logging.getLogger(__name__)
 
 # For each parameter: its float32 value and AdamW's two moments. A backend that shards adds copies of its own.
-_CHECKPOINT_BYTES = {"replicas": 12, "zero2": 20, "zero3": 16, "fsdp": 16}
+CHECKPOINT_BYTES = {"replicas": 12, "zero2": 20, "zero3": 16, "fsdp": 16}
 _LORA_SHARE = 0.05  # adapters seldom reach this share of a model's parameters
 
 
-class Plan:
+class Itinerary:
     def __init__(self, recipe: Recipe, out: Path, hardware: Hardware, placement: Placement) -> None:
         self.recipe, self.out, self.hardware, self.team = recipe, out, hardware, placement.team
         self._lines, self._bytes = [f"Plan for {recipe.name}, in {out}"], 0.0
@@ -89,7 +89,7 @@ class Plan:
         to_come = max(1, min(KEPT + 1, math.ceil(steps / settings.save_steps)) - len(checkpoints(stage.folder)))
         is_slight = settings.part == "acceptance_head" or (self.recipe.draft and self.recipe.drafter.lora)
         trained = parameters * (_LORA_SHARE if is_slight else 1)
-        return self._add("train", text, to_come * trained * _CHECKPOINT_BYTES[launched_backend()])
+        return self._add("train", text, to_come * trained * CHECKPOINT_BYTES[launched_backend()])
 
     def add_export(self, start: StartingPoint, is_done: bool) -> None:
         if is_done:

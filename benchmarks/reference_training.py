@@ -1,0 +1,40 @@
+"""Trains the drafters of the reference results, each in a process of its own on one core. It skips what is done."""
+
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+GROWN = ["eagle3", "dflash", "kangaroo", "hydra", "medusa", "dspark"]
+STANDALONE = ["distillspec", "adaspec"]
+STEPS = 620  # of the same four rows for every family, which comes to over 400,000 tokens
+_BLOCK_LAYERS = "drafter.feature_layers=[2,8,15,21,28]"  # EAGLE-3's three are among them, so fewer states are kept
+
+
+def write_corpus(out: Path, recipe: str, sources: list[dict], rows: int) -> Path:
+    sizes = [f"corpus.rows={rows}", "corpus.max_prompt_tokens=120", "corpus.max_new_tokens=128"]
+    settings = [*sizes, "corpus.temperature=0.6", f"corpus.prompts={json.dumps(sources)}"]
+    _draftsmith("corpus", recipe, out, settings)
+    return out / "corpus"
+
+
+def train(out: Path, recipe: str, corpus: Path) -> None:
+    """Leaves the CPU seconds that it took in `cpu_seconds.txt`: unlike the clock, other work hardly moves them."""
+    if (stamp := out / "cpu_seconds.txt").exists():
+        return
+    settings = ["train.eval_steps=10000", "train.heldout_rows=12"]
+    settings += [f"train.max_steps={STEPS}"] * (recipe in GROWN) + [_BLOCK_LAYERS] * (recipe in ("dflash", "dspark"))
+    before = _children_seconds()
+    _draftsmith("train", recipe, out, settings, "--corpus", str(corpus))
+    stamp.write_text(f"{_children_seconds() - before:.0f}\n")
+
+
+def _draftsmith(command: str, recipe: str, out: Path, settings: list[str], *flags: str) -> None:
+    start = [sys.executable, "-m", "draftsmith", command, "--recipe", recipe, "--out", str(out), "--threads", "1"]
+    subprocess.run([*start, *flags, *(f"--set={setting}" for setting in settings)], check=True)
+
+
+def _children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -1,0 +1,185 @@
+"""The cost model: what a round costs on this hardware, and so what speed an accepted length buys.
+
+    time = prefill + rounds * (the target's pass at the round's width + drafting)
+
+Each term is timed in alternation with a pass of width 1 and kept as a multiple of it, so that drift cancels. Drafting
+is whatever a real round takes beyond the target's pass, which holds for every family and for CUDA graphs alike.
+"""
+
+import itertools
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.stats import trim_mean
+
+from draftsmith.config import Sampling
+from draftsmith.decode.engine import Engine, Reply, Request
+from draftsmith.decode.strategy import Strategy, plain_strategy
+from draftsmith.drafters.base import Drafter
+from draftsmith.errors import DraftsmithError
+from draftsmith.eval.timing import seconds
+from draftsmith.target.cache import Cache
+from draftsmith.target.graphs import Graphs, span_bucket
+from draftsmith.target.model import LanguageModel, causal
+
+_FEWEST_TIMINGS, _PASSES, _ROUNDS = 3, 7, 16
+_PATIENCE_SECONDS = 1.5  # after this, the fewest timings will do
+_EXACT_WIDTHS = 12  # CPU kernels make steps in the cost of narrow passes. Wider ones are interpolated
+
+
+class NoRoomError(DraftsmithError):
+    """A batch of this size does not fit in memory."""
+
+
+class Acceptance(NamedTuple):
+    length: float
+    widths: Counter[int]  # how many rounds verified each number of nodes, the root included
+
+    @classmethod
+    def of(cls, replies: Sequence[Reply]) -> "Acceptance":
+        widths = Counter(1 + counts.drafted for reply in replies for counts in reply.rounds)
+        tokens = sum(len(reply.token_ids) - 1 for reply in replies)
+        return cls(tokens / widths.total(), widths) if widths else NO_DRAFTS
+
+
+NO_DRAFTS = Acceptance(1.0, Counter([1]))
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Seconds, for a whole batch."""
+
+    rows: int
+    reply_tokens: float
+    length: float
+    prefill: float
+    verification: float  # in a round
+    drafting: float  # in a round, with the engine's own bookkeeping
+
+    @property
+    def tokens_per_second(self) -> float:
+        rounds = (self.reply_tokens - 1) / self.length
+        return self.rows * self.reply_tokens / (self.prefill + rounds * (self.verification + self.drafting))
+
+    def length_for(self, tokens_per_second: float) -> float:
+        """The accepted length at which it would be that fast; infinite if its prefill alone is too slow."""
+        left = self.rows * self.reply_tokens / tokens_per_second - self.prefill
+        return (self.reply_tokens - 1) * (self.verification + self.drafting) / left if left > 0 else float("inf")
+
+
+class Costs:
+    """For traffic like these finished replies. Rounds are timed halfway through those of typical length."""
+
+    def __init__(self, target: LanguageModel, replies: Sequence[Reply], sampling: Sampling) -> None:
+        self.target, self.sampling = target, sampling
+        self.prompt_tokens = statistics.mean(len(reply.request.prompt) for reply in replies)
+        self.reply_tokens = statistics.mean(len(reply.token_ids) for reply in replies)
+        halfway = [reply.request.prompt + reply.token_ids[: len(reply.token_ids) // 2] for reply in replies]
+        self._texts = sorted(halfway, key=lambda text: abs(len(text) - self.prompt_tokens - self.reply_tokens / 2))
+        self._steps: dict[int, float] = {}
+        self._passes: dict[tuple[int, int], float] = {}
+        self._plain: dict[int, Projection] = {}
+
+    def plain(self, rows: int) -> Projection:
+        if rows not in self._plain:
+            self._plain[rows] = self.project(plain_strategy(self.sampling), None, rows, NO_DRAFTS)
+        return self._plain[rows]
+
+    def speedup(self, projection: Projection) -> float:
+        return projection.tokens_per_second / self.plain(projection.rows).tokens_per_second
+
+    def project(self, strategy: Strategy, drafter: Drafter | None, rows: int, acceptance: Acceptance) -> Projection:
+        prefill, drafting = self._time_rounds(strategy, drafter, rows)
+        step, verification = self.step_seconds(rows), self.verification(rows, acceptance)
+        return Projection(
+            rows, self.reply_tokens, acceptance.length, step * prefill, step * verification, step * drafting
+        )
+
+    def verification(self, rows: int, acceptance: Acceptance) -> float:
+        """The mean cost of the target's pass, in passes of width 1. A batch is padded to its widest row."""
+        widths, rounds = np.array(sorted(acceptance.widths.items())).T
+        if self.target.hardware.static:
+            return self.pass_cost(rows, int(widths[-1]))
+        chances = np.diff((rounds.cumsum() / rounds.sum()) ** rows, prepend=0)
+        likely = chances > 0.002
+        return float(np.average([self.pass_cost(rows, int(w)) for w in widths[likely]], weights=chances[likely]))
+
+    def pass_cost(self, rows: int, width: int) -> float:
+        """In passes of width 1."""
+        spacing = 1 if width <= _EXACT_WIDTHS else 2 ** width.bit_length() // 4
+        if beyond := width % spacing:
+            low, high = (self.pass_cost(rows, width - beyond + more) for more in (0, spacing))
+            return low + (high - low) * beyond / spacing
+        if width > 1 and (rows, width) not in self._passes:
+            wide, narrow = self._timer(rows, width), self._timer(rows, 1)
+            self._passes[rows, width] = statistics.median(wide() / narrow() for _ in _patiently(_PASSES))
+        return self._passes.get((rows, width), 1.0)
+
+    def step_seconds(self, rows: int) -> float:
+        """Of the target's pass of width 1."""
+        if rows not in self._steps:
+            narrow = self._timer(rows, 1)
+            self._steps[rows] = statistics.median(narrow() for _ in _patiently(_PASSES))
+        return self._steps[rows]
+
+    def _time_rounds(self, strategy: Strategy, drafter: Drafter | None, rows: int) -> tuple[float, float]:
+        """The prefill of typical prompts, and a round's cost beyond the target's pass. Both in passes of width 1."""
+        target, policy, texts = self.target, strategy.policy, self._batch(rows)
+        warm_ups = 3 if target.hardware.static else 1
+        # A policy that stops early drafts more in some rounds than in others.
+        count = _ROUNDS * (3 if policy.stops_early else 1)
+        limit = 2 + (warm_ups + count) * (policy.depth + 1)
+        engine = Engine(target, (), strategy, drafter, rows)
+        stream = engine.stream([Request(text, limit, seed) for seed, text in enumerate(texts)])
+        rounds = (seconds(lambda: list(itertools.islice(stream, rows)), target.device) for _ in itertools.count())
+        _, prefill = next(rounds)
+        if engine.rows < rows:
+            raise NoRoomError(f"A batch of {rows} does not fit in memory. Lower the batch size.")
+        narrow, timed = self._timer(rows, 1), []
+        for _, (replies, elapsed) in zip(_patiently(warm_ups + count, warm_ups), rounds, strict=False):
+            if len(replies) == rows:
+                timed.append((elapsed, narrow(), 1 + max(reply.rounds[-1].drafted for reply in replies)))
+            if len(replies) < rows or any(reply.finish for reply in replies):  # at the end of the context
+                break
+        timed = timed[warm_ups:] or timed
+        if target.hardware.static and not policy.stops_early:  # padding is verified too
+            timed = [(elapsed, step, max(width for *_, width in timed)) for elapsed, step, _ in timed]
+        beyond = [elapsed / step - self.pass_cost(rows, width) for elapsed, step, width in timed]
+        step = statistics.median(step for _, step, _ in timed) if timed else narrow()
+        share = rows * self.prompt_tokens / sum(map(len, texts))
+        return share * prefill / step, float(trim_mean(beyond or [0], 0.15))
+
+    def _batch(self, rows: int) -> list[list[int]]:
+        return list(itertools.islice(itertools.cycle(self._texts), rows))
+
+    def _timer(self, rows: int, width: int) -> Callable[[], float]:
+        """Gives the seconds of one pass of the target, warmed up."""
+        target, lengths = self.target, list(map(len, self._batch(rows)))
+        span = span_bucket(max(lengths) + width) if target.hardware.static else max(lengths) + width
+        cache, graphs = Cache(target.shapes, rows, span), Graphs(target.hardware.graphs)
+        start = torch.tensor(lengths, device=target.device)
+
+        def verify(tokens: torch.Tensor) -> tuple[torch.Tensor]:
+            ancestors = causal(rows, width, target.device)
+            hidden, _ = target.step(cache, slice(0, rows), span, tokens, start, ancestors, compiled=True)
+            return (target.logits(hidden).max(-1).indices,)
+
+        work = torch.inference_mode()(partial(graphs.run, "verify", verify, start.new_zeros(rows, width)))
+        for _ in range(2 * target.hardware.static):  # compiled, and then captured
+            work()
+        return lambda: seconds(work, target.device)[1]
+
+
+def _patiently(most: int, untimed: int = 0) -> Iterator[int]:
+    began = time.monotonic()
+    for count in range(most):
+        if count >= untimed + _FEWEST_TIMINGS and time.monotonic() - began > _PATIENCE_SECONDS * most / _ROUNDS:
+            return
+        yield count

@@ -1,0 +1,103 @@
+"""The best policy for each batch size, by SmartSpec's goodput (arXiv 2406.14066): tokens emitted over time taken."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from draftsmith.decode.strategy import NO_POLICY, table_text
+from draftsmith.drafters.base import Drafter
+from draftsmith.eval.costs import NoRoomError
+from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.rendering import render
+from draftsmith.eval.tuning import Trial
+from draftsmith.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_NOISE = 0.03  # a fall smaller than this does not end a line
+_TREES = {1: (2, 3, 5), 2: (3, 5, 7, 11), 3: (5, 7, 11, 15, 31), 5: (11, 15, 31, 63), 7: (31, 63)}  # by depth
+_WITH_LOOKUP = ((2, 1), (3, 2), (5, 3), (11, 4), (31, 6))  # nodes and depth
+
+
+def candidate_lines(drafter: Drafter) -> list[list[str]]:
+    """Policies in lines of rising cost, along each of which goodput rises and then falls."""
+    deepest = drafter.max_depth or 16
+    lines = [[f"chain:{depth}" for depth in (1, 2, 3, 4, 5, 7, 11, 15) if depth <= deepest]]
+    stops = {"confidence": (0.7, 0.5, 0.3, 0.15), **({"risk": (0.3, 0.5, 0.7)} if drafter.acceptance_head else {})}
+    lines += [[f"chain:{min(deepest, 11)},{name}={limit}" for limit in limits] for name, limits in stops.items()]
+    lines += [[f"tree:{n},depth={depth}" for n in sizes] for depth, sizes in _TREES.items() if depth <= deepest]
+    if drafter.family != "lookup":
+        trees = [f"tree:{nodes},depth={min(depth, deepest)}" for nodes, depth in _WITH_LOOKUP]
+        lines.append([f"{policy},lookup=4" for policy in ("chain:1", *trees)])
+    return lines
+
+
+def projected_speedups(trial: Trial, drafter: Drafter, rows: int) -> dict[str, float]:
+    """Of the candidates that were worth timing at this batch size, and of not speculating."""
+    costs, found = trial.costs, dict[str, float]()
+
+    def speedups(line: Sequence[str]) -> Iterator[float]:
+        for policy in line:
+            acceptance = trial.acceptance(drafter, strategy := trial.strategy(drafter, policy))
+            ceiling = acceptance.length / costs.verification(rows, acceptance)  # if drafting were free
+            if policy == NO_POLICY or ceiling > max(found.values()):
+                found[policy] = costs.speedup(costs.project(strategy, drafter, rows, acceptance))
+            yield found.get(policy, ceiling)
+
+    lines = [[NO_POLICY], *candidate_lines(drafter)]
+    with progress(f"Trying policies at batch {rows}", len(lines)) as advance:
+        for line in lines:
+            peak = 0.0
+            for speedup in speedups(line):
+                if speedup < (1 - _NOISE) * (peak := max(peak, speedup)):
+                    break
+            advance(1)
+    return found
+
+
+def tune_policies(trial: Trial, drafter: Drafter, check: Evaluation, batch_sizes: Sequence[int]) -> dict[str, Any]:
+    """Chooses on the trial's prompts, and then times each choice on those of `check`. One that loses is dropped."""
+    results: list[dict[str, Any]] = []
+    for rows in sorted(set(batch_sizes)):
+        try:
+            speedups = projected_speedups(trial, drafter, rows)
+        except NoRoomError:
+            if not results:
+                raise
+            logger.warning("A batch of %d does not fit in memory, so the table ends before it.", rows)
+            break
+        choice = max(speedups, key=speedups.__getitem__)
+        strategy = trial.strategy(drafter, choice)
+        count = rows * max(2, math.ceil(check.settings.timed_rows / rows))
+        timed = replace(
+            check,
+            prompts=list(itertools.islice(itertools.cycle(check.prompts), max(count, len(check.prompts)))),
+            settings=check.settings.model_copy(update={"batch_size": rows, "timed_rows": count}),
+        ).speed(strategy, drafter)
+        results.append(
+            {
+                "batch_size": rows,
+                "policy": choice if timed["speedup"] > 1 else NO_POLICY,
+                "timed_policy": choice,
+                "accepted_length": trial.acceptance(drafter, strategy).length,
+                "projected_speedup": speedups[choice],
+                **{name: timed[name] for name in ("speedup", "speedup_ci", "tokens_per_second")},
+                "candidates": speedups,
+            }
+        )
+    return {"policy": _as_table({row["batch_size"]: row["policy"] for row in results}), "by_batch_size": results}
+
+
+def tuned_text(tuned: dict[str, Any]) -> str:
+    return render(Path(__file__).with_name("tuned.md.jinja"), **tuned)
+
+
+def _as_table(best: Mapping[int, str]) -> str:
+    """A batch takes the policy of the measured size that is nearest by ratio."""
+    sizes = list(best)
+    starts = [1, *(math.isqrt(smaller * larger) + 1 for smaller, larger in itertools.pairwise(sizes))]
+    return table_text(dict(zip(starts, best.values(), strict=True)))

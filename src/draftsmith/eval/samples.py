@@ -1,0 +1,34 @@
+"""Replies as text, cut into the pieces that were drafted and those that the target had to supply."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from draftsmith.decode.engine import Reply
+from draftsmith.decode.turns import first_history
+from draftsmith.prompts import Conversation
+from draftsmith.target.chat import Chat, message_text
+
+
+def sample_replies(chat: Chat, prompts: Sequence[Conversation], answers: Sequence[list[Reply]]) -> list[dict[str, Any]]:
+    """The first turn of each conversation."""
+    return [
+        {"prompt": message_text(first_history(prompt)[-1]), "pieces": _pieces(chat, replies[0])}
+        for prompt, replies in zip(prompts, answers, strict=True)
+    ]
+
+
+def _pieces(chat: Chat, reply: Reply) -> list[tuple[str, str]]:
+    """Each is `accepted`, `corrected` in place of a rejected draft, or the `target`'s own after all were accepted."""
+    kinds = ["target"]
+    for counts in reply.rounds:
+        kinds += ["accepted"] * counts.accepted + ["corrected" if counts.judged > counts.accepted else "target"]
+    pieces, tokens, shown = [], 0, 0
+    for kind, run in itertools.groupby(kinds[: len(reply.token_ids)]):
+        text = chat.decode(reply.token_ids[: (tokens := tokens + len(list(run)))])
+        # A character may span tokens, and until its last one it decodes as U+FFFD.
+        text = text if tokens == len(reply.token_ids) else text.rstrip("\ufffd")
+        if len(text) > shown:
+            pieces.append((kind, text[shown:]))
+            shown = len(text)
+    return pieces

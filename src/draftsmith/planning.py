@@ -1,0 +1,225 @@
+"""`draftsmith plan`: whether a drafter would pay on this hardware, and which to train, before any training."""
+
+import logging
+import math
+import shlex
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.config import EvalSettings, Recipe, Template
+from draftsmith.corpus.budget import seconds_per_prompt
+from draftsmith.decode.turns import first_history
+from draftsmith.drafters import FAMILIES
+from draftsmith.drafters.base import Drafter, TrainedDrafter
+from draftsmith.errors import DraftsmithError
+from draftsmith.eval.costs import Acceptance
+from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.rendering import render
+from draftsmith.eval.tuning import Trial
+from draftsmith.formats.corpus import Row
+from draftsmith.formats.drafter import DrafterRecord, check_drafter, load_drafter, save_drafter
+from draftsmith.formats.states import KeptStates
+from draftsmith.itinerary import CHECKPOINT_BYTES
+from draftsmith.progress import progress
+from draftsmith.prompts import Conversation
+from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.starting_point import StartingPoint
+from draftsmith.target.chat import Chat
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.model import LanguageModel
+from draftsmith.train.budget import seconds_per_token
+from draftsmith.train.checkpoints import KEPT
+from draftsmith.train.distillation import Distillation
+
+logger = logging.getLogger(__name__)
+
+LENGTHS = (1.5, 2.0, 3.0, 4.0)
+_WIDTHS = (2, 4, 8, 16, 32)
+_WORTHWHILE = 1.1  # training should gain this much over the best that is free
+_TRAINING_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
+# What each reached in docs/results.md, with a tree of 5 after minutes of training: a cautious guess for any target.
+_REFERENCE_LENGTHS = {"eagle3": 1.9, "hydra": 1.5, "kangaroo": 1.5, "medusa": 1.4, "dspark": 1.4, "dflash": 1.4}
+_UNKNOWN_LENGTH = 1.2
+
+
+class Planning:
+    """Making one checks the models and the prompts, and loads no weights."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, draft: str | None, prompts: Sequence[Conversation], settings: EvalSettings
+    ) -> None:
+        self.checkpoint, self.draft, self.settings = checkpoint, draft, settings
+        self.chat = Chat(checkpoint, Template())
+        if draft:
+            check_drafter(draft, checkpoint)
+        for prompt in prompts:
+            self.chat.check_fits(prompt, first_history(prompt))
+        self._prompts, self._writing = prompts, dict[int, float]()
+        self._on_gpu = checkpoint.hardware.device.type == "cuda"
+        self._budget = {"corpus.rows": 50_000, "train.epochs": 4} if self._on_gpu else {"corpus.rows": 2000}
+
+    def measure(self, flags: Sequence[str]) -> dict[str, Any]:
+        """`flags` repeat the prompts and the runtime's settings, in the command that is suggested."""
+        self.target, rows = LanguageModel.load(self.checkpoint), self.settings.batch_size
+        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in self._prompts]
+        self.trial = Trial(self.target, self.chat, self.settings, encoded, len(encoded))
+        costs = self.trial.costs
+        sizes = sorted({rows, *self.settings.batch_sizes})
+        with progress("Timing the target", len(sizes)) as advance:
+            passes = []
+            for size in sizes:
+                widths = {
+                    width: costs.pass_cost(size, width) for width in _WIDTHS if self._on_gpu or size * width <= 128
+                }
+                passes.append({"batch_size": size, "step_seconds": costs.step_seconds(size), "by_width": widths})
+                advance(1)
+        free = {name: self._untrained(name) for name in filter(None, ("lookup", self.draft))}
+        bar = max(1.0, *(option["speedup"] for option in free.values()))
+        # Where width is nearly free, as on a GPU at a small batch, a large tree pays.
+        policy = "tree:31,depth=5" if costs.pass_cost(rows, 8) < 1.15 else "tree:5,depth=3"
+        families = {}
+        for name in self._recipes():
+            try:
+                families[name] = self._trained(name, policy, bar, free, flags)
+            except (DraftsmithError, torch.OutOfMemoryError) as error:
+                logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
+        families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
+        return {
+            "target": self.checkpoint.name,
+            "hardware": self.checkpoint.hardware.describe(),
+            "settings": self.settings.model_dump(include={"batch_size", "max_new_tokens", "temperature"}),
+            "prompts": len(encoded),
+            "corpus_rows": self._budget["corpus.rows"],
+            "plain_tokens_per_second": costs.plain(rows).tokens_per_second,
+            "passes": passes,
+            "untrained": free,
+            "families": families,
+            **self._verdict(free, families, bar),
+        }
+
+    def _untrained(self, name: str) -> dict[str, Any]:
+        drafter = load_drafter(name, self.target)
+        speedups = projected_speedups(self.trial, drafter, self.settings.batch_size)
+        policy = max(speedups, key=speedups.__getitem__)
+        acceptance = self.trial.acceptance(drafter, self.trial.strategy(drafter, policy))
+        return {"policy": policy, "accepted_length": acceptance.length, "speedup": speedups[policy]}
+
+    def _recipes(self) -> list[str]:
+        known = built_in_recipes()
+        names = ["distillspec"] * bool(self.draft) + [name for name in FAMILIES if name in known]
+        return [f"large/{name}" if self._on_gpu and f"large/{name}" in known else name for name in names]
+
+    def _trained(
+        self, name: str, policy: str, bar: float, free: dict[str, Any], flags: Sequence[str]
+    ) -> dict[str, Any]:
+        """A recipe's drafter with random weights, which cost what trained ones do."""
+        logger.info("Timing %s.", name)
+        costs, rows, is_small = self.trial.costs, self.settings.batch_size, name.endswith("distillspec")
+        models = {"target": self.checkpoint.name, "draft": self.draft if is_small else None}
+        recipe = load_recipe(name, models | self._budget | {"train.max_steps": None})
+        start = StartingPoint(recipe, self.checkpoint, lambda: torch.zeros(self.target.vocab_size))
+        drafter = start.create(self.target)
+        training = self._training(recipe, drafter, start.outline.parameters)
+        served = self._as_served(drafter)
+        if is_small:
+            policy = free[self.draft or ""]["policy"].replace("none", "chain:2")
+        elif served.max_depth:
+            policy = policy.rpartition("=")[0] + f"={min(int(policy.rpartition('=')[2]), served.max_depth)}"
+        strategy = self.trial.strategy(served, policy)
+        acceptance = Acceptance(_REFERENCE_LENGTHS.get(drafter.family, _UNKNOWN_LENGTH), Counter([_nodes(policy) + 1]))
+        if is_small:  # distillation adds little to a small model that already agrees with its target
+            acceptance = self.trial.acceptance(served, strategy)
+        projection, plain = costs.project(strategy, served, rows, acceptance), costs.plain(rows).tokens_per_second
+        words = ["draftsmith", "run", "--recipe", name, *(f"--{k}={v}" for k, v in models.items() if v), *flags]
+        return {
+            "policy": strategy.name,
+            "drafting": projection.drafting / costs.step_seconds(rows),
+            "break_even_length": projection.length_for(plain),
+            "worthwhile_length": projection.length_for(plain * bar * _WORTHWHILE),
+            "longest_length": strategy.policy.depth + 1,
+            "expected_length": acceptance.length,
+            "expected_speedup": costs.speedup(projection),
+            "speedups": {
+                n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= strategy.policy.depth + 1
+            },
+            **training,
+            "command": shlex.join([*words, *(f"--set={key}={value}" for key, value in self._budget.items())]),
+        }
+
+    def _training(self, recipe: Recipe, drafter: TrainedDrafter, parameters: int) -> dict[str, float]:
+        """Replies are taken to be as long as the recipe allows, and prompts as long as those that were given."""
+        target, settings, corpus = self.target, recipe.stage(list(recipe.stages)[-1]), recipe.corpus
+        tokens = corpus.rows * (self.trial.costs.prompt_tokens + corpus.max_new_tokens)
+        kept = KeptStates(Path(), self.checkpoint, drafter.feature_layers, corpus.keep_states_gb * 1e9)
+        keeps, rows = kept.fits(int(tokens)), []
+        for reply in sorted(self.trial.replies, key=lambda reply: reply.length)[: min(4, settings.batch_rows)]:
+            prompt, ids = reply.request.prompt, reply.request.prompt + reply.token_ids
+            with torch.no_grad():
+                states = torch.cat(target.read(torch.tensor([ids], device=target.device), kept.layers)[::-1], -1)[0]
+            rows.append(
+                Row(ids, [False] * len(prompt) + [True] * len(reply.token_ids), states=states if keeps else None)
+            )
+        task = Distillation(drafter, target, settings.model_copy(update={"batch_rows": len(rows)}))
+        text_tokens = sum(stage.text_tokens for stage in map(recipe.stage, recipe.stages) if stage.text)
+        writing = corpus.rows * self._seconds_per_prompt(recipe)
+        training = (settings.epochs * tokens + text_tokens) * seconds_per_token(task, lambda step: rows, timed_steps=1)
+        weights = sum(weight.nbytes for weight in target.model.parameters())
+        checkpoints = (KEPT + 1) * CHECKPOINT_BYTES["replicas"] * parameters
+        return {
+            "corpus_seconds": writing,
+            "training_seconds": training,
+            "memory_bytes": weights + _TRAINING_BYTES * parameters,
+            "disk_bytes": checkpoints + 4 * parameters + tokens * (4 + keeps * kept.bytes_per_token),
+        }
+
+    def _seconds_per_prompt(self, recipe: Recipe) -> float:
+        known, key = self._writing, recipe.corpus.max_new_tokens
+        if key not in known:
+            given = self._prompts if self.settings.prompts else None
+            known[key] = seconds_per_prompt(self.target, self.chat, recipe.corpus, given)
+        return known[key]
+
+    def _as_served(self, drafter: TrainedDrafter) -> Drafter:
+        """Saved and loaded, which rounds and packs its weights."""
+        unnamed = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
+        record = DrafterRecord(family=drafter.family, template=Template(), policy=None, recipe=None, **unnamed)  # type: ignore[arg-type]
+        with tempfile.TemporaryDirectory() as scratch:
+            save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, 4)
+            return load_drafter(str(Path(scratch, "drafter")), self.target)
+
+    def _verdict(self, free: dict[str, Any], families: dict[str, Any], bar: float) -> dict[str, str | None]:
+        name, best = max(free.items(), key=lambda item: item[1]["speedup"])
+        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name]
+        decision, command = decide(families, bar), shlex.join(use) if best["speedup"] > _WORTHWHILE else None
+        recipe = next(iter(families), "")
+        if decision != "not worth it":
+            recipe = recipe if decision == "worth it" else min(families, key=lambda n: _reach(families[n]))
+            command = families[recipe]["command"]
+        return {"decision": decision, "recipe": recipe, "best_untrained": name, "command": command}
+
+
+def decide(families: dict[str, Any], bar: float) -> str:
+    """`bar` is the best speedup that needs no training."""
+    if any(family["expected_speedup"] >= _WORTHWHILE * bar for family in families.values()):
+        return "worth it"
+    return "only with long training" if any(_reach(family) <= 1.4 for family in families.values()) else "not worth it"
+
+
+def _reach(family: dict[str, Any]) -> float:
+    """How far beyond the expected length it must get."""
+    needed = family["worthwhile_length"]
+    return needed / family["expected_length"] if needed < family["longest_length"] else math.inf
+
+
+def _nodes(policy: str) -> int:
+    return int(policy.partition(":")[2].partition(",")[0])
+
+
+def plan_text(plan: dict[str, Any]) -> str:
+    return render(Path(__file__).with_name("plan.md.jinja"), lengths=LENGTHS, widths=_WIDTHS, **plan)

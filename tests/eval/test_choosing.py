@@ -1,0 +1,212 @@
+"""The cost model, the search over policies, and the commands `plan`, `tune` and `compare`."""
+
+import json
+import shlex
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import tiny
+
+import draftsmith
+from draftsmith import DraftsmithError
+from draftsmith.config import Sampling
+from draftsmith.decode.engine import Reply, Request
+from draftsmith.decode.strategy import parse_table
+from draftsmith.eval import costs
+from draftsmith.eval.comparison import comparison_text
+from draftsmith.eval.costs import Acceptance, Costs, Projection
+from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.statistics import Timing, speed_ratio
+from draftsmith.planning import decide, plan_text
+from draftsmith.target.model import LanguageModel
+
+CPU = {"device": "cpu", "dtype": "float32", "max_new_tokens": 12}
+
+
+def test_a_projection_by_hand():
+    projection = Projection(rows=2, reply_tokens=101, length=2.5, prefill=1.0, verification=0.04, drafting=0.01)
+    assert projection.tokens_per_second == pytest.approx(2 * 101 / (1 + 40 * 0.05))
+    assert projection.length_for(202 / 6) == pytest.approx(1.0)  # 100 rounds in the 5 seconds after the prefill
+    assert projection.length_for(202) == float("inf")
+
+
+def test_the_model_recovers_the_costs_of_a_machine_whose_clock_is_scripted(monkeypatch):
+    """A pass of the target takes 9 + rows * width ticks, and one of the draft 2."""
+    target, draft, clock = tiny.wrap(tiny.model()), tiny.standalone(tiny.model(seed=1)), [0]
+    step = LanguageModel.step
+
+    def ticking(model, cache, rows, span, tokens, *others, **options):
+        clock[0] += 9 + tokens.numel() if model is target else 2
+        return step(model, cache, rows, span, tokens, *others, **options)
+
+    def seconds(work, device):
+        began = clock[0]
+        return work(), clock[0] - began
+
+    monkeypatch.setattr(LanguageModel, "step", ticking)
+    monkeypatch.setattr(costs, "seconds", seconds)
+    model = Costs(target, [Reply(0, Request([5, 6, 7, 8], 41), [9] * 41)], Sampling())
+    found = model.project(tiny.engine(target, draft, "chain:3").strategy, draft, 1, Acceptance(2.0, Counter([4])))
+    assert (found.verification, found.drafting) == pytest.approx((13, 3 * 2))  # two guesses and a reading
+    assert found.prefill == pytest.approx((9 + 24 + 2) * 4 / 24)
+    assert model.speedup(found) == pytest.approx((33 / 6 + 40 * 10) / (35 / 6 + 20 * 19))
+    assert model.pass_cost(1, 20) == pytest.approx(2.9)  # between widths that are timed
+    # Two rows that are each narrow half of the time make a narrow batch a quarter of the time.
+    assert model.verification(2, Acceptance(1, Counter([1, 5]))) == pytest.approx(0.25 + 0.75 * 19 / 11)
+
+
+@pytest.mark.parametrize(("width_cost", "best"), [(0.0, "chain:5"), (0.2, "chain:2"), (0.9, "none")])
+def test_the_search_finds_the_peak_of_goodput_even_where_that_is_no_speculation(width_cost, best):
+    """Each draft of a chain is accepted with chance 0.6 and costs 0.02. Nothing else is ever accepted."""
+
+    def acceptance(_, policy):
+        depth = int(policy[6:]) if policy[6:].isdigit() else 0
+        return Acceptance(
+            (1 - 0.6 ** (depth + 1)) / 0.4, Counter([1 if policy == "none" else depth + 1 if depth else 9])
+        )
+
+    def verification(rows, accepted):
+        return 1 + width_cost * (max(accepted.widths) - 1)
+
+    def project(policy, drafter, rows, accepted):
+        return accepted.length / (verification(rows, accepted) + 0.02 * (max(accepted.widths) - 1))
+
+    model = SimpleNamespace(verification=verification, project=project, speedup=float)
+    trial = SimpleNamespace(costs=model, acceptance=acceptance, strategy=lambda _, policy: policy)
+    found = projected_speedups(trial, SimpleNamespace(max_depth=None, acceptance_head=None, family="any"), 1)
+    assert max(found, key=found.get) == best
+
+
+def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_rest(job, tmp_path, monkeypatch):
+    drafter = draftsmith.train_drafter("eagle3", **job(draft=None)) / "drafter"
+    best, timed_on = {1: "tree:5,depth=2", 4: "chain:1", 16: "chain:1"}, []
+
+    def speed(evaluation, strategy, drafter):
+        timed_on.extend(prompt.messages[0]["content"] for prompt in evaluation.prompts)
+        return {
+            "speedup": 0.9 if evaluation.settings.batch_size == 16 else 1.2,
+            "speedup_ci": None,
+            "tokens_per_second": 1,
+        }
+
+    def scripted(trial, drafter, rows):
+        scripted.prompts = [trial.chat.decode(reply.request.prompt) for reply in trial.replies]
+        return {"none": 1.0, best[rows]: 1.3}
+
+    monkeypatch.setattr("draftsmith.eval.policy_search.projected_speedups", scripted)
+    monkeypatch.setattr(Evaluation, "speed", speed)
+    tuned = draftsmith.tune(drafter=drafter, prompts=job()["prompts"], **CPU)
+    assert tuned["policy"] == "tree:5,depth=2+chain:1@3+none@9"
+    chosen_on = {text.removeprefix("user\n").removesuffix("assistant\n") for text in scripted.prompts}
+    assert len(chosen_on) == len(set(timed_on)) == 10 and not chosen_on & set(timed_on)
+    (stored,) = json.loads((drafter / "draftsmith.json").read_text())["tuned"]
+    assert stored["hardware"]["device"] == tiny.hardware().describe()["device"]
+
+    def policy(**options):
+        report = draftsmith.evaluate(drafter=drafter, out=tmp_path / "report", rows=2, timed_rows=0, **CPU | options)
+        return report["policy"]
+
+    assert [policy(batch_size=size) for size in (2, 3, 9)] == ["tree:5,depth=2", "chain:1", "none"]
+    assert policy(policy="chain:2") == "chain:2"
+    assert policy(dtype="bfloat16") == policy(temperature=1) == "tree:5,depth=3"  # the recipe's
+
+
+def test_tune_for_real_gives_a_table_that_can_be_passed_as_a_policy(models):
+    tuned = draftsmith.tune(models["target"], models["draft"], rows=2, timed_rows=2, batch_sizes=[2, 1], **CPU)
+    assert [row["batch_size"] for row in tuned["by_batch_size"]] == [1, 2] and not tuned["is_stored"]
+    assert all(row["speedup"] > 1 or row["policy"] == "none" for row in tuned["by_batch_size"])
+    assert 1 in parse_table(tuned["policy"])
+
+
+def family(speedup, needed):
+    return {"expected_speedup": speedup, "expected_length": 2.0, "worthwhile_length": needed, "longest_length": 4}
+
+
+def test_the_verdict_weighs_training_against_what_is_free():
+    assert decide({"a": family(1.5, 1.8)}, bar=1.3) == "worth it"
+    assert decide({"a": family(1.5, 2.4)}, bar=1.6) == "only with long training"
+    assert decide({"a": family(0.8, 3.5), "b": family(0.5, 9.0)}, bar=1.0) == "not worth it"
+
+
+def test_plan_measures_every_family_and_suggests_a_command_that_runs(models, job, tmp_path, monkeypatch):
+    options = {"draft": models["draft"], "prompts": job()["prompts"], "rows": 3, "batch_sizes": [2]}
+    plan = draftsmith.plan(models["target"], **options, **CPU)
+    assert set(plan["families"]) == {
+        "distillspec",
+        "fastdraft",
+        "medusa",
+        "hydra",
+        "kangaroo",
+        "eagle3",
+        "dflash",
+        "dspark",
+    }
+    assert set(plan["untrained"]) == {"lookup", models["draft"]}
+    for found in plan["families"].values():
+        assert found["training_seconds"] > 0 < found["corpus_seconds"] and found["memory_bytes"] > 0
+        assert all((length > found["break_even_length"]) == (gain > 1) for length, gain in found["speedups"].items())
+    for decision, words in (
+        ("not worth it", "Not worth it here"),
+        ("worth it", "train"),
+        ("only with long training", "needs"),
+    ):
+        assert words in plan_text(plan | {"decision": decision}).split("\n")[2]
+    _, *words = shlex.split(plan["families"]["medusa"]["command"])
+    monkeypatch.setattr("sys.argv", ["draftsmith", *words, "--dry-run", "--out", str(tmp_path / "suggested")])
+    from draftsmith.cli import main
+
+    with pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == 0 and f"--prompts={options['prompts']}" in words
+
+
+def test_compare_tells_a_real_lead_from_noise(models, job, tmp_path):
+    twin = tiny.save(tmp_path / "twin", seed=1, hidden_size=24, num_hidden_layers=1)
+    drafters = [models["draft"], models["target"], twin]
+    options = {"prompts": job()["prompts"], "timed_rows": 0, "policy": "chain:3", "out": tmp_path / "compared"}
+    comparison = draftsmith.compare(drafters, target=models["target"], **options, **CPU)
+    assert list(comparison["drafters"]) == [models["target"], models["draft"], twin]
+    assert [pair["length"] for pair in comparison["pairs"]] == ["longer", "longer", "within noise"]
+    assert comparison["drafters"][models["target"]]["overall"]["acceptance_rate"] == 1  # it drafts for itself
+    assert "is ahead in accepted length" in (tmp_path / "compared/comparison.md").read_text()
+    assert "No clear winner" in comparison_text(comparison | {"pairs": comparison["pairs"][2:]})
+
+
+def test_speedups_are_compared_pair_by_pair_each_against_its_own_baseline():
+    def timings(*seconds):
+        return [Timing(None, 1, 10, value) for value in seconds]
+
+    found = speed_ratio(timings(1, 10), timings(3, 30), timings(4, 40), timings(8, 80))
+    assert [found["speed_ratio"], *found["speed_ratio_ci"]] == pytest.approx([1.5] * 3)
+
+
+@pytest.fixture
+def report(models, job, tmp_path):
+    def written(name, target=models["target"], drafter="lookup", **changes):
+        options = {"prompts": job()["eval_prompts"], "timed_rows": 2, "batch_sizes": [], **CPU} | changes
+        draftsmith.evaluate(target, drafter, out=tmp_path / name, **options)
+        return tmp_path / name
+
+    return written
+
+
+def test_reports_are_pooled_only_if_they_measured_alike(report, models, job, tmp_path):
+    first = report("first")
+    comparison = draftsmith.compare([first, report("second", drafter=models["draft"]) / "report.json"])
+    assert comparison["pairs"][0]["speed_ratio"] >= 1
+    unlike = {
+        "prompts": {"prompts": job()["prompts"], "rows": 4},
+        "target": {"target": models["draft"]},
+        "temperature": {"temperature": 1},
+        "max_new_tokens": {"max_new_tokens": 5},
+    }
+    for name, changes in unlike.items():
+        with pytest.raises(DraftsmithError, match=f"they differ in {name}"):
+            draftsmith.compare([first, report(name, **changes)])
+    with pytest.raises(DraftsmithError, match="only reports and no settings"):
+        draftsmith.compare([first, "lookup"])
+    (tmp_path / "other.json").write_text("[1]")
+    with pytest.raises(DraftsmithError, match="is no report"):
+        draftsmith.compare([first, tmp_path / "other.json"])
