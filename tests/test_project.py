@@ -1,7 +1,11 @@
 """The tree keeps to what the docs say about it."""
 
 import ast
+import graphlib
 import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from draftsmith.config import Recipe
@@ -25,6 +29,36 @@ def test_a_package_imports_only_those_listed_above_it():
             ]
             imported = {module.split(".")[1] for module in modules if module.startswith("draftsmith.")}
             assert imported <= {"config", "errors", "progress", "ranks", "signals", *order[: place + 1]}, path
+
+
+def imports():
+    """Each module of the package, with all that it imports, at the top or later."""
+    found = {}
+    for path in (ROOT / "src").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
+            parts = {f"{node.module}.{alias.name}" for alias in node.names}
+            is_module = {part: (ROOT / "src" / part.replace(".", "/")).with_suffix(".py").exists() for part in parts}
+            names |= {part if is_module[part] else node.module for part in parts}
+        found[".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")] = names
+    return found
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())  # raises on a circle
+    assert order.index("draftsmith.errors") < order.index("draftsmith.pipeline") < order.index("draftsmith.cli")
+
+
+def test_the_dependencies_are_exactly_what_the_source_imports():
+    def normal(name):
+        return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
+
+    project, known = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"], packages_distributions()
+    modules = {name.split(".")[0] for names in imports().values() for name in names} - sys.stdlib_module_names
+    imported = {normal(known.get(module, [module])[0]) for module in modules - {"draftsmith"}}
+    extras = [name for extra, names in project["optional-dependencies"].items() if extra != "dev" for name in names]
+    assert imported == set(map(normal, project["dependencies"] + extras))
 
 
 def test_the_recipe_page_has_every_key_with_its_default():

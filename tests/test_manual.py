@@ -1,0 +1,115 @@
+"""The manual's commands, links and steps work as they are written."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import tiny
+import typer
+
+from draftsmith.cli import app, main
+from draftsmith.decode.strategy import parse_table
+from draftsmith.recipe_book import load_recipe
+from draftsmith.recipe_file import parse_value
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = {"train/distill.py": "run", "data/build.py": "corpus", "eval/benchmark.py": "eval"}
+
+
+def blocks(page, language):
+    return [textwrap.dedent(block) for block in re.findall(rf"(?ms)^ *```{language}\n(.*?)^ *```", page.read_text())]
+
+
+def commands(page):
+    joined = re.sub(r"\\\n|(?<=,)\n(?=    )", " ", "".join(blocks(page, "console")))
+    return [shlex.split(line[2:], comments=True) for line in joined.splitlines() if line.startswith("$ ")]
+
+
+def check_draftsmith(name, *words):
+    command = typer.main.get_command(app).commands[name]
+    given = command.make_context(name, [word for word in words if word != "..."]).params
+    if given.get("recipe"):
+        settings = (setting.split("=", 1) for setting in given["settings"] or ())
+        load_recipe(given["recipe"], {key: parse_value(value) for key, value in settings})
+    if given.get("policy"):
+        parse_table(given["policy"])
+
+
+def check_flags_of(script, words):
+    source = (ROOT / script).read_text()
+    assert all(word in source for word in words if word.startswith("--")), script
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_has_real_flags_recipes_and_keys(page):
+    for program, *words in commands(page):
+        if program == "draftsmith":
+            check_draftsmith(*(words[: words.index("|")] if "|" in words else words))
+        elif program == "accelerate":
+            script = next(word for word in words if word in SCRIPTS)
+            assert all((ROOT / word).is_file() for word in words if word.endswith(".yaml"))
+            check_draftsmith(SCRIPTS[script], *words[words.index(script) + 1 :])
+        elif program == "slurm/submit.sh":
+            check_flags_of(program, words[: words.index("--")])
+            check_draftsmith("run", *words[words.index("--") + 1 :])
+        elif program == "python":
+            check_flags_of(words[0], words[1:])
+        elif program == "make":
+            assert re.search(rf"(?m)^{words[0]}:", (ROOT / "Makefile").read_text())
+        else:
+            assert program in ("export", "source"), program
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', re.sub(r"(?s)```.*?```", "", page.read_text())):
+        file, _, anchor = link.partition("#")
+        assert (path := page.parent / file if file else page).exists(), link
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], link
+
+
+def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "traffic.jsonl", [{"prompt": f"q{n}"} for n in range(12)])
+    short = ["--max-new-tokens=8", "--rows=2"]
+    smaller = {
+        "plan": [*short, "--batch-sizes=1"],
+        "run": ["--set=train.max_steps=2", "--set=corpus.max_new_tokens=8", "--set=eval={rows: 2, max_new_tokens: 8}"],
+        "tune": [*short, "--batch-sizes=1", "--timed-rows=2"],
+        "compare": short,
+    }
+    printed = {}
+    for _, name, *words in (command for command in commands(PAGES[0]) if command[0] == "draftsmith"):
+        words = [models["target"] if word == "MODEL" else word for word in words]
+        monkeypatch.setattr("sys.argv", ["draftsmith", name, *words, *smaller.get(name, [])])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed[name], errors = capsys.readouterr()
+        assert ended.value.code == 0, errors
+    assert "orth it" in printed["plan"] and "stored with the drafter" in printed["tune"]
+    assert printed["export"].startswith("vllm serve") and "model.safetensors" in printed["publish"]
+    assert (tmp_path / "runs/eagle3/report/report.html").exists()
+
+
+def test_a_family_added_by_the_manuals_steps_passes_the_contract_test(tmp_path):
+    for folder in ("src", "recipes", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (module,), (recipe,) = (blocks(ROOT / "docs/architecture.md", language) for language in ("python", "yaml"))
+    (tmp_path / "src/draftsmith/drafters/offsets.py").write_text(module)
+    table = tmp_path / "src/draftsmith/drafters/__init__.py"
+    listed = table.read_text().replace("        Medusa,\n", "        Medusa,\n        Offsets,\n")
+    table.write_text(listed.replace("\nFAMILIES", "from draftsmith.drafters.offsets import Offsets\n\nFAMILIES"))
+    (tmp_path / "recipes/offsets.yaml").write_text(recipe)
+    contract = [sys.executable, "-m", "pytest", "-q", "tests/train/test_family_contract.py", "-k", "offsets"]
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "src")}
+    done = subprocess.run(contract, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and int(re.search(r"(\d+) passed", done.stdout)[1]) >= 10, done.stdout[-3000:]
