@@ -9,7 +9,6 @@ them; the first few are checked against the engine's. Training that was cut off 
 
 import argparse
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 from harness import heading
@@ -17,7 +16,8 @@ from harness import heading
 import draftsmith
 from draftsmith.config import EvalSettings, Runtime, Sampling, Template
 from draftsmith.corpus.reader import Corpus
-from draftsmith.decode.engine import Engine, Reply, Request, RoundCounts
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.replay import Replay, Transcript
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
 from draftsmith.decode.turns import first_history
 from draftsmith.eval.measure import evaluation_prompts
@@ -43,18 +43,6 @@ def flops_per_token(target: Checkpoint, draft: Checkpoint, reply_share: float, k
     bodies, loss = 2 * target_body + 6 * draft_body, 2 * target_head + 6 * draft_head
     scoring = 2 * draft_body + 2 * target_head + 4 * draft_head
     return bodies + loss, bodies + scoring + keep * loss
-
-
-def replayed(draft: LanguageModel, reply: Reply) -> Reply:
-    """The reply with the rounds that a greedy chain from this draft would have taken."""
-    guesses = draft.plain_logits(reply.request.prompt + reply.token_ids[:-1], len(reply.token_ids)).argmax(-1)
-    left = [guess == token for guess, token in zip(guesses.tolist(), reply.token_ids, strict=True)][1:]
-    rounds = []
-    while left:
-        accepted = [*left[:DEPTH], False].index(False)
-        rounds.append(RoundCounts(accepted, min(accepted + 1, DEPTH, len(left)), DEPTH, accepted))
-        left = left[accepted + 1 :]
-    return replace(reply, rounds=rounds)
 
 
 def main() -> None:
@@ -94,8 +82,8 @@ def main() -> None:
     results = {}
     for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
         drafter = load_drafter(str(folder), model)
-        replays = [replayed(drafter.draft, reply) for reply in replies]
         strategy = choose_strategy(PolicySpec.parse(f"chain:{DEPTH}"), drafter, Sampling())
+        replays = Replay(model, Transcript(model, replies, None), strategy, drafter, 96).run()
         for real in Engine(model, chat.stop_ids, strategy, drafter, CHECKED).generate(requests[:CHECKED]):
             assert [counts[:2] for counts in real.rounds] == [counts[:2] for counts in replays[real.index].rounds]
         results[name] = [PromptCounts.of(reply.index, "", [reply]) for reply in replays]

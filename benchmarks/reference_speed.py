@@ -24,7 +24,7 @@ from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
 
-TIMED = ("writing", "qa", "gsm8k", "humaneval")  # the first prompt of each
+TIMED = ("writing", "qa", "stem", "gsm8k", "humaneval")  # the first prompt of each
 
 
 def speeds(name: str, drafters: dict[str, str], file: Path, options: dict[str, Any], threads: int | None) -> dict:

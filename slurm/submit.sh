@@ -10,7 +10,7 @@
 #   --decode-gpus N                  for each corpus and benchmark job (1)
 #   --cpus N                         for each GPU, or for each node without any (4)
 #   --launch NAME|FILE               ddp, zero2, zero3, fsdp, or a config of accelerate's (ddp)
-#   --drafter D, --setting FLAGS     more drafters, and settings, for the benchmark; each may be repeated
+#   --drafter D, --setting FLAGS     more drafters, and flags of `draftsmith eval`, for the benchmark; may be repeated
 set -euo pipefail
 fail() { echo "error: $*" >&2 && exit 2; }
 
@@ -34,6 +34,12 @@ while (($#)) && [[ $1 != -- ]]; do
   shift 2
 done
 [[ -n $out && $# -gt 1 ]] || fail "give --out DIR, and after -- the run's flags. See --help."
+for drafter in "${drafters[@]}"; do
+  for setting in "${settings[@]:-}"; do
+    [[ -f $drafter/draftsmith.json || $setting == *--target* ]] ||
+      fail "--drafter $drafter is no folder that records its target. Give each --setting a --target."
+  done
+done
 run=("${@:2}" --out "$out")
 ((gpus)) || decode_gpus=0
 export DRAFTSMITH_HOME DRAFTSMITH_ENV DRAFTSMITH_LAUNCH DRAFTSMITH_PARTS=$parts

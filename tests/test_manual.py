@@ -44,7 +44,7 @@ def check_draftsmith(name, *words):
 
 def check_flags_of(script, words):
     source = (ROOT / script).read_text()
-    assert all(word in source for word in words if word.startswith("--")), script
+    assert all(word in source for word in words if re.fullmatch(r"--\S+", word)), script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -71,7 +71,8 @@ def test_every_command_has_real_flags_recipes_and_keys(page):
 def test_every_link_leads_somewhere(page):
     for link in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', re.sub(r"(?s)```.*?```", "", page.read_text())):
         file, _, anchor = link.partition("#")
-        assert (path := page.parent / file if file else page).exists(), link
+        path = page.parent / file if file else page
+        assert path.exists(), link
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], link
 

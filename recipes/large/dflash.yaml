@@ -15,4 +15,7 @@ train:
   micro_batch_rows: 1
   learning_rate: 6e-4
   warmup: 0.04
+  save_steps: 5000
+  eval_steps: 5000
+  log_steps: 250
 eval: {policy: "chain:15", rows: null, max_new_tokens: 1024, timed_rows: 36}

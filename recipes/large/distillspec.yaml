@@ -7,5 +7,14 @@ draft: Qwen/Qwen3-0.6B
 template: {options: {enable_thinking: false}}
 
 corpus: {rows: 500_000, max_new_tokens: 512, max_prompt_tokens: 512, keep_states_gb: 0}
-train: {max_steps: 300_000, batch_rows: 32, micro_batch_rows: 4, learning_rate: 3e-4, warmup: 0.017, heldout_rows: 64}
+train:
+  max_steps: 300_000
+  batch_rows: 32
+  micro_batch_rows: 4
+  learning_rate: 3e-4
+  warmup: 0.017
+  heldout_rows: 64
+  save_steps: 5000
+  eval_steps: 5000
+  log_steps: 250
 eval: {policy: "chain:5", rows: null, max_new_tokens: 1024, timed_rows: 36}

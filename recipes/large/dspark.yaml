@@ -16,4 +16,7 @@ train:
   micro_batch_rows: 1
   learning_rate: 6e-4
   warmup: 0.04
+  save_steps: 500
+  eval_steps: 500
+  log_steps: 25
 eval: {policy: "chain:7", rows: null, max_new_tokens: 1024, timed_rows: 36}

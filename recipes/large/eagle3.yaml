@@ -8,5 +8,14 @@ template: {options: {enable_thinking: false}}
 
 drafter: {depth: 7, vocab_size: 32_000, train_head: true, key_value_heads: null, mlp_width: null}
 corpus: {rows: 532_000, max_new_tokens: 1024, max_prompt_tokens: 1024, keep_states_gb: 0}
-train: {epochs: 40, unroll_after: 0, batch_rows: 16, micro_batch_rows: 2, learning_rate: 5e-5, max_grad_norm: 0.5}
+train:
+  epochs: 40
+  unroll_after: 0
+  batch_rows: 16
+  micro_batch_rows: 2
+  learning_rate: 5e-5
+  max_grad_norm: 0.5
+  save_steps: 5000
+  eval_steps: 5000
+  log_steps: 250
 eval: {policy: "tree:60", rows: null, max_new_tokens: 1024, timed_rows: 36}

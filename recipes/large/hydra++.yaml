@@ -7,5 +7,14 @@ template: {options: {enable_thinking: false}}
 
 drafter: {depth: 4, vocab_size: null}
 corpus: {rows: 68_000, max_new_tokens: 1024, max_prompt_tokens: 1024, keep_states_gb: 0}
-train: {epochs: 10, batch_rows: 32, micro_batch_rows: 4, learning_rate: 5e-4, warmup: 0.005, weight_decay: 0.1}
+train:
+  epochs: 10
+  batch_rows: 32
+  micro_batch_rows: 4
+  learning_rate: 5e-4
+  warmup: 0.005
+  weight_decay: 0.1
+  save_steps: 5000
+  eval_steps: 5000
+  log_steps: 250
 eval: {policy: "searched:63", rows: null, max_new_tokens: 1024, timed_rows: 36}

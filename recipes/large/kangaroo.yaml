@@ -7,5 +7,13 @@ template: {options: {enable_thinking: false}}
 
 drafter: {vocab_size: null}
 corpus: {rows: 68_000, max_new_tokens: 1024, max_prompt_tokens: 1024, keep_states_gb: 0}
-train: {epochs: 20, batch_rows: 32, micro_batch_rows: 4, learning_rate: 5e-5, max_grad_norm: 0.5}
+train:
+  epochs: 20
+  batch_rows: 32
+  micro_batch_rows: 4
+  learning_rate: 5e-5
+  max_grad_norm: 0.5
+  save_steps: 5000
+  eval_steps: 5000
+  log_steps: 250
 eval: {policy: "chain:6,confidence=0.6", rows: null, max_new_tokens: 1024, timed_rows: 36}

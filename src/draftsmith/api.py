@@ -290,6 +290,8 @@ def _run(
     place = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "")
     if part and not (place and int(place[1]) < int(place[2])):
         raise DraftsmithError(f"--part {part}: write INDEX/COUNT with the index from 0, such as 0/8.")
+    if part and recipe.is_online:  # it has no corpus, and the jobs that wait for this one must go on
+        return folder
     with stopping_at_once():
         from draftsmith.pipeline import Run
         from draftsmith.ranks import Team, launched_team

@@ -171,7 +171,11 @@ class Inference:
         settings = self.checked([])
         names = {"rows", "timed_rows", "batch_size", "max_new_tokens", "temperature", "top_p", "top_k"}
         chosen = {"target": self.checkpoint.name, "drafter": self.drafter_name, "policy": policy, "seed": seed}
-        chosen |= settings.model_dump(include=names) | {"dtype": self._hardware["dtype"], "out": f"{out}-again"}
+        chosen |= settings.model_dump(include=names) | self.checkpoint.hardware.runtime.model_dump(
+            exclude_defaults=True
+        )
+        chosen |= {"batch_sizes": ",".join(map(str, settings.batch_sizes)), "no_text": not settings.keep_text}
+        chosen |= {"dtype": self._hardware["dtype"], "out": f"{out}-again"}
         return shlex.join(["draftsmith", "eval", *as_flags(chosen, settings.prompts)])
 
 

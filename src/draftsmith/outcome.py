@@ -115,7 +115,7 @@ class Outcome:
         if seen:
             logger.warning("%d evaluation prompts are in the corpus, so the report leaves them out.", len(seen))
         inputs = {
-            "drafter": self._fingerprint,
+            "drafter": weights_digest(str(self.folder)),
             "policies": self._chosen(record),
             "prompts": [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts],
             "eval": recipe.eval.model_dump(exclude={"prompts"}),
@@ -137,7 +137,7 @@ class Outcome:
                 "target": recipe.target,
                 "target_revision": self.checkpoint.revision,
                 "drafter": recipe.name,
-                "drafter_weights": weights_digest(str(self.folder)),
+                "drafter_weights": inputs["drafter"],
                 "target_change": record.target_change,
                 **Evaluation(target, self.chat, prompts, settings, recipe.seed, team).measure(drafter, rivals),
                 "command": shlex.join(["draftsmith", "run", *self._flags(corpus)]),

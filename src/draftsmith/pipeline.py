@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -36,6 +37,8 @@ from draftsmith.train.stages import Materials, Stage
 logger = logging.getLogger(__name__)
 
 Goal = Literal["download", "corpus", "drafter", "report"]
+
+_SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent
 
 
 class Run:
@@ -145,10 +148,13 @@ class Run:
         logger.info("All is downloaded. With the same HF_HOME, this run now works under HF_HUB_OFFLINE=1.")
 
     def _check_folder_is_shared(self) -> None:
-        if not (self.out.is_dir() and self.out / "recipe.yaml" in self.out.iterdir()):
-            raise DraftsmithError(
-                f"Process {self.team.index} does not see {self.out}. Pass an --out that every machine shares."
-            )
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (self.out / "recipe.yaml").exists():
+            if time.monotonic() > deadline:
+                raise DraftsmithError(
+                    f"Process {self.team.index} does not see {self.out}. Pass an --out that every machine shares."
+                )
+            time.sleep(1)
 
     def _check_target_can_be_sharded(self) -> None:
         for name in self.recipe.stages:

@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,9 @@ class Planning:
             self.chat.check_fits(prompt, first_history(prompt))
         self._prompts, self._writing = prompts, dict[int, float]()
         self._on_gpu = checkpoint.hardware.device.type == "cuda"
-        self._budget = {"corpus.rows": 50_000, "train.epochs": 4} if self._on_gpu else {"corpus.rows": 2000}
+        self._budget: dict[str, Any] = {"corpus.rows": 2000}
+        if self._on_gpu:
+            self._budget = {"corpus.rows": 50_000, "train.epochs": 4, "train.max_steps": None}
 
     def measure(self, flags: Sequence[str]) -> dict[str, Any]:
         """`flags` repeat the prompts and the runtime's settings, in the command that is suggested."""
@@ -100,7 +103,7 @@ class Planning:
             "passes": passes,
             "untrained": free,
             "families": families,
-            **self._verdict(free, families, bar),
+            **self._verdict(free, families, bar, flags),
         }
 
     def _untrained(self, name: str) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class Planning:
         logger.info("Timing %s.", name)
         costs, rows, is_small = self.trial.costs, self.settings.batch_size, name.endswith("distillspec")
         models = {"target": self.checkpoint.name, "draft": self.draft if is_small else None}
-        recipe = load_recipe(name, models | self._budget | {"train.max_steps": None})
+        recipe = load_recipe(name, models | self._budget)
         start = StartingPoint(recipe, self.checkpoint, lambda: torch.zeros(self.target.vocab_size))
         drafter = start.create(self.target)
         training = self._training(recipe, drafter, start.outline.parameters)
@@ -136,6 +139,10 @@ class Planning:
         if is_small:  # distillation adds little to a small model that already agrees with its target
             acceptance = self.trial.acceptance(served, strategy)
         projection, plain = costs.project(strategy, served, rows, acceptance), costs.plain(rows).tokens_per_second
+        serving = self.settings.model_dump(
+            include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
+        )
+        keys = self._budget | {f"eval.{key}": value for key, value in (serving | {"policy": strategy.name}).items()}
         words = ["draftsmith", "run", "--recipe", name, *(f"--{k}={v}" for k, v in models.items() if v), *flags]
         return {
             "policy": strategy.name,
@@ -149,7 +156,9 @@ class Planning:
                 n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= strategy.policy.depth + 1
             },
             **training,
-            "command": shlex.join([*words, *(f"--set={key}={value}" for key, value in self._budget.items())]),
+            "command": shlex.join(
+                [*words, *(f"--set={key}={'null' if value is None else value}" for key, value in keys.items())]
+            ),
         }
 
     def _training(self, recipe: Recipe, drafter: TrainedDrafter, parameters: int) -> dict[str, float]:
@@ -158,12 +167,15 @@ class Planning:
         tokens = corpus.rows * (self.trial.costs.prompt_tokens + corpus.max_new_tokens)
         kept = KeptStates(Path(), self.checkpoint, drafter.feature_layers, corpus.keep_states_gb * 1e9)
         keeps, rows = kept.fits(int(tokens)), []
-        for reply in sorted(self.trial.replies, key=lambda reply: reply.length)[: min(4, settings.batch_rows)]:
-            prompt, ids = reply.request.prompt, reply.request.prompt + reply.token_ids
+        # A step of the recipe's own size, or enough of one that the optimizer's share is small.
+        shortest = sorted(self.trial.replies, key=lambda reply: len(reply.request.prompt))
+        for reply in islice(cycle(shortest), min(32, settings.batch_rows)):
+            prompt = reply.request.prompt
+            ids = [*prompt, *islice(cycle(reply.token_ids), corpus.max_new_tokens)][: target.context]
             with torch.no_grad():
                 states = torch.cat(target.read(torch.tensor([ids], device=target.device), kept.layers)[::-1], -1)[0]
             rows.append(
-                Row(ids, [False] * len(prompt) + [True] * len(reply.token_ids), states=states if keeps else None)
+                Row(ids, [False] * len(prompt) + [True] * (len(ids) - len(prompt)), states=states if keeps else None)
             )
         task = Distillation(drafter, target, settings.model_copy(update={"batch_rows": len(rows)}))
         text_tokens = sum(stage.text_tokens for stage in map(recipe.stage, recipe.stages) if stage.text)
@@ -193,9 +205,11 @@ class Planning:
             save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, 4)
             return load_drafter(str(Path(scratch, "drafter")), self.target)
 
-    def _verdict(self, free: dict[str, Any], families: dict[str, Any], bar: float) -> dict[str, str | None]:
+    def _verdict(
+        self, free: dict[str, Any], families: dict[str, Any], bar: float, flags: Sequence[str]
+    ) -> dict[str, str | None]:
         name, best = max(free.items(), key=lambda item: item[1]["speedup"])
-        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name]
+        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name, *flags]
         decision, command = decide(families, bar), shlex.join(use) if best["speedup"] > _WORTHWHILE else None
         recipe = next(iter(families), "")
         if decision != "not worth it":

@@ -33,6 +33,8 @@ class Double(BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             return self.answer(*((200, {"tokens": ids_of(body["prompt"])}) if server.speaks_ids else (404, {})))
+        if self.path != "/v1/completions":
+            return self.answer(404, {})
         if not server.speaks_ids and (isinstance(body["prompt"], list) or "top_k" in body):
             return self.answer(400, {"error": {"message": "unknown"}})
         prompt = body["prompt"] if server.speaks_ids else ids_of(body["prompt"])

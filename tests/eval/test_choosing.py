@@ -18,6 +18,7 @@ from draftsmith.eval.comparison import comparison_text
 from draftsmith.eval.costs import Acceptance, Costs, Projection
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import Timing, speed_ratio
 from draftsmith.planning import decide, plan_text
 from draftsmith.target.model import LanguageModel
@@ -178,7 +179,7 @@ def test_speedups_are_compared_pair_by_pair_each_against_its_own_baseline():
     def timings(*seconds):
         return [Timing(None, 1, 10, value) for value in seconds]
 
-    found = speed_ratio(timings(1, 10), timings(3, 30), timings(4, 40), timings(8, 80))
+    found = speed_ratio(*(timings(*(scale * n for n in range(1, 6))) for scale in (1, 3, 4, 8)))
     assert [found["speed_ratio"], *found["speed_ratio_ci"]] == pytest.approx([1.5] * 3)
 
 
@@ -190,6 +191,12 @@ def report(models, job, tmp_path):
         return tmp_path / name
 
     return written
+
+
+def test_two_timings_give_no_interval_and_no_claim(report):
+    written = json.loads((report("few") / "report.json").read_text())
+    written["overall"]["speedup"] = 1.01
+    assert written["overall"]["speedup_ci"] is None and "too few timings" in verdict(written)[1]
 
 
 def test_reports_are_pooled_only_if_they_measured_alike(report, models, job, tmp_path):

@@ -92,13 +92,16 @@ class CorpusBuild:
         total = sum(map(len, own.values()))
         with progress("Writing the corpus", total, total - sum(map(len, missing.values()))) as advance:
             for index, numbers in missing.items():
-                rows, counts = answering.rows(prompts[numbers.start : numbers.stop], numbers.start, advance)
-                drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
-                if kept and recorder:
-                    states, tokens = recorder.take(rows), tokens + counts["tokens"]
-                    if kept.fits(tokens * min(part.count, len(shards))):
-                        kept.write(index, states)
-                write_shard(shard_path(self.folder, index), rows, counts)
+                with in_turn(path := shard_path(self.folder, index)):  # an array of another size may own it too
+                    if path.exists():
+                        continue
+                    rows, counts = answering.rows(prompts[numbers.start : numbers.stop], numbers.start, advance)
+                    drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
+                    if kept and recorder:
+                        states, tokens = recorder.take(rows), tokens + counts["tokens"]
+                        if kept.fits(tokens * min(part.count, len(shards))):
+                            kept.write(index, states)
+                    write_shard(path, rows, counts)
         self._finish(len(shards), {**prompts.counts, "conversations": wanted})
         if kept and recorder and self.is_finished and not kept.fits(self.manifest.counts["tokens"]):
             drop_states(self.folder)  # training uses all of them or none
@@ -150,10 +153,13 @@ class CorpusBuild:
 
     def _continue_from(self, stored: Manifest) -> None:
         mend = f" (with --corpus {self.folder} to use this corpus as it is)"
-        refuse_if_stale(self.folder, stored.inputs, {"corpus.server": None} | self.manifest.inputs, mend)
+        wanted = {key: value for key, value in self.manifest.inputs.items() if key != "corpus.server"}
+        refuse_if_stale(self.folder, stored.inputs, wanted, mend)
         shards = range(len(stored.shard_sizes or ()))
         self.is_finished = bool(shards) and all(shard_path(self.folder, index).exists() for index in shards)
-        if not self.is_finished:  # other evaluation prompts would shift the rows of the shards still to come
+        if not self.is_finished:
+            refuse_if_stale(self.folder, stored.inputs, {"corpus.server": self.manifest.inputs.get("corpus.server")})
+            # Other evaluation prompts would shift the rows of the shards still to come.
             refuse_if_stale(self.folder, {"eval.prompts": stored.excluded}, {"eval.prompts": self.manifest.excluded})
         self.manifest = stored
 

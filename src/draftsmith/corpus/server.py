@@ -21,14 +21,14 @@ KEY_VARIABLE = "DRAFTSMITH_SERVER_KEY"  # not OPENAI_API_KEY, which a user would
 _PROBE = "Do we agree? 3.14159 + 2026 = x;\n\tif (a != b) { return snake_case[0]; }  It's unbelievably ordinary."
 # Servers take defaults from the model's generation config, which the target's distribution does not include.
 _NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
+_REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError, openai.NotFoundError)
 
 
 class Connection:
     """Making one checks that the server has the target's tokenizer, and finds out whether it speaks token ids."""
 
     def __init__(self, settings: Server, chat: Chat) -> None:
-        self.settings, self.chat = settings, chat
+        self.settings, self.chat, self._root = settings, chat, settings.url.removesuffix("/v1")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
@@ -45,6 +45,8 @@ class Connection:
             self._receives_ids = self._negotiate(Request(probe, 1))
         if not (self._sends_ids and self._receives_ids):
             logger.warning("The server does not take and give token ids, so text is re-tokenised.")
+        if not self._extras:
+            logger.warning("The server takes only OpenAI's own keys, so any penalties of its own still apply.")
 
     def describe(self) -> dict[str, str]:
         """For the manifest. The address is left out: it may be private, and change when a job is requeued."""
@@ -55,7 +57,7 @@ class Connection:
         with self._explained():
             choice = self._complete(request, sampling)
         stop_ids, limit = self.chat.stop_ids, min(request.max_new_tokens, self.chat.context - len(request.prompt))
-        tokens = _token_ids(choice) if self._receives_ids else None
+        tokens = choice.get("token_ids") if self._receives_ids else None
         if tokens is None and self._receives_ids and choice.get("text"):
             raise DraftsmithError(f"{self.settings.url} has stopped giving token ids. Run the same command again.")
         if tokens is None:
@@ -78,7 +80,14 @@ class Connection:
         }
         if self._extras:
             body["top_k"] = sampling.top_k or -1
-        return self._post("/completions", body)["choices"][0]
+        elif sampling.top_k:
+            raise DraftsmithError(f"{self.settings.url} takes no top_k. Give --prompts, and set corpus.top_k=0.")
+        if "return_tokens" not in self._extras:
+            return self._post("/completions", body)["choices"][0]
+        # llama.cpp's own route. Its other one gives only the last id of a character that spans several tokens.
+        found = self._post(f"{self._root}/completion", body | {"n_predict": body["max_tokens"]})
+        reason = "length" if found["stop_type"] == "limit" else "stop"
+        return {"token_ids": found["tokens"], "text": found["content"], "finish_reason": reason}
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return self._client.post(route, body={"model": self.model, **body}, cast_to=object)
@@ -86,13 +95,13 @@ class Connection:
     def _negotiate(self, request: Request) -> bool:
         """Settles on the first way of asking that gives ids back, or else on the first that works at all."""
         engines = _NEUTRAL | {"stop_token_ids": sorted(self.chat.stop_ids), "add_special_tokens": False}
-        # vLLM and SGLang give ids on request, and llama.cpp with its log-probabilities. Others refuse unknown keys.
-        extras = [engines | {"return_token_ids": True}, engines | {"logprobs": 1}, {}]
+        # vLLM's and SGLang's way of asking for ids, then llama.cpp's. Other servers may refuse unknown keys.
+        extras = [engines | {"return_token_ids": True}, engines | {"return_tokens": True}, {}]
         working, refusal = [], None
         for self._sends_ids in (True, False):
             for self._extras in extras:
                 try:
-                    if _token_ids(self._complete(request, Sampling())) is not None:
+                    if self._complete(request, Sampling()).get("token_ids") is not None:
                         return True
                     working.append((self._sends_ids, self._extras))
                 except _REFUSALS as error:
@@ -109,11 +118,10 @@ class Connection:
         return names[0]
 
     def _check_tokenizer(self, ours: list[int]) -> None:
-        route = self.settings.url.removesuffix("/v1") + "/tokenize"
         body = {"prompt": _PROBE, "content": _PROBE, "add_special_tokens": False}
         try:
-            agrees = self._post(route, body)["tokens"] == ours
-        except (*_REFUSALS, openai.NotFoundError):
+            agrees = self._post(f"{self._root}/tokenize", body)["tokens"] == ours
+        except _REFUSALS:
             logger.warning("The server has no /tokenize route, so only its count of a text's tokens is checked.")
             usage = self._post("/completions", {"prompt": _PROBE, "max_tokens": 1})["usage"]
             agrees = usage["prompt_tokens"] - len(ours) in (0, 1)  # it may add BOS
@@ -156,10 +164,3 @@ class ServerEngine:
             yield from pool.imap_unordered(
                 lambda each: self.connection.reply(*each, self.sampling), enumerate(requests)
             )
-
-
-def _token_ids(choice: dict[str, Any]) -> list[int] | None:
-    if choice.get("token_ids") is not None:
-        return choice["token_ids"]
-    entries = (choice.get("logprobs") or {}).get("content")
-    return [entry["id"] for entry in entries] if entries and "id" in entries[0] else None

@@ -1,4 +1,7 @@
-"""The report's line charts, as SVG to set into its page. They take their colours from the page's style sheet."""
+"""The report's line charts, as SVG to set into its page, which gives them their colours.
+
+They hold only numbers and our own labels, so the page need not escape them.
+"""
 
 import io
 import re
@@ -6,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 
 Line = tuple[Sequence[float], Sequence[float]]
 
@@ -23,14 +25,14 @@ _STYLE: Any = {
 }
 
 
-def speed_chart(by_batch_size: Sequence[Mapping[str, Any]]) -> Markup:
+def speed_chart(by_batch_size: Sequence[Mapping[str, Any]]) -> str:
     sizes = [row["batch_size"] for row in by_batch_size]
     keys = {"With the drafter": "tokens_per_second", "Plain": "baseline_tokens_per_second"}
     lines = {name: (range(len(sizes)), [row[key] for row in by_batch_size]) for name, key in keys.items()}
     return _chart(lines, "Batch size", "Tokens a second, projected", ticks=sizes)
 
 
-def training_charts(log: Sequence[Mapping[str, Any]]) -> list[Markup]:
+def training_charts(log: Sequence[Mapping[str, Any]]) -> list[str]:
     def line(key: str) -> Line:
         entries = [entry for entry in log if np.isfinite(entry.get(key, np.nan))]
         return [entry["step"] for entry in entries], [entry[key] for entry in entries]
@@ -46,7 +48,7 @@ def training_charts(log: Sequence[Mapping[str, Any]]) -> list[Markup]:
     return charts
 
 
-def _stream_chart(steps: Sequence[Mapping[str, Any]]) -> Markup:
+def _stream_chart(steps: Sequence[Mapping[str, Any]]) -> str:
     """Accepted length over an online stage's stream, beside the frozen drafter's on the same replies."""
 
     def recent(key: str) -> np.ndarray:
@@ -62,7 +64,7 @@ def _stream_chart(steps: Sequence[Mapping[str, Any]]) -> Markup:
     return _chart(lines, "Prompts decoded", "Recent accepted length")
 
 
-def _chart(lines: Mapping[str, Line], across: str, up: str, ticks: Sequence[int] = ()) -> Markup:
+def _chart(lines: Mapping[str, Line], across: str, up: str, ticks: Sequence[int] = ()) -> str:
     from matplotlib import rc_context  # slow to import
     from matplotlib.figure import Figure
 
@@ -83,4 +85,4 @@ def _chart(lines: Mapping[str, Line], across: str, up: str, ticks: Sequence[int]
         svg = svg.replace(colour, f"var(--series-{number})")
     # Each chart would define its markers under the same ids, which a page may have only once.
     svg = re.sub(r' id="(?![mp][0-9a-f]{10}")[^"]*"', "", svg)
-    return Markup('<svg role="img" aria-label="{} against {}"').format(up, across.lower()) + Markup(svg)
+    return f'<svg role="img" aria-label="{up} against {across.lower()}"{svg}'

@@ -11,6 +11,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -36,6 +37,14 @@ _EXACT_WIDTHS = 12  # CPU kernels make steps in the cost of narrow passes. Wider
 
 class NoRoomError(DraftsmithError):
     """A batch of this size does not fit in memory."""
+
+
+@contextmanager
+def _in_room() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise NoRoomError("Timing a batch takes two caches, and they do not fit in memory. Lower its size.") from None
 
 
 class Acceptance(NamedTuple):
@@ -96,7 +105,11 @@ class Costs:
         return projection.tokens_per_second / self.plain(projection.rows).tokens_per_second
 
     def project(self, strategy: Strategy, drafter: Drafter | None, rows: int, acceptance: Acceptance) -> Projection:
-        prefill, drafting = self._time_rounds(strategy, drafter, rows)
+        prefill, timed = self._time_rounds(strategy, drafter, rows)
+        if self.target.hardware.static and not strategy.policy.stops_early:  # padding is verified too
+            timed = [(elapsed, step, max(width for *_, width in timed)) for elapsed, step, _ in timed]
+        beyond = [elapsed / step - self.pass_cost(rows, width) for elapsed, step, width in timed]
+        drafting = float(trim_mean(beyond or [0], 0.15))
         step, verification = self.step_seconds(rows), self.verification(rows, acceptance)
         return Projection(
             rows, self.reply_tokens, acceptance.length, step * prefill, step * verification, step * drafting
@@ -111,6 +124,7 @@ class Costs:
         likely = chances > 0.002
         return float(np.average([self.pass_cost(rows, int(w)) for w in widths[likely]], weights=chances[likely]))
 
+    @_in_room()
     def pass_cost(self, rows: int, width: int) -> float:
         """In passes of width 1."""
         spacing = 1 if width <= _EXACT_WIDTHS else 2 ** width.bit_length() // 4
@@ -122,6 +136,7 @@ class Costs:
             self._passes[rows, width] = statistics.median(wide() / narrow() for _ in _patiently(_PASSES))
         return self._passes.get((rows, width), 1.0)
 
+    @_in_room()
     def step_seconds(self, rows: int) -> float:
         """Of the target's pass of width 1."""
         if rows not in self._steps:
@@ -129,8 +144,11 @@ class Costs:
             self._steps[rows] = statistics.median(narrow() for _ in _patiently(_PASSES))
         return self._steps[rows]
 
-    def _time_rounds(self, strategy: Strategy, drafter: Drafter | None, rows: int) -> tuple[float, float]:
-        """The prefill of typical prompts, and a round's cost beyond the target's pass. Both in passes of width 1."""
+    @_in_room()
+    def _time_rounds(
+        self, strategy: Strategy, drafter: Drafter | None, rows: int
+    ) -> tuple[float, list[tuple[float, float, int]]]:
+        """The prefill of typical prompts, in passes of width 1. For each round: its seconds, such a pass's, its width."""
         target, policy, texts = self.target, strategy.policy, self._batch(rows)
         warm_ups = 3 if target.hardware.static else 1
         # A policy that stops early drafts more in some rounds than in others.
@@ -141,7 +159,7 @@ class Costs:
         rounds = (seconds(lambda: list(itertools.islice(stream, rows)), target.device) for _ in itertools.count())
         _, prefill = next(rounds)
         if engine.rows < rows:
-            raise NoRoomError(f"A batch of {rows} does not fit in memory. Lower the batch size.")
+            raise torch.OutOfMemoryError
         narrow, timed = self._timer(rows, 1), []
         for _, (replies, elapsed) in zip(_patiently(warm_ups + count, warm_ups), rounds, strict=False):
             if len(replies) == rows:
@@ -149,12 +167,8 @@ class Costs:
             if len(replies) < rows or any(reply.finish for reply in replies):  # at the end of the context
                 break
         timed = timed[warm_ups:] or timed
-        if target.hardware.static and not policy.stops_early:  # padding is verified too
-            timed = [(elapsed, step, max(width for *_, width in timed)) for elapsed, step, _ in timed]
-        beyond = [elapsed / step - self.pass_cost(rows, width) for elapsed, step, width in timed]
         step = statistics.median(step for _, step, _ in timed) if timed else narrow()
-        share = rows * self.prompt_tokens / sum(map(len, texts))
-        return share * prefill / step, float(trim_mean(beyond or [0], 0.15))
+        return prefill * rows * self.prompt_tokens / sum(map(len, texts)) / step, timed
 
     def _batch(self, rows: int) -> list[list[int]]:
         return list(itertools.islice(itertools.cycle(self._texts), rows))

@@ -85,7 +85,9 @@ class Evaluation:
     def measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
         """A report's content. Lookup, the free baseline, joins the rivals."""
         target, settings = self.target, self.settings
-        table = strategy_for(drafter, settings, target, self.chat)
+        # The first process settles the policy, which may depend on its hardware or on a search.
+        policy = self.team.first_does(lambda: strategy_for(drafter, settings, target, self.chat).name)
+        table = strategy_for(drafter, settings.model_copy(update={"policy": policy}), target, self.chat)
         # Acceptance is counted in large batches, but with the policy of the batch size that is timed.
         strategy = table.at(settings.batch_size)
         if not isinstance(drafter, Lookup):
@@ -144,6 +146,7 @@ class Evaluation:
             name: Engine(self.target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
             for name, entrant in {_PLAIN: (plain_strategy(settings), None), **entrants}.items()
         }
+        self.team.meet()
         batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
         return self.team.first_does(
             partial(time_engines, engines, batches, self._count_new_tokens, settings.max_new_tokens)

@@ -62,7 +62,7 @@ def projected_speedups(trial: Trial, drafter: Drafter, rows: int) -> dict[str, f
 def tune_policies(trial: Trial, drafter: Drafter, check: Evaluation, batch_sizes: Sequence[int]) -> dict[str, Any]:
     """Chooses on the trial's prompts, and then times each choice on those of `check`. One that loses is dropped."""
     results: list[dict[str, Any]] = []
-    for rows in sorted(set(batch_sizes)):
+    for rows in sorted({1, *batch_sizes}):
         try:
             speedups = projected_speedups(trial, drafter, rows)
         except NoRoomError:

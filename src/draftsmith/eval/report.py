@@ -32,6 +32,8 @@ def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     pages = render(here / "report.md.jinja", **shown), render(here / "report.html.jinja", **shown, **charts)
     if (folder / "report.json").exists():
         _set_aside(folder)
+        if not report["samples"]:
+            logger.warning("Earlier reports in %s may still hold prompts and replies.", folder)
     for name, text in zip(_FILES, [*pages, _sheet(content), stored + "\n"], strict=True):
         write_text(folder / name, text)
     return report
@@ -52,8 +54,12 @@ def verdict(report: dict[str, Any]) -> list[str]:
 
     speed = "Speed: not timed."
     if overall["speedup"] is not None:
-        low, high = overall["speedup_ci"] or (overall["speedup"],) * 2
-        reading = "faster than" if low > 1 else "a slowdown from" if high < 1 else "within noise of"
+        reading = "too few timings to tell it from"
+        if overall["speedup_ci"]:
+            low, high = overall["speedup_ci"]
+            reading = "faster than" if low > 1 else "a slowdown from" if high < 1 else "within noise of"
+        elif overall["speedup"] < 1:
+            reading = "a slowdown, on few timings, from"
         speed = (
             f"Speed: {figure(overall, 'speedup', 'x')}, {reading} plain decoding "
             f"({overall['tokens_per_second']:.1f} against {overall['baseline_tokens_per_second']:.1f} tokens a second, "

@@ -10,6 +10,8 @@ from scipy.stats import bootstrap
 
 from draftsmith.decode.engine import Reply, RoundCounts
 
+_FEWEST_FOR_AN_INTERVAL = 5  # with fewer, even the whole range of the samples is far short of 95%
+
 DEFINITIONS = {
     "rounds": "Verification passes of the target. The prefill, which gives a reply's first token, is not one.",
     "accepted_length": "(new tokens - replies) / rounds. Plain decoding scores 1.",
@@ -17,7 +19,7 @@ DEFINITIONS = {
     "wasted_drafts": "The share of drafted tokens that were not accepted.",
     "tokens_per_second": "All new tokens over all time, the prefill included, on the timed prompts.",
     "speedup": "Tokens per second over those of the same engine without a drafter, timed in alternation.",
-    "intervals": "95% percentile bootstrap over prompts (timed batches, for speed). Comparisons are paired.",
+    "intervals": "95% percentile bootstrap over prompts (timed batches, for speed), if there are five. Comparisons are paired.",
     "lossless": "Greedy replies, each token checked against one forward pass of the plain transformers model.",
 }
 
@@ -146,7 +148,7 @@ def _estimate(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> tup
     with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings(action="ignore"):
         if not np.isfinite(value := statistic(*samples)):
             return None, None
-        if len(samples[0]) < 2:
+        if len(samples[0]) < _FEWEST_FOR_AN_INTERVAL:
             return float(value), None
         result = bootstrap(samples, statistic, paired=True, method="percentile", n_resamples=4000, batch=200, rng=0)
     # A resample can hold only replies that ended in the prefill, and then has no rounds to divide by.

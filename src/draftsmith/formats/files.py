@@ -101,7 +101,7 @@ def sole_writer(folder: Path, part: int | None = None) -> Iterator[None]:
 
 def in_turn(path: Path) -> AbstractContextManager[None]:
     """For processes that may all want to write `path`: each waits for the one before."""
-    return _lock(path.with_name(f".{path.name}.lock"), fcntl.LOCK_EX)
+    return _lock(path.parent / ".locks" / path.name, fcntl.LOCK_EX)
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def _lock(path: Path, mode: int) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+")
     except OSError as error:
-        raise DraftsmithError(f"Cannot write to {path.parent}: {error.strerror}. Choose another --out.") from error
+        raise DraftsmithError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
     with file:
         try:
             fcntl.flock(file, mode)
