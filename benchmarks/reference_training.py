@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ def train(out: Path, recipe: str, corpus: Path) -> None:
     settings = ["train.eval_steps=10000", "train.heldout_rows=12"]
     settings += [f"train.max_steps={STEPS}"] * (recipe in GROWN) + [_BLOCK_LAYERS] * (recipe in ("dflash", "dspark"))
     before = _children_seconds()
+    if recipe == "adaspec":  # its reference is DistillSpec's drafter over again, which the run checks
+        shutil.copytree(out.parent / "distillspec/stages/draft", out / "stages/reference", dirs_exist_ok=True)
+        shutil.copy(out.parent / "distillspec/recipe.yaml", out)
+        before -= float((out.parent / "distillspec" / stamp.name).read_text())
     _draftsmith("train", recipe, out, settings, "--corpus", str(corpus))
     stamp.write_text(f"{_children_seconds() - before:.0f}\n")
 

@@ -35,7 +35,7 @@ def measure(chat, rank, drafter_class=Scripted, **settings):
     target, prompt = tiny.wrap(tiny.model()), chat.encode(HELLO, HELLO.messages)
     drafter = drafter_class(prompt + tiny.stock_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
     settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
-    return Evaluation(target, chat, [HELLO] * 3, settings, 0).measure(drafter, {})
+    return Evaluation(target, chat, [HELLO] * max(3, settings.timed_rows), settings, 0).measure(drafter, {})
 
 
 def test_a_drafter_that_is_always_right_scores_its_depth_plus_one(chat):
@@ -63,7 +63,7 @@ def test_a_slowdown_is_reported_as_one(chat):
             time.sleep(0.05)
             return super().guess(*arguments)
 
-    report = measure(chat, 1, Slow, timed_rows=2, max_new_tokens=4)
+    report = measure(chat, 1, Slow, timed_rows=5, max_new_tokens=4, batch_sizes=[])
     assert report["overall"]["speedup_ci"][1] < 1
     assert "slowdown" in verdict(report)[1]
 
@@ -83,8 +83,13 @@ def test_figures_pool_raw_counts_rather_than_average_ratios():
         25,
         2.5,
     ]
-    # With two prompts, a quarter of the resamples hold only the one, and a quarter only the other.
-    assert figures["accepted_length_ci"] == figures["speedup_ci"] == [1, 3]
+    assert figures["accepted_length_ci"] is figures["speedup_ci"] is None
+
+
+def test_an_interval_by_hand():
+    # A resample of five holds the long prompt 0 times in 33%, 3 times or more in 5.8%, and 4 or more in 0.7%.
+    figures = summarise([counts(11, 10)] * 4 + [counts(61, 10)], [], [])
+    assert (figures["accepted_length"], figures["accepted_length_ci"]) == (2, [1, 4])
 
 
 def test_a_paired_interval_sees_a_small_steady_gain_between_unlike_prompts():
@@ -175,5 +180,7 @@ def test_the_report_has_its_documented_shape_and_keeps_users_text_as_text(models
     for figures in (report["overall"], *report["by_category"].values()):
         assert figures["accepted_length"] == (figures["new_tokens"] - figures["prompts"]) / figures["rounds"]
         assert figures["speedup"] == pytest.approx(figures["tokens_per_second"] / figures["baseline_tokens_per_second"])
-        assert figures["speedup_ci"][0] <= figures["speedup"] <= figures["speedup_ci"][1]
+    low, high = report["overall"]["speedup_ci"]
+    assert low <= report["overall"]["speedup"] <= high
+    assert [row["batch_size"] for row in report["by_batch_size"]] == [1, 4, 16] and report["round_seconds"]["plain"] > 0
     assert r"| \<script\>\|\*x\* \# y |" in (tmp_path / "out/report.md").read_text()

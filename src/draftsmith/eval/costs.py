@@ -148,7 +148,7 @@ class Costs:
     def _time_rounds(
         self, strategy: Strategy, drafter: Drafter | None, rows: int
     ) -> tuple[float, list[tuple[float, float, int]]]:
-        """The prefill of typical prompts, in passes of width 1. For each round: its seconds, such a pass's, its width."""
+        """A typical prefill, in passes of width 1. Then each round's seconds, such a pass's, and its width."""
         target, policy, texts = self.target, strategy.policy, self._batch(rows)
         warm_ups = 3 if target.hardware.static else 1
         # A policy that stops early drafts more in some rounds than in others.

@@ -19,7 +19,7 @@ DEFINITIONS = {
     "wasted_drafts": "The share of drafted tokens that were not accepted.",
     "tokens_per_second": "All new tokens over all time, the prefill included, on the timed prompts.",
     "speedup": "Tokens per second over those of the same engine without a drafter, timed in alternation.",
-    "intervals": "95% percentile bootstrap over prompts (timed batches, for speed), if there are five. Comparisons are paired.",
+    "intervals": "95% percentile bootstrap over five or more prompts or timed batches. Comparisons are paired.",
     "lossless": "Greedy replies, each token checked against one forward pass of the plain transformers model.",
 }
 
