@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cluster test-engines lint
+.PHONY: install quickstart test test-page test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -18,9 +18,13 @@ quickstart: install
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
 
+test-page: install
+	tests/install_programs.sh chromium
+	$(BIN)/pytest --quiet -rs tests/browser
+
 test-cluster: install .venv/deepspeed .venv/llama.cpp
-	tests/cluster/install_slurm.sh
-	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest --quiet -rs tests/cluster
+	tests/install_programs.sh slurmctld slurmd slurm-client munge iproute2
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" tests/cluster/isolated $(BIN)/pytest --quiet -rs tests/cluster
 
 .venv/deepspeed: .venv/installed
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed]'

@@ -256,11 +256,13 @@ def publish(
     report: str | Path | None = None,
     as_dataset: bool = False,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> str:
     """Uploads a drafter or an export to the Hub, and returns its address. A dry run returns the files and the card."""
     from draftsmith.export.hub import publish_folder
 
-    return publish_folder(Path(folder), repo, public, Path(report) if report else None, as_dataset, dry_run)
+    runtime = Runtime(device="cpu", trust_remote_code=trust_remote_code)
+    return publish_folder(Path(folder), repo, public, Path(report) if report else None, as_dataset, dry_run, runtime)
 
 
 def _run(

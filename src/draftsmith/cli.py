@@ -253,9 +253,20 @@ def publish(
         bool, Option("--as-dataset", help="FOLDER is a corpus. Upload it, with its prompts and replies.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the files and the card, and send nothing.")] = False,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="For the target's config.")] = False,
 ) -> None:
     """Upload a drafter to the Hugging Face Hub, with a model card."""
-    print(api.publish(folder, repo=repo, public=public, report=report, as_dataset=as_dataset, dry_run=dry_run))
+    print(
+        api.publish(
+            folder,
+            repo=repo,
+            public=public,
+            report=report,
+            as_dataset=as_dataset,
+            dry_run=dry_run,
+            trust_remote_code=trust_remote_code,
+        )
+    )
 
 
 @app.command("prompts")

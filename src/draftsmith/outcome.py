@@ -62,7 +62,7 @@ class Outcome:
         ]
         record = DrafterRecord(
             family=drafter.family,
-            target=self._target_name,
+            target=self.checkpoint.location,
             target_revision=self.checkpoint.revision,
             target_shape=self.checkpoint.shape,
             template=self.recipe.template,
@@ -100,7 +100,7 @@ class Outcome:
             chosen = {name: max(group, key=lambda policy: speeds.get(policy, 0)) for name, group in named.items()}
             record.tuning = {"fingerprint": fingerprint(inputs), "chosen": chosen, "tokens_per_second": speeds}
         inherited = self.start.record.policy if self.start.record else None
-        record.policy, record.target = self._chosen(record).get("drafter", inherited), self._target_name
+        record.policy, record.target = self._chosen(record).get("drafter", inherited), self.checkpoint.location
         record.write(self.folder / RECORD)
         write_card(self.folder, record, self.checkpoint)
         logger.info("The drafter is in %s%s.", self.folder, f", with the policy {record.policy}" * bool(record.policy))
@@ -157,11 +157,6 @@ class Outcome:
     @property
     def _record(self) -> DrafterRecord:
         return DrafterRecord.read(self.folder / RECORD)
-
-    @property
-    def _target_name(self) -> str:
-        target = Path(self.recipe.target)
-        return str(target.resolve()) if target.is_dir() else self.recipe.target
 
     def _flags(self, corpus: Corpus | None) -> list[str]:
         """Those that repeat the run, in a folder of its own."""

@@ -13,7 +13,7 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from draftsmith.config import Runtime, Template
 from draftsmith.corpus.reader import Corpus
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.report import render
+from draftsmith.eval.rendering import render
 from draftsmith.export.card import card, find_measured
 from draftsmith.formats import drafter as disk
 from draftsmith.formats.corpus import MANIFEST, Manifest, read_shard, shard_path
@@ -34,7 +34,9 @@ _CORPUS_FILES = re.compile(r"shard-\d+\.parquet")
 _CORPUS_DIGESTS = {"target", "tokenizer", "template", "stop_ids", "corpus.prompts"}
 
 
-def publish_folder(folder: Path, repo: str, public: bool, report: Path | None, as_dataset: bool, dry_run: bool) -> str:
+def publish_folder(
+    folder: Path, repo: str, public: bool, report: Path | None, as_dataset: bool, dry_run: bool, runtime: Runtime
+) -> str:
     """Returns the repository's address. A dry run returns the files and the card."""
     try:
         validate_repo_id(repo)
@@ -45,7 +47,7 @@ def publish_folder(folder: Path, repo: str, public: bool, report: Path | None, a
         raise DraftsmithError(f"--repo is {repo!r}. Write OWNER/NAME, with letters, digits and single '-', '_' or '.'.")
     if as_dataset and report:
         raise DraftsmithError("A corpus's card quotes no report. Leave out --report.")
-    files, page = _corpus_files(folder, repo) if as_dataset else _drafter_files(folder, repo, report)
+    files, page = _corpus_files(folder, repo) if as_dataset else _drafter_files(folder, repo, report, runtime)
     files["README.md"] = page.encode()
     if not dry_run:
         return _upload(files, repo, public, as_dataset)
@@ -54,7 +56,7 @@ def publish_folder(folder: Path, repo: str, public: bool, report: Path | None, a
     return f"Would upload to the {'public' if public else 'private'} repository {repo} (bytes):\n{listing}\n{page}"
 
 
-def _drafter_files(folder: Path, repo: str, report: Path | None) -> tuple[Files, str]:
+def _drafter_files(folder: Path, repo: str, report: Path | None, runtime: Runtime) -> tuple[Files, str]:
     disk.refuse_run_folder(name := str(folder))
     if (folder / MANIFEST).is_file():
         raise DraftsmithError(f"{folder} is a corpus. To upload its prompts and replies, pass --as-dataset.")
@@ -62,7 +64,7 @@ def _drafter_files(folder: Path, repo: str, report: Path | None) -> tuple[Files,
         raise DraftsmithError(f"{folder} holds no {disk.RECORD}. Give a run's drafter, or an export.")
     if not record.target:
         raise DraftsmithError(f"{folder} does not record its target. Export it with --target, and publish that.")
-    target = Checkpoint(record.target, choose_hardware(Runtime(device="cpu")))
+    target = Checkpoint(record.target, choose_hardware(runtime))
     # Nothing that is damaged goes out. A grown drafter is read for its card.
     for file in record.side_files:
         disk.required_file(name, file)
@@ -96,6 +98,7 @@ def _corpus_files(folder: Path, repo: str) -> tuple[Files, str]:
     inputs = {key: value for key, value in manifest.inputs.items() if key in _CORPUS_DIGESTS or _is_number(value)}
     kept = manifest.model_dump(include={"excluded", "shard_sizes", "counts"})
     public = Manifest(target=_hub_id(manifest.target, inputs["target"]), sources=[], inputs=inputs, **kept)
+    public.server = manifest.server and {key: form for key, form in manifest.server.items() if key != "model"}
     configs = [{"config_name": "default", "data_files": "shard-*.parquet"}]
     metadata = DatasetCardData(tags=["speculative-decoding", "draftsmith"], configs=configs).to_yaml()
     logger.warning("A corpus holds your prompts and the target's replies, as token ids that anyone can decode.")
