@@ -44,6 +44,5 @@ eval:
       - tree:5,depth=2
       - tree:5,depth=3
   tuning_rows: 14
-  rows: 18
   max_new_tokens: 80
   timed_rows: 6

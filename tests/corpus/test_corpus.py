@@ -7,7 +7,7 @@ import tiny
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.corpus import build
-from draftsmith.corpus.build import join_turns
+from draftsmith.corpus.answering import join_turns
 from draftsmith.decode.turns import turns
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
