@@ -95,7 +95,7 @@ def main() -> None:
                 where = {"target": target, "prompts": prompts, "out": lengths, "threads": args.threads}
                 draftsmith.compare(list(drafters.values()), timed_rows=0, **where, **options)
             if "time" in args.steps and not timings.exists():
-                shorter = {"max_new_tokens": REPLY_TOKENS // 2} if target == LARGE else {}
+                shorter = {"max_new_tokens": 48} if target == LARGE else {}
                 measured = speeds(target, drafters, prompts, options | shorter, args.threads)
                 timings.mkdir()
                 (timings / "timings.json").write_text(json.dumps(measured))

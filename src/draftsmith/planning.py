@@ -45,7 +45,7 @@ _WIDTHS = (2, 4, 8, 16, 32)
 _WORTHWHILE = 1.1  # training should gain this much over the best that is free
 _TRAINING_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
 # What each reached in docs/results.md, with a tree of 5 after minutes of training: a cautious guess for any target.
-_REFERENCE_LENGTHS = {"eagle3": 1.9, "hydra": 1.5, "kangaroo": 1.5, "medusa": 1.4, "dspark": 1.4, "dflash": 1.4}
+_REFERENCE_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
 _UNKNOWN_LENGTH = 1.2
 
 

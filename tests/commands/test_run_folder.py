@@ -119,7 +119,7 @@ def test_a_disk_that_fills_up_loses_no_finished_work(job, tmp_path, monkeypatch)
         patch.setattr(corpus_format.pq, "write_table", fill_up)
         draftsmith.run("distillspec", **job(corpus__shard_rows=6))
     kept = sorted(path.name for path in (tmp_path / "run/corpus").iterdir())
-    assert kept == ["manifest.json", "shard-00000.parquet", "shard-00001.parquet"]
+    assert kept == [".locks", "manifest.json", "shard-00000.parquet", "shard-00001.parquet"]
     assert (draftsmith.run("distillspec", **job(corpus__shard_rows=6)) / "report/report.md").exists()
 
 

@@ -14,6 +14,7 @@ from draftsmith.config import TrainSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.drafters.standalone import Standalone
 from draftsmith.formats.corpus import Row
+from draftsmith.ranks import ALONE
 from draftsmith.target.model import LanguageModel
 from draftsmith.train import batches, trainer
 from draftsmith.train.batches import Batches, collate
@@ -131,7 +132,7 @@ def test_on_policy_rows_hold_the_drafts_own_samples():
     draft = tiny.model(seed=3)
     draft.lm_head.weight.data *= 1e4  # so sharp that sampling is greedy
     rows = [Row([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
-    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, seed=0).rewrite(rows, step=0)
+    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, ALONE).rewrite(rows, step=0)
     own = Row([4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True])
     assert 10 < rewritten.count(own) < 30
     assert rewritten.count(own) + rewritten.count(rows[0]) == 40
