@@ -156,18 +156,12 @@ def plan(
     chosen = {"prompts": _sources(prompts or []), "rows": rows, "batch_sizes": list(batch_sizes)}
     settings, runtime, seed = _split_for_choosing("plan", options | chosen)
 
-    from draftsmith.eval.measure import evaluation_prompts
-    from draftsmith.flags import as_flags
     from draftsmith.planning import Planning
     from draftsmith.target.checkpoint import Checkpoint
-    from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
+    from draftsmith.target.hardware import choose_hardware
 
-    conversations, _ = evaluation_prompts(settings, seed)
-    planning = Planning(
-        Checkpoint(str(target), choose_hardware(runtime)), str(draft) if draft else None, conversations, settings
-    )
-    with explained_out_of_memory():
-        return planning.measure(as_flags(runtime.model_dump(exclude_defaults=True), settings.prompts))
+    checkpoint = Checkpoint(str(target), choose_hardware(runtime))
+    return Planning(checkpoint, str(draft) if draft else None, settings, seed).measure()
 
 
 def tune(

@@ -5,7 +5,7 @@ import math
 import shlex
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -15,24 +15,27 @@ import torch
 
 from draftsmith.config import EvalSettings, Recipe, Template
 from draftsmith.corpus.budget import seconds_per_prompt
+from draftsmith.decode.strategy import NO_POLICY
 from draftsmith.decode.turns import first_history
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import Drafter, TrainedDrafter
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.costs import Acceptance
+from draftsmith.eval.costs import Acceptance, NoRoomError
+from draftsmith.eval.measure import evaluation_prompts
 from draftsmith.eval.policy_search import projected_speedups
 from draftsmith.eval.rendering import render
 from draftsmith.eval.tuning import Trial
+from draftsmith.flags import as_flags
 from draftsmith.formats.corpus import Row
 from draftsmith.formats.drafter import DrafterRecord, check_drafter, load_drafter, save_drafter
 from draftsmith.formats.states import KeptStates
 from draftsmith.itinerary import CHECKPOINT_BYTES
 from draftsmith.progress import progress
-from draftsmith.prompts import Conversation
 from draftsmith.recipe_book import built_in_recipes, load_recipe
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.hardware import explained_out_of_memory
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.budget import seconds_per_token
 from draftsmith.train.checkpoints import KEPT
@@ -52,44 +55,32 @@ _UNKNOWN_LENGTH = 1.2
 class Planning:
     """Making one checks the models and the prompts, and loads no weights."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, draft: str | None, prompts: Sequence[Conversation], settings: EvalSettings
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, draft: str | None, settings: EvalSettings, seed: int) -> None:
         self.checkpoint, self.draft, self.settings = checkpoint, draft, settings
-        self.chat = Chat(checkpoint, Template())
+        self.chat, (self._prompts, every) = Chat(checkpoint, Template()), evaluation_prompts(settings, seed)
         if draft:
             check_drafter(draft, checkpoint)
-        for prompt in prompts:
+        for prompt in self._prompts:
             self.chat.check_fits(prompt, first_history(prompt))
-        self._prompts, self._writing = prompts, dict[int, float]()
-        self._on_gpu = checkpoint.hardware.device.type == "cuda"
-        self._budget: dict[str, Any] = {"corpus.rows": 2000}
-        if self._on_gpu:
-            self._budget = {"corpus.rows": 50_000, "train.epochs": 4, "train.max_steps": None}
+        self._flags = as_flags(checkpoint.hardware.runtime.model_dump(exclude_defaults=True), settings.prompts)
+        self._on_gpu, self._writing = checkpoint.hardware.device.type == "cuda", dict[int, float]()
+        rows = min(50_000 if self._on_gpu else 2000, len(every) if settings.prompts else math.inf)
+        self._budget: dict[str, Any] = {"corpus.rows": rows}
+        if self._on_gpu:  # the large recipes' own budgets take weeks
+            self._budget |= {"train.epochs": 4, "train.max_steps": None}
 
-    def measure(self, flags: Sequence[str]) -> dict[str, Any]:
-        """`flags` repeat the prompts and the runtime's settings, in the command that is suggested."""
+    @explained_out_of_memory()
+    def measure(self) -> dict[str, Any]:
         self.target, rows = LanguageModel.load(self.checkpoint), self.settings.batch_size
         encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in self._prompts]
         self.trial = Trial(self.target, self.chat, self.settings, encoded, len(encoded))
-        costs = self.trial.costs
-        sizes = sorted({rows, *self.settings.batch_sizes})
-        with progress("Timing the target", len(sizes)) as advance:
-            passes = []
-            for size in sizes:
-                widths = {
-                    width: costs.pass_cost(size, width) for width in _WIDTHS if self._on_gpu or size * width <= 128
-                }
-                passes.append({"batch_size": size, "step_seconds": costs.step_seconds(size), "by_width": widths})
-                advance(1)
+        passes = self._passes()
         free = {name: self._untrained(name) for name in filter(None, ("lookup", self.draft))}
         bar = max(1.0, *(option["speedup"] for option in free.values()))
-        # Where width is nearly free, as on a GPU at a small batch, a large tree pays.
-        policy = "tree:31,depth=5" if costs.pass_cost(rows, 8) < 1.15 else "tree:5,depth=3"
         families = {}
         for name in self._recipes():
             try:
-                families[name] = self._trained(name, policy, bar, free, flags)
+                families[name] = self._trained(name, bar, free)
             except (DraftsmithError, torch.OutOfMemoryError) as error:
                 logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
         families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
@@ -99,12 +90,23 @@ class Planning:
             "settings": self.settings.model_dump(include={"batch_size", "max_new_tokens", "temperature"}),
             "prompts": len(encoded),
             "corpus_rows": self._budget["corpus.rows"],
-            "plain_tokens_per_second": costs.plain(rows).tokens_per_second,
+            "plain_tokens_per_second": self.trial.costs.plain(rows).tokens_per_second,
             "passes": passes,
             "untrained": free,
             "families": families,
-            **self._verdict(free, families, bar, flags),
+            **self._verdict(free, families, bar),
         }
+
+    def _passes(self) -> list[dict[str, Any]]:
+        """As far as memory allows, and on a CPU only while a pass stays short."""
+        sizes, passes = sorted({self.settings.batch_size, *self.settings.batch_sizes}), []
+        with progress("Timing the target", len(sizes)) as advance, suppress(NoRoomError):
+            for size in sizes:
+                costs, widths = self.trial.costs, [width for width in _WIDTHS if self._on_gpu or size * width <= 128]
+                by_width = {width: costs.pass_cost(size, width) for width in widths}
+                passes.append({"batch_size": size, "step_seconds": costs.step_seconds(size), "by_width": by_width})
+                advance(1)
+        return passes
 
     def _untrained(self, name: str) -> dict[str, Any]:
         drafter = load_drafter(name, self.target)
@@ -118,48 +120,45 @@ class Planning:
         names = ["distillspec"] * bool(self.draft) + [name for name in FAMILIES if name in known]
         return [f"large/{name}" if self._on_gpu and f"large/{name}" in known else name for name in names]
 
-    def _trained(
-        self, name: str, policy: str, bar: float, free: dict[str, Any], flags: Sequence[str]
-    ) -> dict[str, Any]:
+    def _trained(self, name: str, bar: float, free: dict[str, Any]) -> dict[str, Any]:
         """A recipe's drafter with random weights, which cost what trained ones do."""
         logger.info("Timing %s.", name)
-        costs, rows, is_small = self.trial.costs, self.settings.batch_size, name.endswith("distillspec")
-        models = {"target": self.checkpoint.name, "draft": self.draft if is_small else None}
-        recipe = load_recipe(name, models | self._budget)
+        costs, rows = self.trial.costs, self.settings.batch_size
+        draft = self.draft if name.endswith("distillspec") else None
+        recipe = load_recipe(name, {"target": self.checkpoint.name, "draft": draft} | self._budget)
         start = StartingPoint(recipe, self.checkpoint, lambda: torch.zeros(self.target.vocab_size))
         drafter = start.create(self.target)
-        training = self._training(recipe, drafter, start.outline.parameters)
-        served = self._as_served(drafter)
-        if is_small:
-            policy = free[self.draft or ""]["policy"].replace("none", "chain:2")
-        elif served.max_depth:
-            policy = policy.rpartition("=")[0] + f"={min(int(policy.rpartition('=')[2]), served.max_depth)}"
-        strategy = self.trial.strategy(served, policy)
-        acceptance = Acceptance(_REFERENCE_LENGTHS.get(drafter.family, _UNKNOWN_LENGTH), Counter([_nodes(policy) + 1]))
-        if is_small:  # distillation adds little to a small model that already agrees with its target
+        training, served = self._training(recipe, drafter, start.outline.parameters), self._as_served(drafter)
+        if draft:  # distillation adds little to a small model that already agrees with its target
+            strategy = self.trial.strategy(served, free[draft]["policy"].replace(NO_POLICY, "chain:2"))
             acceptance = self.trial.acceptance(served, strategy)
+        else:  # where width is nearly free, as on a GPU at a small batch, a large tree pays
+            nodes, depth = (31, 5) if costs.pass_cost(rows, 32) < 1.3 else (5, 3)
+            strategy = self.trial.strategy(served, f"tree:{nodes},depth={min(depth, served.max_depth or depth)}")
+            acceptance = Acceptance(_REFERENCE_LENGTHS.get(drafter.family, _UNKNOWN_LENGTH), Counter([nodes + 1]))
         projection, plain = costs.project(strategy, served, rows, acceptance), costs.plain(rows).tokens_per_second
-        serving = self.settings.model_dump(
-            include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
-        )
-        keys = self._budget | {f"eval.{key}": value for key, value in (serving | {"policy": strategy.name}).items()}
-        words = ["draftsmith", "run", "--recipe", name, *(f"--{k}={v}" for k, v in models.items() if v), *flags]
+        longest = strategy.policy.depth + 1
         return {
             "policy": strategy.name,
             "drafting": projection.drafting / costs.step_seconds(rows),
             "break_even_length": projection.length_for(plain),
             "worthwhile_length": projection.length_for(plain * bar * _WORTHWHILE),
-            "longest_length": strategy.policy.depth + 1,
+            "longest_length": longest,
             "expected_length": acceptance.length,
             "expected_speedup": costs.speedup(projection),
-            "speedups": {
-                n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= strategy.policy.depth + 1
-            },
+            "speedups": {n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= longest},
             **training,
-            "command": shlex.join(
-                [*words, *(f"--set={key}={'null' if value is None else value}" for key, value in keys.items())]
-            ),
+            "command": self._run_command(name, draft, strategy.name),
         }
+
+    def _run_command(self, recipe: str, draft: str | None, policy: str) -> str:
+        stated = self.settings.model_dump(
+            include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
+        )
+        keys = self._budget | {f"eval.{key}": value for key, value in (stated | {"policy": policy}).items()}
+        settings = [f"--set={key}={'null' if value is None else value}" for key, value in keys.items()]
+        names = as_flags({"recipe": recipe, "target": self.checkpoint.name, "draft": draft})
+        return shlex.join(["draftsmith", "run", *names, *self._flags, *settings])
 
     def _training(self, recipe: Recipe, drafter: TrainedDrafter, parameters: int) -> dict[str, float]:
         """Replies are taken to be as long as the recipe allows, and prompts as long as those that were given."""
@@ -199,17 +198,15 @@ class Planning:
 
     def _as_served(self, drafter: TrainedDrafter) -> Drafter:
         """Saved and loaded, which rounds and packs its weights."""
-        unnamed = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
-        record = DrafterRecord(family=drafter.family, template=Template(), policy=None, recipe=None, **unnamed)  # type: ignore[arg-type]
+        unnamed: dict[str, Any] = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
+        record = DrafterRecord(family=drafter.family, template=Template(), policy=None, recipe=None, **unnamed)
         with tempfile.TemporaryDirectory() as scratch:
             save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, 4)
             return load_drafter(str(Path(scratch, "drafter")), self.target)
 
-    def _verdict(
-        self, free: dict[str, Any], families: dict[str, Any], bar: float, flags: Sequence[str]
-    ) -> dict[str, str | None]:
+    def _verdict(self, free: dict[str, Any], families: dict[str, Any], bar: float) -> dict[str, str | None]:
         name, best = max(free.items(), key=lambda item: item[1]["speedup"])
-        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name, *flags]
+        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name, *self._flags]
         decision, command = decide(families, bar), shlex.join(use) if best["speedup"] > _WORTHWHILE else None
         recipe = next(iter(families), "")
         if decision != "not worth it":
@@ -229,10 +226,6 @@ def _reach(family: dict[str, Any]) -> float:
     """How far beyond the expected length it must get."""
     needed = family["worthwhile_length"]
     return needed / family["expected_length"] if needed < family["longest_length"] else math.inf
-
-
-def _nodes(policy: str) -> int:
-    return int(policy.partition(":")[2].partition(",")[0])
 
 
 def plan_text(plan: dict[str, Any]) -> str:

@@ -79,7 +79,6 @@ class Placement:
         mesh = init_device_mesh(device.type, (self.team.count,))
         for layer in layers:
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        fully_shard(
-            decoder, mesh=mesh, ignored_params=outside
-        )  # a common root, so that the next layer is fetched early
+        # With a common root, each layer is fetched while the one before it runs.
+        fully_shard(decoder, mesh=mesh, ignored_params=outside)
         return LanguageModel(model, self._hardware, self.checkpoint.name, frozen=False)
