@@ -2,7 +2,7 @@
 
     time = prefill + rounds * (the target's pass at the round's width + drafting)
 
-Each term is timed in alternation with a pass of width 1 and kept as a multiple of it, so that drift cancels. Drafting
+A round's terms are timed in alternation with a pass of width 1, as multiples of it, so that drift cancels. Drafting
 is whatever a real round takes beyond the target's pass, which holds for every family and for CUDA graphs alike.
 """
 
@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -94,6 +95,7 @@ class Costs:
         self._texts = sorted(halfway, key=lambda text: abs(len(text) - self.prompt_tokens - self.reply_tokens / 2))
         self._steps: dict[int, float] = {}
         self._passes: dict[tuple[int, int], float] = {}
+        self._prefills: WeakKeyDictionary[object, dict[int, float]] = WeakKeyDictionary()
         self._plain: dict[int, Projection] = {}
 
     def plain(self, rows: int) -> Projection:
@@ -105,14 +107,19 @@ class Costs:
         return projection.tokens_per_second / self.plain(projection.rows).tokens_per_second
 
     def project(self, strategy: Strategy, drafter: Drafter | None, rows: int, acceptance: Acceptance) -> Projection:
-        prefill, timed = self._time_rounds(strategy, drafter, rows)
+        timed = self._time_rounds(strategy, drafter, rows)
         if self.target.hardware.static and not strategy.policy.stops_early:  # padding is verified too
             timed = [(elapsed, step, max(width for *_, width in timed)) for elapsed, step, _ in timed]
         beyond = [elapsed / step - self.pass_cost(rows, width) for elapsed, step, width in timed]
         drafting = float(trim_mean(beyond or [0], 0.15))
         step, verification = self.step_seconds(rows), self.verification(rows, acceptance)
         return Projection(
-            rows, self.reply_tokens, acceptance.length, step * prefill, step * verification, step * drafting
+            rows,
+            self.reply_tokens,
+            acceptance.length,
+            self._prefill(drafter, rows),
+            step * verification,
+            step * drafting,
         )
 
     def verification(self, rows: int, acceptance: Acceptance) -> float:
@@ -145,10 +152,19 @@ class Costs:
         return self._steps[rows]
 
     @_in_room()
-    def _time_rounds(
-        self, strategy: Strategy, drafter: Drafter | None, rows: int
-    ) -> tuple[float, list[tuple[float, float, int]]]:
-        """A typical prefill, in passes of width 1. Then each round's seconds, such a pass's, and its width."""
+    def _prefill(self, drafter: Drafter | None, rows: int) -> float:
+        """Seconds, for prompts of the mean length. No policy changes them, so all of a drafter's share one timing."""
+        known, texts = self._prefills.setdefault(drafter or self, {}), self._batch(rows)
+        if rows not in known:
+            engine = Engine(self.target, (), plain_strategy(self.sampling), drafter, rows)
+            read = partial(engine.generate, [Request(text, 1) for text in texts])
+            fastest = min(seconds(read, self.target.device)[1] for _ in _patiently(_ROUNDS // 2, fewest=1))
+            known[rows] = fastest * rows * self.prompt_tokens / sum(map(len, texts))
+        return known[rows]
+
+    @_in_room()
+    def _time_rounds(self, strategy: Strategy, drafter: Drafter | None, rows: int) -> list[tuple[float, float, int]]:
+        """For each of a few real rounds: its seconds, those of a pass of width 1 right after it, and its width."""
         target, policy, texts = self.target, strategy.policy, self._batch(rows)
         warm_ups = 3 if target.hardware.static else 1
         # A policy that stops early drafts more in some rounds than in others.
@@ -157,18 +173,18 @@ class Costs:
         engine = Engine(target, (), strategy, drafter, rows)
         stream = engine.stream([Request(text, limit, seed) for seed, text in enumerate(texts)])
         rounds = (seconds(lambda: list(itertools.islice(stream, rows)), target.device) for _ in itertools.count())
-        _, prefill = next(rounds)
+        next(rounds)  # the prefill
         if engine.rows < rows:
             raise torch.OutOfMemoryError
         narrow, timed = self._timer(rows, 1), []
-        for _, (replies, elapsed) in zip(_patiently(warm_ups + count, warm_ups), rounds, strict=False):
+        for _, (replies, elapsed) in zip(
+            _patiently(warm_ups + count, warm_ups + _FEWEST_TIMINGS), rounds, strict=False
+        ):
             if len(replies) == rows:
                 timed.append((elapsed, narrow(), 1 + max(reply.rounds[-1].drafted for reply in replies)))
             if len(replies) < rows or any(reply.finish for reply in replies):  # at the end of the context
                 break
-        timed = timed[warm_ups:] or timed
-        step = statistics.median(step for _, step, _ in timed) if timed else narrow()
-        return prefill * rows * self.prompt_tokens / sum(map(len, texts)) / step, timed
+        return timed[warm_ups:] or timed
 
     def _batch(self, rows: int) -> list[list[int]]:
         return list(itertools.islice(itertools.cycle(self._texts), rows))
@@ -191,9 +207,9 @@ class Costs:
         return lambda: seconds(work, target.device)[1]
 
 
-def _patiently(most: int, untimed: int = 0) -> Iterator[int]:
+def _patiently(most: int, fewest: int = _FEWEST_TIMINGS) -> Iterator[int]:
     began = time.monotonic()
     for count in range(most):
-        if count >= untimed + _FEWEST_TIMINGS and time.monotonic() - began > _PATIENCE_SECONDS * most / _ROUNDS:
+        if count >= fewest and time.monotonic() - began > _PATIENCE_SECONDS * most / _ROUNDS:
             return
         yield count

@@ -45,7 +45,7 @@ def projected_speedups(trial: Trial, drafter: Drafter, rows: int) -> dict[str, f
             acceptance = trial.acceptance(drafter, strategy := trial.strategy(drafter, policy))
             ceiling = acceptance.length / costs.verification(rows, acceptance)  # if drafting were free
             if policy == NO_POLICY or ceiling > max(found.values()):
-                found[policy] = costs.speedup(costs.project(strategy, drafter, rows, acceptance))
+                found[policy] = min(ceiling, costs.speedup(costs.project(strategy, drafter, rows, acceptance)))
             yield found.get(policy, ceiling)
 
     lines = [[NO_POLICY], *candidate_lines(drafter)]
