@@ -69,6 +69,8 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         if device.index >= count:
             raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
         torch.cuda.set_device(device)
+    if not torch.cuda.is_available():  # accelerate imports any DeepSpeed, which would print this guess to stdout
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     torch.set_num_threads(runtime.threads or _default_threads())
     native = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
     return Hardware(runtime, device, native if runtime.dtype == "auto" else getattr(torch, runtime.dtype))

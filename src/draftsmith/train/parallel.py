@@ -1,6 +1,5 @@
 """What DDP, DeepSpeed or FSDP wraps, and the settings under which each of them trains as one process would."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
@@ -82,8 +81,6 @@ class TrainedWeights(nn.Module):
 
 
 def configure_backend(arguments: TrainingArguments, device: torch.device, parameters: int) -> None:
-    if device.type == "cpu":  # accelerate imports DeepSpeed if it is installed, which would print its guess to stdout
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     backend = launched_backend()
     if backend.startswith("zero"):
         import deepspeed
