@@ -27,7 +27,7 @@ def read_for_comparison(path: Path) -> dict[str, Any]:
         report = json.loads(path.read_bytes())
         if report["format_version"] > FORMAT_VERSION:
             raise DraftsmithError(f"{path} has a newer format than this Draftsmith reads. Upgrade it.")
-        compare_reports({"it": report, "itself": report})
+        comparison_text(compare_reports({"it": report, "itself": report}))  # which reads all that is needed
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DraftsmithError(f"{path} is damaged, or is no report. Make one with `draftsmith eval`.") from error
     return report
