@@ -121,6 +121,12 @@ def test_tune_for_real_gives_a_table_that_can_be_passed_as_a_policy(models):
     assert 1 in parse_table(tuned["policy"])
 
 
+def test_a_timed_batch_may_narrow_for_a_later_turn(models, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "turns.jsonl", [{"turns": ["a", "and then?"]}, {"turns": ["b"]}])
+    report = draftsmith.evaluate(models["target"], prompts=prompts, out=tmp_path, batch_size=2, batch_sizes=[], **CPU)
+    assert report["overall"]["timed_prompts"] == 2
+
+
 def family(speedup, needed):
     return {"expected_speedup": speedup, "expected_length": 2.0, "worthwhile_length": needed, "longest_length": 4}
 

@@ -69,6 +69,7 @@ class Engine:
         self.target, self.stop_ids, self.strategy = target, stop_ids, strategy
         self.drafter, self.batch_size = drafter, batch_size
         self._batch: Batch | None = None
+        self.was_short_of_memory = False
         self._asked_rows = 0  # more than the batch has, if memory was short
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
@@ -186,6 +187,7 @@ class Engine:
                 f"and {free / 2**30:.1f} GiB is free. Use a smaller policy, or fewer new tokens."
             )
         if fitting < rows:
+            self.was_short_of_memory = True
             logger.warning("Memory holds %d rows of %d tokens, so the batch is that, not %d.", fitting, capacity, rows)
         return min(rows, fitting)
 

@@ -174,7 +174,7 @@ class Costs:
         stream = engine.stream([Request(text, limit, seed) for seed, text in enumerate(texts)])
         rounds = (seconds(lambda: list(itertools.islice(stream, rows)), target.device) for _ in itertools.count())
         next(rounds)  # the prefill
-        if engine.rows < rows:
+        if engine.was_short_of_memory:
             raise torch.OutOfMemoryError
         narrow, timed = self._timer(rows, 1), []
         for _, (replies, elapsed) in zip(

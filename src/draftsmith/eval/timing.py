@@ -54,7 +54,7 @@ def time_engines(
 
     def timed(engine: Engine, rows: Sequence[int], limit: int) -> tuple[int, float]:
         new_tokens, elapsed = seconds(partial(decode, engine, rows, limit), engine.target.device)
-        if engine.rows < len(rows):
+        if engine.was_short_of_memory:
             raise DraftsmithError(f"A timed batch of {len(rows)} does not fit in memory. Lower the batch size.")
         return new_tokens, elapsed
 
