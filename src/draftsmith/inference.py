@@ -187,7 +187,7 @@ def measure_side_by_side(
     first = pairs[0]
     settings = first.checked(conversations)
     for pair in pairs:
-        if pair.identity["target_change"] is not None:
+        if pair.record and pair.record.target_change is not None:
             raise DraftsmithError(
                 f"{pair.drafter_name} changes the target, so it shares no baseline. Measure it with `draftsmith eval`."
             )
