@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-GROWN = ["eagle3", "dflash", "kangaroo", "hydra", "medusa", "dspark"]
-STANDALONE = ["distillspec", "adaspec"]
+GROWN = ["eagle3", "dflash", "kangaroo", "hydra", "hydra++", "medusa", "dspark"]
+STANDALONE = ["distillspec", "adaspec", "fastdraft"]
 STEPS = 620  # of the same four rows for every family, which comes to over 400,000 tokens
 _BLOCK_LAYERS = "drafter.feature_layers=[2,8,15,21,28]"  # EAGLE-3's three are among them, so fewer states are kept
 
@@ -20,18 +20,21 @@ def write_corpus(out: Path, recipe: str, sources: list[dict], rows: int) -> Path
     return out / "corpus"
 
 
-def train(out: Path, recipe: str, corpus: Path) -> None:
+def train(out: Path, recipe: str, target: str, corpus: Path, dolly: str) -> None:
     """Leaves the CPU seconds that it took in `cpu_seconds.txt`: unlike the clock, other work hardly moves them."""
     if (stamp := out / "cpu_seconds.txt").exists():
         return
     settings = ["train.eval_steps=10000", "train.heldout_rows=12"]
     settings += [f"train.max_steps={STEPS}"] * (recipe in GROWN) + [_BLOCK_LAYERS] * (recipe in ("dflash", "dspark"))
+    if recipe == "fastdraft":  # its plain text is the Wikipedia passages that some of Dolly's prompts come with
+        pretraining = {"text": dolly, "text_column": "context", "text_tokens": 400_000}
+        settings += [f"stages.pretrain.{key}={value}" for key, value in pretraining.items()]
     before = _children_seconds()
     if recipe == "adaspec":  # its reference is DistillSpec's drafter over again, which the run checks
         shutil.copytree(out.parent / "distillspec/stages/draft", out / "stages/reference", dirs_exist_ok=True)
         shutil.copy(out.parent / "distillspec/recipe.yaml", out)
         before -= float((out.parent / "distillspec" / stamp.name).read_text())
-    _draftsmith("train", recipe, out, settings, "--corpus", str(corpus))
+    _draftsmith("train", recipe, out, settings, "--target", target, "--corpus", str(corpus))
     stamp.write_text(f"{_children_seconds() - before:.0f}\n")
 
 
