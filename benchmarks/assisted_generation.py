@@ -17,7 +17,7 @@ from draftsmith.config import EvalSettings, Runtime, Sampling, Template
 from draftsmith.decode.engine import Engine, Request
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
 from draftsmith.decode.turns import first_history
-from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.timing import seconds
 from draftsmith.formats.drafter import load_drafter
 from draftsmith.prompts import Conversation

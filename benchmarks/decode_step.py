@@ -50,7 +50,7 @@ def one_round(
     stream = engine.stream([Request(prompt, 5 * ROUNDS) for prompt in prompts])
 
     def advance() -> None:
-        if len({reply.index for reply in itertools.islice(stream, rows)}) < rows or engine.rows < rows:
+        if len({reply.index for reply in itertools.islice(stream, rows)}) < rows or engine.was_short_of_memory:
             raise MemoryError
 
     advance()

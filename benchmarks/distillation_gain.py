@@ -20,7 +20,7 @@ from draftsmith.decode.engine import Engine, Request
 from draftsmith.decode.replay import Replay, Transcript
 from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
 from draftsmith.decode.turns import first_history
-from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
 from draftsmith.formats.drafter import load_drafter
 from draftsmith.recipe_book import load_recipe

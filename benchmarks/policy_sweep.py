@@ -1,46 +1,63 @@
-"""Is the policy that `tune` stored the best? Times it in turn with a sweep, on prompts that tuning did not see.
+"""Is the policy that `tune` finds the best? Tunes on half of a file, and times it in turn with a sweep on the rest.
 
-draftsmith tune --drafter runs/eagle3/drafter
-python benchmarks/policy_sweep.py runs/eagle3/drafter --prompts gsm8k_test.jsonl
+    python benchmarks/policy_sweep.py runs/reference/eagle3/drafter --prompts runs/reference/prompts.jsonl
+
+It tunes a copy, at batch 1: once on those prompts, and once on the built-in ones, as a user without any would.
 """
 
 import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
 
 from harness import heading
 from questions import with_interval
 
+import draftsmith
 from draftsmith.config import EvalSettings, Runtime
-from draftsmith.eval.comparison import compare_reports
-from draftsmith.eval.measure import Evaluation, evaluation_prompts
+from draftsmith.eval.measure import PLAIN, Evaluation
+from draftsmith.eval.statistics import speed_figures
+from draftsmith.eval.tuning import Trial
 from draftsmith.inference import Inference
+from draftsmith.prompts import Source, read_prompts
 from draftsmith.target.model import LanguageModel
 
-SWEEP = ["chain:2", "tree:3,depth=2", "tree:5,depth=3", "tree:11,depth=4"]
-SWEEP += [f"{policy},lookup=4" for policy in ("chain:1", "tree:3,depth=2", "tree:5,depth=3", "tree:7,depth=3")]
+SHAPES = ["chain:1", "tree:3,depth=1", "tree:3,depth=2", "tree:5,depth=3"]
+SWEEP = [*SHAPES, *(f"{shape},lookup=4" for shape in SHAPES), "tree:3,depth=2,lookup=8", "tree:11,depth=3"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("drafter")
-    parser.add_argument("--prompts", nargs="*", default=[])
-    parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--max-new-tokens", type=int, default=96)
+    parser.add_argument("--prompts", required=True)
+    parser.add_argument("--rows", type=int, default=15, help="to time, spread over the categories")
+    parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
-    settings = EvalSettings(
-        prompts=args.prompts, rows=args.rows, timed_rows=args.rows, max_new_tokens=args.max_new_tokens
-    )
+    prompts, tuned = list(read_prompts(Source(path=args.prompts))), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        copy, half = shutil.copytree(args.drafter, Path(scratch, "drafter")), Path(scratch, "half.jsonl")
+        half.write_text("".join(json.dumps({"messages": prompt.messages}) + "\n" for prompt in prompts[::2]))
+        for kind, source in (("like prompts", half), ("the built-in prompts", None)):
+            options = {"prompts": source, "batch_sizes": [1], "max_new_tokens": args.max_new_tokens, "timed_rows": 2}
+            tuned[kind] = draftsmith.tune(drafter=copy, **options)["policy"]
+
+    settings = EvalSettings(timed_rows=args.rows, max_new_tokens=args.max_new_tokens)
     pair = Inference(None, args.drafter, Runtime(), settings)
     target = LanguageModel.load(pair.checkpoint)
-    drafters = {policy: pair.load_drafter(target) for policy in ["tuned", *SWEEP]}
-    for policy in SWEEP:
-        drafters[policy].policy = policy
-    heading(target.hardware, f"{args.drafter}, tuned to {drafters['tuned'].policy}")
-    evaluation = Evaluation(target, pair.chat, evaluation_prompts(settings, 0)[0], settings, 0)
-    comparison = compare_reports({name: pair.identity | one for name, one in evaluation.side_by_side(drafters).items()})
-    for name, figures in comparison["drafters"].items():
-        print(f"{name:28}{with_interval(figures['overall'], 'speedup')}")
-    closest = next(pair for pair in comparison["pairs"] if "tuned" in (pair["first"], pair["second"]))
-    print(f"{closest['first']} over {closest['second']}: {with_interval(closest, 'speed_ratio')}")
+    drafter, evaluation = pair.load_drafter(target), Evaluation(target, pair.chat, prompts[1::2], settings, 0)
+    trial = Trial(target, pair.chat, settings)
+    entrants = {policy: (trial.strategy(drafter, policy), drafter) for policy in [*SWEEP, *tuned.values()]}
+    timings = evaluation.time(entrants).timings
+    speeds = {policy: speed_figures(timings[policy], timings[PLAIN]) for policy in entrants}
+
+    heading(target.hardware, f"{args.drafter}, timed on {args.rows} prompts")
+    for policy, figures in speeds.items():
+        print(f"{policy:28}{with_interval(figures, 'speedup')}")
+    best = max(SWEEP, key=lambda policy: speeds[policy]["speedup"])
+    for kind, policy in tuned.items():
+        share = with_interval(speed_figures(timings[policy], timings[best]), "speedup")
+        print(f"Tuned on {kind}, {policy} has {share} of the speed of the sweep's best, {best}.")
 
 
 if __name__ == "__main__":

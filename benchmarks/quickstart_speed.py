@@ -6,15 +6,15 @@ Each of the three takes its fastest policy on the built-in tuning prompts, and i
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from harness import heading
-from questions import REPLY_TOKENS, Questions, with_interval
+from questions import REPLY_TOKENS, Questions, counts_of, with_interval
 
 from draftsmith.config import Decoding
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.engine import Engine, Reply
 from draftsmith.drafters.lookup import Lookup
-from draftsmith.eval.statistics import PromptCounts, summarise
+from draftsmith.eval.statistics import speed_figures, summarise
 from draftsmith.eval.timing import time_engines
 from draftsmith.eval.tuning import Trial
 from draftsmith.formats.drafter import load_drafter, read_record
@@ -47,25 +47,22 @@ def main() -> None:
         "lookup alone": (lookup, max(lookups, key=lookups.get)),
     }
     engines = {name: questions.engine(*entrant) for name, entrant in entrants.items()}
-    replies: dict[Engine, dict] = {engine: {} for engine in engines.values()}
 
-    def decode(engine: Engine, rows: Sequence[int], limit: int) -> int:
-        (reply,) = engine.generate([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
-        replies[engine][rows[0]] = reply
-        return len(reply.token_ids)
+    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Reply]:
+        return engine.stream([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
 
-    timings, _ = time_engines(engines, [(None, [row]) for row in range(len(questions.requests))], decode, REPLY_TOKENS)
+    batches = [(None, [row]) for row in range(len(questions.requests))]
+    timings, _, replies = time_engines(engines, batches, decode, REPLY_TOKENS)
     heading(questions.target.hardware, f"{len(questions.requests)} questions, greedy, batch 1")
     print("| Drafter | Policy | Accepted length | Tokens a second | Speedup | Identical replies |\n" + "|---" * 6 + "|")
-    for name, engine in engines.items():
-        counts = [PromptCounts.of(row, "", [reply]) for row, reply in replies[engine].items()]
-        figures = summarise(counts, timings[name], timings["none"])
-        same = sum(reply.token_ids == replies[engines["none"]][row].token_ids for row, reply in replies[engine].items())
+    for name in engines:
+        figures = summarise(counts_of(replies[name]), timings[name], timings["none"])
+        same = sum(a.token_ids == b.token_ids for a, b in zip(replies[name], replies["none"], strict=True))
         print(
             f"| {name} | {entrants[name][1]} | {figures['accepted_length']:.2f} | {figures['tokens_per_second']:.1f} "
             f"| {with_interval(figures, 'speedup')} | {same} |"
         )
-    merged = summarise(counts, timings["the drafter with lookup"], timings["lookup alone"])
+    merged = speed_figures(timings["the drafter with lookup"], timings["lookup alone"])
     print("With lookup, over lookup alone:", with_interval(merged, "speedup"))
 
 

@@ -9,6 +9,7 @@ It skips whatever is already in `--out`. Only the last of its `--steps` needs an
 import argparse
 import json
 import logging
+import statistics
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from reference_training import GROWN, STANDALONE, train, write_corpus
 
 import draftsmith
 from draftsmith.decode.turns import first_history
-from draftsmith.eval.statistics import Timing, speed_figures
 from draftsmith.prompts import Source, select_prompts
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -54,12 +54,14 @@ def print_table(out: Path, target: str, drafters: dict[str, str]) -> None:
             cells[1:] = f"{sum(stage['tokens'] for stage in stages):,}", f"{minutes:.0f}"
         figures = [one["drafters"].get(drafters.get(name)) for one in lengths]
         cells += [with_interval(found["overall"], "accepted_length") if found else "" for found in figures]
-        for one in timed:
-            ours, plain = ([Timing(**timing) for timing in one["timings"][key]] for key in (name, "plain"))
-            cells.append(with_interval(speed_figures(ours, plain), "speedup"))
+        cells += [with_interval(one["figures"][name], "speedup") for one in timed]
         cells.append(", ".join(f"{one['projected'][name]:.2f}" for one in timed if name in one["projected"]))
         print("| " + " | ".join(cells) + " |")
-    print("Plain:", *(f"{one['plain_tokens_per_second']:.1f}" for one in timed), "tokens a second")
+    plain = (one["figures"]["lookup"]["baseline_tokens_per_second"] for one in timed)
+    print("Plain:", *(f"{speed:.1f}" for speed in plain), "tokens a second")
+    errors = [speedup / one["figures"][n]["speedup"] - 1 for one in timed for n, speedup in one["projected"].items()]
+    typical = statistics.median(map(abs, errors))
+    print(f"The projections are off by {min(errors):+.1%} to {max(errors):+.1%}, and by {typical:.1%} at the median")
 
 
 def main() -> None:
@@ -85,7 +87,7 @@ def main() -> None:
             given = args.corpus if target == SMALL else None
             corpus = given or write_corpus(out / f"corpus-{target[-13:-9]}", recipes[0], sources, rows)
             for recipe in recipes:
-                train(out / recipe, recipe, corpus)
+                train(out / recipe, recipe, target, corpus, args.train[0])
         drafters = {recipe: str(out / recipe / "drafter") for recipe in recipes}
         drafters |= {"undistilled": SMALL, "lookup": "lookup"} if target == LARGE else {"lookup": "lookup"}
         for temperature in args.temperatures:

@@ -20,7 +20,7 @@ import draftsmith
 from draftsmith.config import EvalSettings, Template
 from draftsmith.decode.engine import Request
 from draftsmith.decode.turns import first_history
-from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.export.engines import Servable
 from draftsmith.formats.drafter import load_drafter, read_record
 from draftsmith.target.chat import Chat

@@ -133,7 +133,7 @@ def evaluate(
     settings, runtime, seed = _split(EvalSettings, options | chosen)
 
     with stopping_at_once():
-        from draftsmith.eval.measure import evaluation_prompts
+        from draftsmith.eval.prompt_sets import evaluation_prompts
         from draftsmith.inference import Inference
         from draftsmith.ranks import launched_team
         from draftsmith.target.hardware import uses_gpus
@@ -180,7 +180,7 @@ def tune(
     if not batch_sizes or settings.batch_size != 1:
         raise DraftsmithError("tune takes the sizes to tune for as --batch-sizes, such as 1,4,16.")
 
-    from draftsmith.eval.measure import evaluation_prompts
+    from draftsmith.eval.prompt_sets import evaluation_prompts
     from draftsmith.inference import Inference
 
     return Inference(target, drafter, runtime, settings).tune(evaluation_prompts(settings, seed)[0], seed)
@@ -204,8 +204,9 @@ def compare(
     settings, runtime, seed = _split(EvalSettings, options | chosen)
     _refuse_many_processes("compare")
 
-    from draftsmith.eval.comparison import compare_reports, find_report, read_for_comparison, write_comparison
-    from draftsmith.eval.measure import evaluation_prompts
+    from draftsmith.eval.comparison import comparable, compare_reports, write_comparison
+    from draftsmith.eval.prompt_sets import evaluation_prompts
+    from draftsmith.eval.report import find_report, read_report
     from draftsmith.formats.files import sole_writer
     from draftsmith.inference import Inference, measure_side_by_side
 
@@ -216,7 +217,7 @@ def compare(
             "settings, or only drafters, such as RUN/drafter."
         )
     with sole_writer(Path(out)) if out else nullcontext():
-        reports = {name: read_for_comparison(path) for name, path in found.items()}
+        reports = {name: read_report(path, comparable) for name, path in found.items()}
         if not found:
             pairs = Inference.sharing_a_target(target, names, runtime, settings)
             reports = measure_side_by_side(pairs, evaluation_prompts(settings, seed)[0], seed)

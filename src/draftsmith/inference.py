@@ -3,22 +3,22 @@
 import logging
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from draftsmith.config import Decoding, EvalSettings, Runtime, Template
+from draftsmith.corpus.reader import Corpus
 from draftsmith.decode.engine import Engine, Reply
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import parse_table, plain_strategy
-from draftsmith.decode.turns import answer, first_history
+from draftsmith.decode.turns import first_history, gather_answers, stream_answers
 from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.policy_search import tune_policies
 from draftsmith.eval.report import write_report
-from draftsmith.eval.tuning import Trial, calibration_prompts, strategy_for
+from draftsmith.eval.tuning import Trial, strategy_for
 from draftsmith.flags import as_flags
 from draftsmith.formats.drafter import (
     RECORD,
@@ -41,6 +41,8 @@ from draftsmith.target.model import LanguageModel
 from draftsmith.target.placement import Placement
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_UNSEEN = 10
 
 
 class Inference:
@@ -78,15 +80,18 @@ class Inference:
             logger.info("%s was tuned for other hardware or sampling. See `draftsmith tune`.", self.drafter_name)
         return drafter
 
-    @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self, conversations: Sequence[Conversation]) -> dict[str, Any]:
         """What a report says was measured."""
+        seen = self._in_corpus(conversations)
+        if count := sum(conversation.key in seen for conversation in conversations):
+            logger.warning("%d of these prompts are in the corpus of %s, which flatters it.", count, self.drafter_name)
         return {
             "target": self.checkpoint.name,
             "target_revision": self.checkpoint.revision,
             "drafter": self.drafter_name,
             "drafter_weights": weights_digest(self.drafter_name),
             "target_change": self.record.target_change if self.record else None,
+            "prompts_in_corpus": count,
         }
 
     @explained_out_of_memory()
@@ -108,12 +113,12 @@ class Inference:
         drafts = any(strategy.at(rows).policy.depth for rows in range(1, settings.batch_size + 1))
         engine = Engine(target, chat.stop_ids, strategy, drafter if drafts else None, settings.batch_size)
         seeds = [derive_seed(seed, row) for row in range(len(conversations))]
-        ask = partial(answer, engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
+        steps = stream_answers(engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
         if on_text:
-            answers = ask(on_tokens=_streaming(chat, on_text))
+            answers = gather_answers(steps, on_tokens=_streaming(chat, on_text))
         else:
             with progress("Generating", len(conversations)) as advance:
-                answers = ask(advance=advance)
+                answers = gather_answers(steps, advance=advance)
         replies = [turns[-1] for turns in answers]
         if cut := sum(reply.finish == "context" for reply in replies):
             logger.warning("%d of the replies stopped at the end of the context, %d tokens.", cut, chat.context)
@@ -123,7 +128,7 @@ class Inference:
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path, team: Team) -> dict[str, Any]:
         settings = self.checked(conversations)
         with sole_writer(out) if team.is_first else nullcontext():
-            content = self.identity
+            content = self.identity(conversations) if team.is_first else {}  # which reads all of the drafter's weights
             if decoders := Placement(self.checkpoint, team).decoders:
                 target = load_target(self.checkpoint, self.drafter_name)
                 evaluation = Evaluation(target, self.chat, conversations, settings, seed, decoders)
@@ -137,14 +142,14 @@ class Inference:
     def tune(self, conversations: list[Conversation], seed: int) -> dict[str, Any]:
         """Chooses on up to half of the user's prompts, or on built-in ones that no report uses. Checks on the rest."""
         settings = self.checked(conversations)
-        chosen, others = calibration_prompts(), conversations
+        count = 0
         if settings.prompts:
+            conversations = self._unseen_if_possible(conversations)
             if not (count := min(settings.tuning_rows, len(conversations) // 2)):
                 raise DraftsmithError("Tuning needs two prompts at least: some to choose on, and others to check.")
-            chosen, others = conversations[:count], conversations[count:]
-        target = load_target(self.checkpoint, self.drafter_name)
-        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in chosen]
-        trial = Trial(target, self.chat, settings, encoded, min(settings.tuning_rows, len(encoded)))
+        target, others = load_target(self.checkpoint, self.drafter_name), conversations[count:]
+        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in conversations[:count]]
+        trial = Trial(target, self.chat, settings, encoded, count or settings.tuning_rows)
         check = Evaluation(target, self.chat, others, settings, seed)
         found = tune_policies(trial, load_drafter(self.drafter_name, target), check, settings.batch_sizes)
         tuned = Tuned(hardware=self._hardware, greedy=settings.greedy, **found)
@@ -159,6 +164,25 @@ class Inference:
         for conversation in conversations:
             self.chat.check_fits(conversation, first_history(conversation))
         return self.settings
+
+    def _in_corpus(self, conversations: Sequence[Conversation]) -> set[int]:
+        """Known only while the drafter lies in its run, beside a corpus."""
+        if self.record:
+            with suppress(DraftsmithError):
+                corpus = Corpus(Path(self.drafter_name).resolve().parent / "corpus")
+                return corpus.holds({conversation.key for conversation in conversations})
+        return set()
+
+    def _unseen_if_possible(self, conversations: list[Conversation]) -> list[Conversation]:
+        """On its own corpus a drafter is accepted more, and would be given too deep a policy."""
+        seen = self._in_corpus(conversations)
+        unseen = [conversation for conversation in conversations if conversation.key not in seen]
+        if seen and len(unseen) < _FEWEST_UNSEEN:
+            logger.warning("All but %d of these prompts are in the drafter's corpus, which flatters it.", len(unseen))
+            return conversations
+        if seen:
+            logger.info("%d prompts are in the drafter's corpus, and are left out.", len(conversations) - len(unseen))
+        return unseen
 
     @property
     def _hardware(self) -> dict[str, str | int]:
@@ -191,10 +215,11 @@ def measure_side_by_side(
             raise DraftsmithError(
                 f"{pair.drafter_name} changes the target, so it shares no baseline. Measure it with `draftsmith eval`."
             )
+    identities = {pair.drafter_name: pair.identity(conversations) for pair in pairs}
     target = LanguageModel.load(first.checkpoint)
     drafters = {pair.drafter_name: pair.load_drafter(target) for pair in pairs}
     figures = Evaluation(target, first.chat, conversations, settings, seed).side_by_side(drafters)
-    return {pair.drafter_name: pair.identity | figures[pair.drafter_name] for pair in pairs}
+    return {name: identity | figures[name] for name, identity in identities.items()}
 
 
 def _streaming(chat: Chat, on_text: Callable[[str], object]) -> Callable[[Reply], None]:
@@ -202,10 +227,7 @@ def _streaming(chat: Chat, on_text: Callable[[str], object]) -> Callable[[Reply]
 
     def send_new_text(reply: Reply) -> None:
         nonlocal sent
-        text = chat.decode(reply.token_ids)
-        # A character may span tokens, and until its last one it decodes as U+FFFD.
-        text = text if reply.finish else text.rstrip("\ufffd")
-        if len(text) > sent:
+        if len(text := chat.decode(reply.token_ids, is_whole=bool(reply.finish))) > sent:
             on_text(text[sent:])
             sent = len(text)
 

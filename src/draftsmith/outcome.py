@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from draftsmith.config import Recipe
 from draftsmith.corpus.reader import Corpus
 from draftsmith.decode.strategy import PolicySpec
+from draftsmith.drafters.base import DEFAULT_CHAIN
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation, Rival
 from draftsmith.eval.report import read_report, write_report
@@ -22,13 +22,11 @@ from draftsmith.ranks import Team
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
+from draftsmith.target.model import LanguageModel, Loader
 from draftsmith.train.batches import Batches
 from draftsmith.train.stages import Materials, Stage
 
 logger = logging.getLogger(__name__)
-
-Loader = Callable[[], LanguageModel]
 
 
 class Outcome:
@@ -71,14 +69,13 @@ class Outcome:
             fingerprint=self._fingerprint,
             target_change=[{}, *changes][-1] if drafter.tuned_target else None,
         )
-        policy = PolicySpec.parse(self.recipe.eval.policy or "chain:4")
-        depth = int(policy.size) if policy.kind == "chain" else 4
+        policy = PolicySpec.parse(self.recipe.eval.policy) if self.recipe.eval.policy else None
+        depth = int(policy.size) if policy and policy.kind == "chain" else DEFAULT_CHAIN
         materials.team.first_does(lambda: save_drafter(drafter, self.folder, record, self.checkpoint, depth))
 
     def settle_policy(self, load_original: Loader, corpus: Corpus | None) -> None:
         """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
-        settings, record = self.recipe.eval, self._record
-        groups = {"drafter": settings.policies, **settings.rivals}
+        settings, record, groups = self.recipe.eval, self._record, self._candidates
         inputs = (
             settings.model_dump(exclude={"prompts", "rows", "timed_rows", "batch_sizes", "keep_text"})
             | self.checkpoint.hardware.describe()
@@ -89,11 +86,7 @@ class Outcome:
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             trial = Trial(target, self.chat, settings, self._heldout_prompts(corpus), settings.tuning_rows)
-            named = {
-                name: [trial.strategy(drafter, policy).name for policy in group]
-                for name, group in groups.items()
-                if group
-            }
+            named = {name: [trial.strategy(drafter, policy).name for policy in group] for name, group in groups.items()}
             speeds = trial.speeds(
                 drafter, list(dict.fromkeys(p for group in named.values() if len(group) > 1 for p in group))
             )
@@ -121,7 +114,7 @@ class Outcome:
             "eval": recipe.eval.model_dump(exclude={"prompts"}),
             "runtime": recipe.runtime.model_dump() | self.checkpoint.hardware.describe(),
         }
-        if team.first_does(lambda: (read_report(folder) or {}).get("fingerprint") != fingerprint(inputs)):
+        if team.first_does(lambda: _fingerprint_of_report(folder) != fingerprint(inputs)):
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             rivals = {
@@ -139,6 +132,7 @@ class Outcome:
                 "drafter": recipe.name,
                 "drafter_weights": inputs["drafter"],
                 "target_change": record.target_change,
+                "prompts_in_corpus": 0,
                 **Evaluation(target, self.chat, prompts, settings, recipe.seed, team).measure(drafter, rivals),
                 "command": shlex.join(["draftsmith", "run", *self._flags(corpus)]),
                 "corpus": corpus and corpus.manifest.counts,
@@ -163,10 +157,14 @@ class Outcome:
         borrowed = ["--corpus", str(corpus.folder)] if corpus and corpus.folder != self.out / "corpus" else []
         return ["--recipe", str(self.out / "recipe.yaml"), *borrowed, "--out", f"{self.out}-again"]
 
-    def _chosen(self, record: DrafterRecord) -> dict[str, str]:
-        """The policy of the drafter, if the recipe has one for it, and of each rival."""
+    @property
+    def _candidates(self) -> dict[str, list[str]]:
+        """The policies of the drafter, if the recipe has any for it, and of each rival."""
         groups = {"drafter": self.recipe.eval.policies, **self.recipe.eval.rivals}
-        return record.tuning["chosen"] if record.tuning else {name: group[0] for name, group in groups.items() if group}
+        return {name: group for name, group in groups.items() if group}
+
+    def _chosen(self, record: DrafterRecord) -> dict[str, str]:
+        return record.tuning["chosen"] if record.tuning else {name: one[0] for name, one in self._candidates.items()}
 
     def _target(self, load_original: Loader) -> LanguageModel:
         if not self.changes_target:
@@ -179,3 +177,10 @@ class Outcome:
         rows = Batches(corpus, settings.batch_rows, settings.heldout_rows, self.recipe.seed).heldout() if corpus else []
         rows.sort(key=lambda row: row.prompt_key)  # a digest, so this shuffles them
         return [row.token_ids[: row.reply_mask.index(True)] for row in rows]
+
+
+def _fingerprint_of_report(folder: Path) -> str | None:
+    try:
+        return read_report(folder, lambda report: report["fingerprint"])
+    except DraftsmithError:  # whatever is there is set aside when the new one is written
+        return None

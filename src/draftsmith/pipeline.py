@@ -17,7 +17,7 @@ from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.states import fill_states
 from draftsmith.decode.turns import first_history
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.formats.corpus import Manifest
 from draftsmith.formats.files import fingerprint, in_turn, sole_writer, write_text
 from draftsmith.formats.states import KeptStates
@@ -74,7 +74,8 @@ class Run:
         for prompt in self.stream + (self.eval_prompts if goal == "report" else []):
             self.chat.check_fits(prompt, first_history(prompt))
 
-        self.corpus_folder = Corpus(corpus).folder if corpus else out / "corpus"
+        borrowed = Corpus(corpus) if corpus else None
+        self.corpus_folder = borrowed.folder if borrowed else out / "corpus"
         self.build = None
         if self.stream:
             sampling = recipe.corpus.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"})
@@ -82,8 +83,8 @@ class Run:
             lessons = {"prompts": asked, "template": self.chat.digest, "policy": recipe.eval.policy, **sampling}
             self.rows = len(self.stream)
         else:
-            if corpus:
-                self._check_borrowed_corpus(manifest := Corpus(corpus).manifest)
+            if borrowed:
+                self._check_borrowed_corpus(manifest := borrowed.manifest)
             else:
                 self.build = CorpusBuild(self.corpus_folder, recipe, self.checkpoint, self.chat, prompts, excluded)
                 manifest = self.build.manifest

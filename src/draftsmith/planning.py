@@ -18,12 +18,13 @@ from draftsmith.corpus.budget import seconds_per_prompt
 from draftsmith.decode.strategy import NO_POLICY
 from draftsmith.decode.turns import first_history
 from draftsmith.drafters import FAMILIES
-from draftsmith.drafters.base import Drafter, TrainedDrafter
+from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter, TrainedDrafter
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.costs import Acceptance, NoRoomError
-from draftsmith.eval.measure import evaluation_prompts
+from draftsmith.eval.costs import Acceptance
 from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.rendering import render
+from draftsmith.eval.timing import NoRoomError
 from draftsmith.eval.tuning import Trial
 from draftsmith.flags import as_flags
 from draftsmith.formats.corpus import Row
@@ -201,7 +202,7 @@ class Planning:
         unnamed: dict[str, Any] = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
         record = DrafterRecord(family=drafter.family, template=Template(), policy=None, recipe=None, **unnamed)
         with tempfile.TemporaryDirectory() as scratch:
-            save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, 4)
+            save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, DEFAULT_CHAIN)
             return load_drafter(str(Path(scratch, "drafter")), self.target)
 
     def _verdict(self, free: dict[str, Any], families: dict[str, Any], bar: float) -> dict[str, str | None]:

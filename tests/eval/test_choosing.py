@@ -7,19 +7,22 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.config import Sampling
+from draftsmith.config import EvalSettings, Sampling
 from draftsmith.decode.engine import Reply, Request
 from draftsmith.decode.strategy import parse_table
 from draftsmith.eval import costs
 from draftsmith.eval.comparison import comparison_text
 from draftsmith.eval.costs import Acceptance, Costs, Projection
-from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.measure import PLAIN, Evaluation
 from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.prompt_sets import calibration_prompts, evaluation_prompts
 from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import Timing, speed_ratio
+from draftsmith.eval.timing import Timed
 from draftsmith.planning import decide, plan_text
 from draftsmith.target.model import LanguageModel
 
@@ -58,50 +61,79 @@ def test_the_model_recovers_the_costs_of_a_machine_whose_clock_is_scripted(monke
     assert model.verification(2, Acceptance(1, Counter([1, 5]))) == pytest.approx(0.25 + 0.75 * 19 / 11)
 
 
-@pytest.mark.parametrize(("width_cost", "best"), [(0.0, "chain:5"), (0.2, "chain:2"), (0.9, "none")])
-def test_the_search_finds_the_peak_of_goodput_even_where_that_is_no_speculation(width_cost, best):
-    """Each draft of a chain is accepted with chance 0.6 and costs 0.02. Nothing else is ever accepted."""
+def search(length, cost, error=lambda policy, closely: 1):
+    """The best policy, on a machine where these functions of a policy give its accepted length and a round's cost."""
 
     def acceptance(_, policy):
-        depth = int(policy[6:]) if policy[6:].isdigit() else 0
-        return Acceptance(
-            (1 - 0.6 ** (depth + 1)) / 0.4, Counter([1 if policy == "none" else depth + 1 if depth else 9])
-        )
+        return SimpleNamespace(length=length(policy), cost=cost(policy))
 
-    def verification(rows, accepted):
-        return 1 + width_cost * (max(accepted.widths) - 1)
+    def project(_, policy, rows, closely):
+        return length(policy) / (cost(policy) + 0.02 * (policy != "none")) * error(policy, closely)
 
-    def project(policy, drafter, rows, accepted):
-        return accepted.length / (verification(rows, accepted) + 0.02 * (max(accepted.widths) - 1))
-
-    model = SimpleNamespace(verification=verification, project=project, speedup=float)
-    trial = SimpleNamespace(costs=model, acceptance=acceptance, strategy=lambda _, policy: policy)
+    model = SimpleNamespace(verification=lambda rows, accepted: accepted.cost, speedup=float)
+    trial = SimpleNamespace(costs=model, acceptance=acceptance, strategy=lambda _, policy: policy, project=project)
     found = projected_speedups(trial, SimpleNamespace(max_depth=None, acceptance_head=None, family="any"), 1)
-    assert max(found, key=found.get) == best
+    return max(found, key=found.get)
+
+
+def chain_depth(policy):
+    return int(policy[6:]) if policy[6:].isdigit() else 0
+
+
+def chain_length(policy):
+    """Each draft of a chain is accepted with chance 0.6. Nothing else is ever accepted."""
+    return (1 - 0.6 ** (chain_depth(policy) + 1)) / 0.4
+
+
+@pytest.mark.parametrize(("width_cost", "best"), [(0.02, "chain:5"), (0.2, "chain:2"), (0.9, "none")])
+def test_the_search_finds_the_peak_of_goodput_even_where_that_is_no_speculation(width_cost, best):
+    assert search(chain_length, lambda policy: 1 + width_cost * chain_depth(policy)) == best
+
+
+def test_a_policy_that_was_only_lucky_in_a_quick_timing_is_not_chosen():
+    """Truly, chain:1 gives 1.6 / 1.62, and chain:2 gives 1.96 / 1.93."""
+    costs = {"none": 2, "chain:1": 1.6, "chain:2": 1.91}
+
+    def error(policy, closely):
+        return 0.95 if policy == "chain:2" and not closely else 1
+
+    assert search(chain_length, lambda policy: costs.get(policy, 9), error) == "chain:2"
+
+
+def test_lookup_is_lengthened_for_as_long_as_that_pays():
+    lengths = {"chain:1,lookup=4": 2.0, "chain:1,lookup=7": 2.3, "chain:1,lookup=11": 2.1}
+    assert search(lambda policy: lengths.get(policy, 1), lambda policy: 1) == "chain:1,lookup=7"
+
+
+def test_no_built_in_prompt_is_both_chosen_on_and_reported():
+    chosen_on, reported = {prompt.key for prompt in calibration_prompts()}, evaluation_prompts(EvalSettings(), 0)[1]
+    assert len(chosen_on) == 24 and not chosen_on & reported
 
 
 def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_rest(job, tmp_path, monkeypatch):
     drafter = draftsmith.train_drafter("eagle3", **job(draft=None)) / "drafter"
-    best, timed_on = {1: "tree:5,depth=2", 4: "chain:1", 16: "chain:1"}, []
+    fresh = tiny.write_rows(tmp_path / "fresh.jsonl", [{"prompt": f"new {n}"} for n in range(20)])
+    others = [job()["prompts"], fresh]
+    best, timed_on = {1: "tree:5,depth=2", 4: "chain:1", 16: "chain:1", 64: "chain:2"}, []
 
-    def speed(evaluation, strategy, drafter):
+    def time(evaluation, entrants):
         timed_on.extend(prompt.messages[0]["content"] for prompt in evaluation.prompts)
-        return {
-            "speedup": 0.9 if evaluation.settings.batch_size == 16 else 1.2,
-            "speedup_ci": None,
-            "tokens_per_second": 1,
-        }
+        if evaluation.settings.batch_size == 64:
+            raise torch.OutOfMemoryError
+        spent = {PLAIN: 1, **dict.fromkeys(entrants, 1.1 if evaluation.settings.batch_size == 16 else 0.8)}
+        return Timed({name: [Timing(None, 1, 10, seconds)] for name, seconds in spent.items()}, spent, {})
 
     def scripted(trial, drafter, rows):
         scripted.prompts = [trial.chat.decode(reply.request.prompt) for reply in trial.replies]
         return {"none": 1.0, best[rows]: 1.3}
 
     monkeypatch.setattr("draftsmith.eval.policy_search.projected_speedups", scripted)
-    monkeypatch.setattr(Evaluation, "speed", speed)
-    tuned = draftsmith.tune(drafter=drafter, prompts=job()["prompts"], **CPU)
+    monkeypatch.setattr(Evaluation, "time", time)
+    tuned = draftsmith.tune(drafter=drafter, prompts=others, batch_sizes=list(best), **CPU)
     assert tuned["policy"] == "tree:5,depth=2+chain:1@3+none@9"
     chosen_on = {text.removeprefix("user\n").removesuffix("assistant\n") for text in scripted.prompts}
     assert len(chosen_on) == len(set(timed_on)) == 10 and not chosen_on & set(timed_on)
+    assert all(text.startswith("new") for text in [*chosen_on, *timed_on])  # none that it was trained on
     (stored,) = json.loads((drafter / "draftsmith.json").read_text())["tuned"]
     assert stored["hardware"]["device"] == tiny.hardware().describe()["device"]
 
@@ -112,6 +144,15 @@ def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_re
     assert [policy(batch_size=size) for size in (2, 3, 9)] == ["tree:5,depth=2", "chain:1", "none"]
     assert policy(policy="chain:2") == "chain:2"
     assert policy(dtype="bfloat16") == policy(temperature=1) == "tree:5,depth=3"  # the recipe's
+
+
+def test_figures_on_a_drafters_own_corpus_say_so(job, tmp_path):
+    drafter, own = draftsmith.train_drafter("medusa", **job(draft=None)) / "drafter", job()["prompts"]
+    options = {"prompts": [own, job()["eval_prompts"]], "timed_rows": 0, **CPU}
+    report = draftsmith.evaluate(drafter=drafter, out=tmp_path / "report", **options)
+    assert "on 24 prompts. The drafter's corpus holds 20 of them" in verdict(report)[0]
+    text = comparison_text(draftsmith.compare([drafter, "lookup"], **options))
+    assert text.count("in its corpus") == text.count("drafter (20 of the prompts are in its corpus)") == 1
 
 
 def test_tune_for_real_gives_a_table_that_can_be_passed_as_a_policy(models):
@@ -221,5 +262,5 @@ def test_reports_are_pooled_only_if_they_measured_alike(report, models, job, tmp
     with pytest.raises(DraftsmithError, match="only reports and no settings"):
         draftsmith.compare([first, "lookup"])
     (tmp_path / "other.json").write_text("[1]")
-    with pytest.raises(DraftsmithError, match="is no report"):
+    with pytest.raises(DraftsmithError, match="or no report"):
         draftsmith.compare([first, tmp_path / "other.json"])

@@ -1,5 +1,6 @@
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -35,7 +36,8 @@ def measure(chat, rank, drafter_class=Scripted, **settings):
     target, prompt = tiny.wrap(tiny.model()), chat.encode(HELLO, HELLO.messages)
     drafter = drafter_class(prompt + tiny.stock_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
     settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
-    return Evaluation(target, chat, [HELLO] * max(3, settings.timed_rows), settings, 0).measure(drafter, {})
+    evaluation = Evaluation(target, chat, [HELLO] * max(3, settings.timed_rows), settings, 0)
+    return {"prompts_in_corpus": 0} | evaluation.measure(drafter, {})
 
 
 def test_a_drafter_that_is_always_right_scores_its_depth_plus_one(chat):
@@ -129,17 +131,25 @@ def test_timed_rows_are_spread_over_the_categories():
     assert [len(rows) for _, rows in timed_batches(list("aaaabbc"), 1, 32)] == [7]
 
 
-def test_timing_warms_up_apart_and_takes_turns():
-    target, calls = tiny.wrap(tiny.model()), []
+def test_timing_takes_turns_within_a_reply_so_that_a_slow_spell_hits_all_alike(monkeypatch):
+    """A round takes 0.03 s, but 0.09 s from the third to the sixth second. One engine emits two tokens in it."""
+    clock, target = [0.0], tiny.wrap(tiny.model())
     engines = {"plain": tiny.engine(target), "drafter": tiny.engine(target)}
 
     def decode(engine, rows, limit):
-        calls.append(("plain" if engine is engines["plain"] else "drafter", *rows))
-        return len(engine.generate([Request([1], limit)])[0].token_ids)
+        reply = Reply(0, Request([1], limit))
+        while len(reply.token_ids) < limit:
+            clock[0] += 0.09 if 3 < clock[0] < 6 else 0.03
+            reply.token_ids += [7] * (2 if engine is engines["drafter"] else 1)
+            yield reply
 
-    timings, warm_up = time_engines(engines, [("a", [0]), ("a", [1])], decode, 50)
-    assert calls[2:] == [("plain", 0), ("drafter", 0), ("drafter", 1), ("plain", 1)]
-    assert [timing.new_tokens for timing in timings["plain"]] == [50, 50] and warm_up.keys() == engines.keys()
+    monkeypatch.setattr("draftsmith.eval.timing.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    timings, warm_up, replies = time_engines(engines, [("a", [0])], decode, 200)
+    (plain,), (ours,) = timings.values()
+    assert plain.new_tokens == ours.new_tokens == len(replies["drafter"][0].token_ids) == 200
+    assert warm_up == pytest.approx({"plain": 8 * 0.03, "drafter": 4 * 0.03})
+    assert plain.seconds + ours.seconds + sum(warm_up.values()) == pytest.approx(clock[0])
+    assert plain.seconds / ours.seconds == pytest.approx(2, rel=0.04)  # whole replies in turn would give 2.67
 
 
 def test_the_best_tree_by_hand():

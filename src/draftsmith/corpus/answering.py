@@ -8,7 +8,7 @@ from draftsmith.config import CorpusSettings
 from draftsmith.corpus.states import Recorder
 from draftsmith.decode.engine import Writer
 from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.turns import answer, first_history, turns
+from draftsmith.decode.turns import first_history, gather_answers, stream_answers, turns
 from draftsmith.formats.corpus import Row
 from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
@@ -51,9 +51,8 @@ class Answering:
         if self.writer:
             seeds = [derive_seed(self.seed, "corpus", row) for row in asked]
             collect = self.recorder.collect if self.recorder else lambda reply: None
-            prompts, limit = list(asked.values()), settings.max_new_tokens
-            answers = answer(self.writer, self.chat, prompts, seeds, limit, on_tokens=collect, advance=advance)
-            for row, replies in zip(asked, answers, strict=True):
+            steps = stream_answers(self.writer, self.chat, list(asked.values()), seeds, settings.max_new_tokens)
+            for row, replies in zip(asked, gather_answers(steps, collect, advance), strict=True):
                 exchanges[row] = [(reply.request.prompt, reply.token_ids) for reply in replies]
         rows = []
         for row, pairs in sorted(exchanges.items()):

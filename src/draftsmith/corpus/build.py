@@ -1,7 +1,7 @@
 """Builds a corpus shard by shard. A shard has fixed prompts and seeds, so a cut-off build can go on."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,12 +23,10 @@ from draftsmith.prompts import Selection, Source, select_prompts
 from draftsmith.ranks import ALONE, Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
+from draftsmith.target.model import Loader
 
 if TYPE_CHECKING:
     from draftsmith.corpus.server import Connection
-
-Loader = Callable[[], LanguageModel]
 
 
 class CorpusBuild:

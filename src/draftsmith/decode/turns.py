@@ -1,12 +1,14 @@
 """Answers conversations turn by turn, each turn seeing the target's own earlier answers."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from draftsmith.decode.engine import Reply, Request, Writer
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat, Message
+from draftsmith.prompts import Conversation, Message
+from draftsmith.target.chat import Chat
 
 # Yields the history before each answer, with the file's own answer if it has one. Is sent the new answer.
 Turns = Generator[tuple[list[Message], Message | None], str | None, None]
@@ -33,44 +35,55 @@ def first_history(conversation: Conversation, keep_earlier_answers: bool = False
     return next(turns(conversation, keep_earlier_answers))[0]
 
 
-def answer(
+class Step(NamedTuple):
+    row: int  # the conversation's
+    reply: Reply
+    share: float  # of the conversation that is answered
+
+
+def stream_answers(
     engine: Writer,
     chat: Chat,
     conversations: Sequence[Conversation],
     seeds: Sequence[int],
     max_new_tokens: int,
     keep_earlier_answers: bool = False,
-    on_tokens: Callable[[Reply], None] = lambda reply: None,
-    advance: Callable[[float], None] = lambda conversations: None,
-) -> list[list[Reply]]:
-    """Each conversation's replies. One that outgrows the context ends there, its last `finish` saying so."""
+) -> Iterator[Step]:
+    """Yields each reply as it grows. A conversation that outgrows the context ends there, its `finish` saying so."""
     scripts = [turns(conversation, keep_earlier_answers) for conversation in conversations]
-    replies: list[list[Reply]] = [[] for _ in conversations]
     prompts = {row: chat.encode(conversations[row], next(script)[0]) for row, script in enumerate(scripts)}
     for row, prompt in prompts.items():
         if not prompt:
             raise DraftsmithError(f"{conversations[row].origin}: the prompt is empty. Give it some text.")
-    # Rows of a batch finish together, so counting only finished ones would give no useful time left.
     turn_counts = [len(list(turns(conversation, keep_earlier_answers))) for conversation in conversations]
-    shares = [0.0] * len(conversations)
-    while prompts:
+    for turn in range(max(turn_counts, default=0)):
         rows = list(prompts)
-        requests = [
-            Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], len(replies[row]))) for row in rows
-        ]
-        for reply in engine.stream(requests):
-            on_tokens(reply)
+        requests = [Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], turn)) for row in rows]
+        for reply in engine.stream(requests) if requests else ():
             row = rows[reply.index]
-            share = (len(replies[row]) + len(reply.token_ids) / max_new_tokens) / turn_counts[row]
-            if reply.finish:
-                replies[row].append(reply)
-                if len(replies[row]) < turn_counts[row]:
-                    history, _ = scripts[row].send(chat.decode(reply.token_ids))
-                    if len(prompt := chat.encode(conversations[row], history)) < chat.context:
-                        prompts[row] = prompt
-                    else:
-                        reply.finish = "context"
-                share = share if row in prompts else 1.0
-            advance(share - shares[row])
-            shares[row] = share
-    return replies
+            if reply.finish and turn + 1 < turn_counts[row]:
+                history, _ = scripts[row].send(chat.decode(reply.token_ids))
+                if len(prompt := chat.encode(conversations[row], history)) < chat.context:
+                    prompts[row] = prompt
+                else:
+                    reply.finish = "context"
+            # Rows of a batch finish together, so counting only finished ones would give no useful time left.
+            share = (turn + len(reply.token_ids) / max_new_tokens) / turn_counts[row]
+            yield Step(row, reply, 1.0 if reply.finish and row not in prompts else share)
+
+
+def gather_answers(
+    steps: Iterable[Step],
+    on_tokens: Callable[[Reply], None] = lambda reply: None,
+    advance: Callable[[float], None] = lambda conversations: None,
+) -> list[list[Reply]]:
+    """Each conversation's replies."""
+    replies: dict[int, list[Reply]] = defaultdict(list)
+    shares: dict[int, float] = defaultdict(float)
+    for row, reply, share in steps:
+        on_tokens(reply)
+        if reply.finish:
+            replies[row].append(reply)
+        advance(share - shares[row])
+        shares[row] = share
+    return [replies[row] for row in sorted(replies)]

@@ -18,6 +18,8 @@ from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.head import Head, Vocabulary
 from draftsmith.target.model import LanguageModel
 
+DEFAULT_CHAIN = 4  # drafts a round, where nothing says otherwise
+
 
 @dataclass(frozen=True)
 class Room:
@@ -131,7 +133,7 @@ class Drafter(nn.Module, ABC):
     def session(self, room: Room) -> Session: ...
 
     def default_policy(self, on_gpu: bool) -> str:
-        return "chain:4"
+        return f"chain:{DEFAULT_CHAIN}"
 
     def forget(self) -> None:
         """Drops anything learnt from earlier replies, as a fair measurement needs."""

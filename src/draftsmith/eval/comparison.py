@@ -8,28 +8,16 @@ from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.rendering import render
-from draftsmith.eval.report import FORMAT_VERSION
 from draftsmith.eval.statistics import PromptCounts, Timing, length_gain, speed_ratio
 from draftsmith.formats.files import write_text
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "batch_size")
-_FIGURES = ("family", "policy", "lossy", "overall", "by_category")
+_FIGURES = ("family", "policy", "lossy", "prompts_in_corpus", "overall", "by_category")
 
 
-def find_report(name: str) -> Path | None:
-    """`name` may be the file, its folder, or its run."""
-    places = Path(name), Path(name, "report.json"), Path(name, "report", "report.json")
-    return next((path for path in places if path.is_file()), None)
-
-
-def read_for_comparison(path: Path) -> dict[str, Any]:
-    try:
-        report = json.loads(path.read_bytes())
-        if report["format_version"] > FORMAT_VERSION:
-            raise DraftsmithError(f"{path} has a newer format than this Draftsmith reads. Upgrade it.")
-        comparison_text(compare_reports({"it": report, "itself": report}))  # which reads all that is needed
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DraftsmithError(f"{path} is damaged, or is no report. Make one with `draftsmith eval`.") from error
+def comparable(report: dict[str, Any]) -> dict[str, Any]:
+    """Reads all that a comparison will, so that a damaged report fails under its own name."""
+    comparison_text(compare_reports({"it": report, "itself": report}))
     return report
 
 

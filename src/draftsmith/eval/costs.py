@@ -25,19 +25,18 @@ from draftsmith.config import Sampling
 from draftsmith.decode.engine import Engine, Reply, Request
 from draftsmith.decode.strategy import Strategy, plain_strategy
 from draftsmith.drafters.base import Drafter
-from draftsmith.errors import DraftsmithError
-from draftsmith.eval.timing import seconds
+from draftsmith.eval.statistics import PromptCounts, acceptance_figures, rounds_of
+from draftsmith.eval.timing import NoRoomError, seconds
 from draftsmith.target.cache import Cache
 from draftsmith.target.graphs import Graphs, span_bucket
 from draftsmith.target.model import LanguageModel, causal
 
-_FEWEST_TIMINGS, _PASSES, _ROUNDS = 3, 7, 16
-_PATIENCE_SECONDS = 1.5  # after this, the fewest timings will do
+# How often each thing is timed, and the seconds after which the fewest timings will do.
+_PASSES, _PASSES_SECONDS = 11, 1.0
+_ROUNDS, _ROUNDS_SECONDS = 16, 1.5
+_BATCHES, _BATCHES_SECONDS = 5, 5.0
+_FEWEST_TIMINGS = 3
 _EXACT_WIDTHS = 12  # CPU kernels make steps in the cost of narrow passes. Wider ones are interpolated
-
-
-class NoRoomError(DraftsmithError):
-    """A batch of this size does not fit in memory."""
 
 
 @contextmanager
@@ -54,9 +53,8 @@ class Acceptance(NamedTuple):
 
     @classmethod
     def of(cls, replies: Sequence[Reply]) -> "Acceptance":
-        widths = Counter(1 + counts.drafted for reply in replies for counts in reply.rounds)
-        tokens = sum(len(reply.token_ids) - 1 for reply in replies)
-        return cls(tokens / widths.total(), widths) if widths else NO_DRAFTS
+        length = acceptance_figures([PromptCounts.of(0, "", replies)])["accepted_length"]
+        return cls(length, Counter(1 + counts.drafted for counts in rounds_of(replies))) if length else NO_DRAFTS
 
 
 NO_DRAFTS = Acceptance(1.0, Counter([1]))
@@ -100,14 +98,18 @@ class Costs:
 
     def plain(self, rows: int) -> Projection:
         if rows not in self._plain:
-            self._plain[rows] = self.project(plain_strategy(self.sampling), None, rows, NO_DRAFTS)
+            self._plain[rows] = self.project(plain_strategy(self.sampling), None, rows, NO_DRAFTS, closely=True)
         return self._plain[rows]
 
     def speedup(self, projection: Projection) -> float:
         return projection.tokens_per_second / self.plain(projection.rows).tokens_per_second
 
-    def project(self, strategy: Strategy, drafter: Drafter | None, rows: int, acceptance: Acceptance) -> Projection:
-        timed = self._time_rounds(strategy, drafter, rows)
+    def project(
+        self, strategy: Strategy, drafter: Drafter | None, rows: int, acceptance: Acceptance, closely: bool = False
+    ) -> Projection:
+        """`closely` times rounds on several batches of texts, which takes seconds longer."""
+        batches = _patiently(_BATCHES if closely else 1, _BATCHES_SECONDS, fewest=1)
+        timed = [one for number in batches for one in self._time_rounds(strategy, drafter, self._batch(rows, number))]
         if self.target.hardware.static and not strategy.policy.stops_early:  # padding is verified too
             timed = [(elapsed, step, max(width for *_, width in timed)) for elapsed, step, _ in timed]
         beyond = [elapsed / step - self.pass_cost(rows, width) for elapsed, step, width in timed]
@@ -117,7 +119,7 @@ class Costs:
             rows,
             self.reply_tokens,
             acceptance.length,
-            self._prefill(drafter, rows),
+            step * self._prefill(drafter, rows),
             step * verification,
             step * drafting,
         )
@@ -139,33 +141,35 @@ class Costs:
             low, high = (self.pass_cost(rows, width - beyond + more) for more in (0, spacing))
             return low + (high - low) * beyond / spacing
         if width > 1 and (rows, width) not in self._passes:
-            wide, narrow = self._timer(rows, width), self._timer(rows, 1)
-            self._passes[rows, width] = statistics.median(wide() / narrow() for _ in _patiently(_PASSES))
+            wide, narrow = (self._timer(self._batch(rows), nodes) for nodes in (width, 1))
+            self._passes[rows, width] = _median(lambda: wide() / narrow())
         return self._passes.get((rows, width), 1.0)
 
     @_in_room()
     def step_seconds(self, rows: int) -> float:
         """Of the target's pass of width 1."""
         if rows not in self._steps:
-            narrow = self._timer(rows, 1)
-            self._steps[rows] = statistics.median(narrow() for _ in _patiently(_PASSES))
+            self._steps[rows] = _median(self._timer(self._batch(rows), 1))
         return self._steps[rows]
 
     @_in_room()
     def _prefill(self, drafter: Drafter | None, rows: int) -> float:
-        """Seconds, for prompts of the mean length. No policy changes them, so all of a drafter's share one timing."""
+        """In passes of width 1, for prompts of the mean length. No policy changes it, so it is timed once."""
         known, texts = self._prefills.setdefault(drafter or self, {}), self._batch(rows)
         if rows not in known:
             engine = Engine(self.target, (), plain_strategy(self.sampling), drafter, rows)
             read = partial(engine.generate, [Request(text, 1) for text in texts])
-            fastest = min(seconds(read, self.target.device)[1] for _ in _patiently(_ROUNDS // 2, fewest=1))
-            known[rows] = fastest * rows * self.prompt_tokens / sum(map(len, texts))
+            narrow = self._timer(texts, 1)
+            passes = _median(lambda: seconds(read, self.target.device)[1] / narrow(), fewest=2)
+            known[rows] = passes * rows * self.prompt_tokens / sum(map(len, texts))
         return known[rows]
 
     @_in_room()
-    def _time_rounds(self, strategy: Strategy, drafter: Drafter | None, rows: int) -> list[tuple[float, float, int]]:
+    def _time_rounds(
+        self, strategy: Strategy, drafter: Drafter | None, texts: list[list[int]]
+    ) -> list[tuple[float, float, int]]:
         """For each of a few real rounds: its seconds, those of a pass of width 1 right after it, and its width."""
-        target, policy, texts = self.target, strategy.policy, self._batch(rows)
+        target, policy, rows = self.target, strategy.policy, len(texts)
         warm_ups = 3 if target.hardware.static else 1
         # A policy that stops early drafts more in some rounds than in others.
         count = _ROUNDS * (3 if policy.stops_early else 1)
@@ -176,22 +180,21 @@ class Costs:
         next(rounds)  # the prefill
         if engine.was_short_of_memory:
             raise torch.OutOfMemoryError
-        narrow, timed = self._timer(rows, 1), []
-        for _, (replies, elapsed) in zip(
-            _patiently(warm_ups + count, warm_ups + _FEWEST_TIMINGS), rounds, strict=False
-        ):
+        narrow, timed = self._timer(texts, 1), []
+        turns = _patiently(warm_ups + count, _ROUNDS_SECONDS * count / _ROUNDS, warm_ups + _FEWEST_TIMINGS)
+        for _, (replies, elapsed) in zip(turns, rounds, strict=False):
             if len(replies) == rows:
                 timed.append((elapsed, narrow(), 1 + max(reply.rounds[-1].drafted for reply in replies)))
             if len(replies) < rows or any(reply.finish for reply in replies):  # at the end of the context
                 break
         return timed[warm_ups:] or timed
 
-    def _batch(self, rows: int) -> list[list[int]]:
-        return list(itertools.islice(itertools.cycle(self._texts), rows))
+    def _batch(self, rows: int, number: int = 0) -> list[list[int]]:
+        return list(itertools.islice(itertools.cycle(self._texts), number * rows, (number + 1) * rows))
 
-    def _timer(self, rows: int, width: int) -> Callable[[], float]:
+    def _timer(self, texts: list[list[int]], width: int) -> Callable[[], float]:
         """Gives the seconds of one pass of the target, warmed up."""
-        target, lengths = self.target, list(map(len, self._batch(rows)))
+        target, rows, lengths = self.target, len(texts), list(map(len, texts))
         span = span_bucket(max(lengths) + width) if target.hardware.static else max(lengths) + width
         cache, graphs = Cache(target.shapes, rows, span), Graphs(target.hardware.graphs)
         start = torch.tensor(lengths, device=target.device)
@@ -207,9 +210,14 @@ class Costs:
         return lambda: seconds(work, target.device)[1]
 
 
-def _patiently(most: int, fewest: int = _FEWEST_TIMINGS) -> Iterator[int]:
+def _median(timing: Callable[[], float], fewest: int = _FEWEST_TIMINGS) -> float:
+    """Of an even number the lower, since a first call may be slow."""
+    return statistics.median_low(timing() for _ in _patiently(_PASSES, _PASSES_SECONDS, fewest))
+
+
+def _patiently(most: int, patience: float, fewest: int) -> Iterator[int]:
     began = time.monotonic()
     for count in range(most):
-        if count >= fewest and time.monotonic() - began > _PATIENCE_SECONDS * most / _ROUNDS:
+        if count >= fewest and time.monotonic() - began > patience:
             return
         yield count

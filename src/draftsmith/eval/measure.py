@@ -1,13 +1,10 @@
 """Measures drafters side by side on one set of prompts, and assembles the report's content."""
 
-import json
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftsmith.config import Decoding, EvalSettings
@@ -15,12 +12,13 @@ from draftsmith.decode.engine import Engine, Reply
 from draftsmith.decode.replay import Replay, Transcript, can_replay
 from draftsmith.decode.sampling import derive_seed
 from draftsmith.decode.strategy import PolicySpec, Strategy, choose_strategy, plain_strategy
-from draftsmith.decode.turns import answer
+from draftsmith.decode.turns import Step, gather_answers, stream_answers
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.lookup import Lookup
-from draftsmith.eval.costs import Acceptance, Costs, NoRoomError
+from draftsmith.eval.costs import Acceptance, Costs
 from draftsmith.eval.forecasts import judge_forecasts
 from draftsmith.eval.lossless import check_lossless
+from draftsmith.eval.prompt_sets import BUILT_IN
 from draftsmith.eval.samples import sample_replies
 from draftsmith.eval.statistics import (
     DEFINITIONS,
@@ -29,42 +27,20 @@ from draftsmith.eval.statistics import (
     by_position,
     length_gain,
     rounds_of,
-    speed_figures,
     summarise,
 )
-from draftsmith.eval.timing import time_engines, timed_batches
+from draftsmith.eval.timing import NoRoomError, Timed, time_engines, timed_batches
 from draftsmith.eval.tuning import strategy_for
 from draftsmith.formats.files import fingerprint
 from draftsmith.progress import progress
-from draftsmith.prompts import Conversation, select_prompts
+from draftsmith.prompts import Conversation
 from draftsmith.ranks import ALONE, Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 
-_BUILT_IN_PROMPTS = Path(__file__).with_name("evaluation_prompts.jsonl")
-_PLAIN = ""  # the baseline's name among the timings, which no drafter can have
+PLAIN = ""  # the baseline's name among the timings, which no drafter can have
 
 Entrant = tuple[Strategy, Drafter]
-Timed = tuple[dict[str, list[Timing]], dict[str, float]]  # each engine's timings, and its seconds of warm-up
-
-
-def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversation], set[int]]:
-    """A seeded sample of `rows` prompts, and the keys of all that it was drawn from."""
-    every: Sequence[Conversation]
-    if settings.prompts:
-        every = select_prompts(settings.prompts, None, seed)
-    else:
-        rows = map(json.loads, _BUILT_IN_PROMPTS.read_text(encoding="utf-8").splitlines())
-        every = [
-            Conversation(
-                [{"role": "user", "content": turn} for turn in row["turns"]],
-                row["category"],
-                origin="a built-in evaluation prompt",
-            )
-            for row in rows
-        ]
-        random.Random(seed).shuffle(every)
-    return list(every[: settings.rows]), {prompt.key for prompt in every}
 
 
 class Rival(NamedTuple):
@@ -86,8 +62,9 @@ class Evaluation:
         """A report's content. Lookup, the free baseline, joins the rivals."""
         target, settings = self.target, self.settings
         # The first process settles the policy, which may depend on its hardware or on a search.
-        policy = self.team.first_does(lambda: strategy_for(drafter, settings, target, self.chat).name)
-        table = strategy_for(drafter, settings.model_copy(update={"policy": policy}), target, self.chat)
+        settled = strategy_for(drafter, settings, target, self.chat) if self.team.is_first else None
+        policy = self.team.gather(settled and settled.name)[0]
+        table = settled or strategy_for(drafter, settings.model_copy(update={"policy": policy}), target, self.chat)
         # Acceptance is counted in large batches, but with the policy of the batch size that is timed.
         strategy = table.at(settings.batch_size)
         if not isinstance(drafter, Lookup):
@@ -97,7 +74,7 @@ class Evaluation:
             spec = PolicySpec.parse(rival.policy or strategy.name)
             spec = spec if rival.drafter.acceptance_head else spec.without("risk")
             others[name] = choose_strategy(spec, rival.drafter, settings), rival.drafter
-        timed = self._time({"drafter": (table, drafter), **{n: others[n] for n in others if rivals[n].is_timed}})
+        timed = self.time({"drafter": (table, drafter), **{n: others[n] for n in others if rivals[n].is_timed}})
         ours = greedy = self._answer_all("Measuring the drafter", strategy, drafter)
         # Lossy replies are not the target's, and so cannot judge another drafter.
         known = self._answer_all("Decoding plainly", plain_strategy(settings), None) if strategy.is_lossy else ours
@@ -123,34 +100,29 @@ class Evaluation:
         settings, size = self.settings, self.settings.batch_size
         tables = {name: (strategy_for(one, settings, self.target, self.chat), one) for name, one in drafters.items()}
         entrants = {name: (table.at(size), drafter) for name, (table, drafter) in tables.items()}
-        timed, is_replayed = self._time(tables), any(can_replay(*entrant) for entrant in entrants.values())
+        timed, is_replayed = self.time(tables), any(can_replay(*entrant) for entrant in entrants.values())
         plain = self._answer_all("Writing the target's replies", plain_strategy(settings), None) if is_replayed else []
-        answers = self._count(entrants, plain)
-        return {
-            name: self._results(name, *entrants[name], answers[name], timed) | self._conditions(timed)
-            for name in entrants
-        }
+        answers, conditions = self._count(entrants, plain), self._conditions(timed)
+        return {name: self._results(name, *entrants[name], answers[name], timed) | conditions for name in entrants}
 
-    def speed(self, strategy: Strategy, drafter: Drafter) -> dict[str, Any]:
-        timings, _ = self._time({"drafter": (strategy, drafter)})
-        return speed_figures(timings["drafter"], timings[_PLAIN])
+    def time(self, entrants: Mapping[str, Entrant]) -> Timed:
+        """In turn with `PLAIN`. One process does it while the rest are idle, so no figure mixes devices."""
+        settings = self.settings
+        engines = {
+            name: Engine(self.target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
+            for name, entrant in {PLAIN: (plain_strategy(settings), None), **entrants}.items()
+        }
+        self.team.meet()
+        batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
+
+        def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Reply]:
+            return (step.reply for step in self._stream(engine, rows, limit))
+
+        return self.team.first_does(partial(time_engines, engines, batches, decode, settings.max_new_tokens))
 
     @property
     def _categories(self) -> list[str]:
         return [prompt.category or "uncategorised" for prompt in self.prompts]
-
-    def _time(self, entrants: Mapping[str, Entrant]) -> Timed:
-        """One process does all the timing while the rest are idle, so no figure mixes devices or shares their buses."""
-        settings = self.settings
-        engines = {
-            name: Engine(self.target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
-            for name, entrant in {_PLAIN: (plain_strategy(settings), None), **entrants}.items()
-        }
-        self.team.meet()
-        batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
-        return self.team.first_does(
-            partial(time_engines, engines, batches, self._count_new_tokens, settings.max_new_tokens)
-        )
 
     def _counts(self, answers: Sequence[list[Reply]]) -> list[PromptCounts]:
         return list(map(PromptCounts.of, [prompt.key for prompt in self.prompts], self._categories, answers))
@@ -158,28 +130,28 @@ class Evaluation:
     def _results(
         self, name: str, strategy: Strategy, drafter: Drafter, answers: Sequence[list[Reply]], timed: Timed
     ) -> dict[str, Any]:
-        (timings, warm_up), counts = timed, self._counts(answers)
+        timings, counts = timed.timings, self._counts(answers)
         return {
             "family": drafter.family,
             "policy": strategy.name,
             "verifier": strategy.verifier_name,
             "lossy": strategy.is_lossy,
-            **_figures(counts, timings.get(name, []), timings[_PLAIN]),
+            **_figures(counts, timings.get(name, []), timings[PLAIN]),
             "by_position": by_position(rounds_of(_flat(answers))),
             "forecasts": judge_forecasts(_flat(answers)),
-            "warm_up_seconds": warm_up.get(name),
+            "warm_up_seconds": timed.warm_up.get(name),
             "by_prompt": [asdict(prompt) for prompt in counts],
             "timings": [asdict(timing) for timing in timings.get(name, [])],
         }
 
     def _conditions(self, timed: Timed) -> dict[str, Any]:
-        settings, (timings, warm_up) = self.settings, timed
+        settings = self.settings
         asked = [(prompt.messages, prompt.tools, prompt.category) for prompt in self.prompts]
         return {
-            "prompts": [source.path for source in settings.prompts] or ["built-in (model-written)"],
+            "prompts": [source.path for source in settings.prompts] or [BUILT_IN],
             "prompts_digest": fingerprint({"prompts": asked, "template": self.chat.digest}),
-            "baseline_timings": [asdict(timing) for timing in timings[_PLAIN]],
-            "baseline_warm_up_seconds": warm_up[_PLAIN],
+            "baseline_timings": [asdict(timing) for timing in timed.timings[PLAIN]],
+            "baseline_warm_up_seconds": timed.warm_up[PLAIN],
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
             "hardware": self.target.hardware.describe(),
             "processes": self.team.count,
@@ -193,7 +165,7 @@ class Evaluation:
         costs, sizes = Costs(self.target, replies, settings), sorted({settings.batch_size, *settings.batch_sizes})
         with progress("Timing other batch sizes", len(sizes)) as advance, suppress(NoRoomError):
             for rows in sizes if settings.timed_rows and settings.batch_sizes else ():
-                ours, plain = costs.project(strategy, drafter, rows, acceptance), costs.plain(rows)
+                ours, plain = costs.project(strategy, drafter, rows, acceptance, closely=True), costs.plain(rows)
                 speeds = {
                     "tokens_per_second": ours.tokens_per_second,
                     "baseline_tokens_per_second": plain.tokens_per_second,
@@ -232,18 +204,13 @@ class Evaluation:
         if drafter:
             drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
-        rows = range(len(self.prompts))
+        rows, limit = range(len(self.prompts)), self.settings.max_new_tokens
         with progress(title, len(self.team.share(rows))) as advance:
-            return self.team.divide(
-                rows, partial(self._answer, engine, limit=self.settings.max_new_tokens, advance=advance)
-            )
+            return self.team.divide(rows, lambda own: gather_answers(self._stream(engine, own, limit), advance=advance))
 
-    def _count_new_tokens(self, engine: Engine, rows: Sequence[int], limit: int) -> int:
-        return sum(len(reply.token_ids) for replies in self._answer(engine, rows, limit) for reply in replies)
-
-    def _answer(self, engine: Engine, rows: Sequence[int], limit: int, **callbacks: Any) -> list[list[Reply]]:
+    def _stream(self, engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Step]:
         seeds = [derive_seed(self.seed, row) for row in rows]
-        return answer(engine, self.chat, [self.prompts[row] for row in rows], seeds, limit, **callbacks)
+        return stream_answers(engine, self.chat, [self.prompts[row] for row in rows], seeds, limit)
 
 
 def _flat(answers: Sequence[Sequence[Reply]]) -> list[Reply]:

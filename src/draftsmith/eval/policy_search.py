@@ -3,17 +3,20 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from draftsmith.decode.strategy import NO_POLICY, table_text
 from draftsmith.drafters.base import Drafter
-from draftsmith.eval.costs import NoRoomError
-from draftsmith.eval.measure import Evaluation
+from draftsmith.eval.measure import PLAIN, Evaluation
 from draftsmith.eval.rendering import render
-from draftsmith.eval.tuning import Trial
+from draftsmith.eval.statistics import speed_figures
+from draftsmith.eval.timing import NoRoomError
+from draftsmith.eval.tuning import Trial, finalists
 from draftsmith.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 _NOISE = 0.03  # a fall smaller than this does not end a line
 _TREES = {1: (2, 3, 5), 2: (3, 5, 7, 11), 3: (5, 7, 11, 15, 31), 5: (11, 15, 31, 63), 7: (31, 63)}  # by depth
 _WITH_LOOKUP = ((2, 1), (3, 2), (5, 3), (11, 4), (31, 6))  # nodes and depth
+_LOOKUP, *_LONGER_LOOKUPS = (f",lookup={length}" for length in (4, 7, 11))
 
 
 def candidate_lines(drafter: Drafter) -> list[list[str]]:
@@ -32,7 +36,7 @@ def candidate_lines(drafter: Drafter) -> list[list[str]]:
     lines += [[f"tree:{n},depth={depth}" for n in sizes] for depth, sizes in _TREES.items() if depth <= deepest]
     if drafter.family != "lookup":
         trees = [f"tree:{nodes},depth={min(depth, deepest)}" for nodes, depth in _WITH_LOOKUP]
-        lines.append([f"{policy},lookup=4" for policy in ("chain:1", *trees)])
+        lines.append([policy + _LOOKUP for policy in ("chain:1", *trees)])
     return lines
 
 
@@ -40,56 +44,65 @@ def projected_speedups(trial: Trial, drafter: Drafter, rows: int) -> dict[str, f
     """Of the candidates that were worth timing at this batch size, and of not speculating."""
     costs, found = trial.costs, dict[str, float]()
 
-    def speedups(line: Sequence[str]) -> Iterator[float]:
-        for policy in line:
-            acceptance = trial.acceptance(drafter, strategy := trial.strategy(drafter, policy))
-            ceiling = acceptance.length / costs.verification(rows, acceptance)  # if drafting were free
-            if policy == NO_POLICY or ceiling > max(found.values()):
-                found[policy] = min(ceiling, costs.speedup(costs.project(strategy, drafter, rows, acceptance)))
-            yield found.get(policy, ceiling)
+    def speedup(policy: str, closely: bool = False) -> float:
+        acceptance = trial.acceptance(drafter, trial.strategy(drafter, policy))
+        ceiling = acceptance.length / costs.verification(rows, acceptance)  # if drafting were free
+        if closely or policy == NO_POLICY or ceiling > max(found.values()):
+            found[policy] = min(ceiling, costs.speedup(trial.project(drafter, policy, rows, closely)))
+        return found.get(policy, ceiling)
+
+    def climb(line: Sequence[str], peak: float = 0.0) -> None:
+        for height in map(speedup, line):
+            if height < (1 - _NOISE) * (peak := max(peak, height)):
+                return
 
     lines = [[NO_POLICY], *candidate_lines(drafter)]
-    with progress(f"Trying policies at batch {rows}", len(lines)) as advance:
+    with progress(f"Trying policies at batch {rows}", len(lines) + 2) as advance:
         for line in lines:
-            peak = 0.0
-            for speedup in speedups(line):
-                if speedup < (1 - _NOISE) * (peak := max(peak, speedup)):
-                    break
+            climb(line)
             advance(1)
+        if grafted := [policy for policy in finalists(found) if policy.endswith(_LOOKUP)]:
+            climb([grafted[0].replace(_LOOKUP, longer) for longer in _LONGER_LOOKUPS], found[grafted[0]])
+        advance(1)
+        for policy in finalists(found):
+            speedup(policy, closely=True)
     return found
 
 
 def tune_policies(trial: Trial, drafter: Drafter, check: Evaluation, batch_sizes: Sequence[int]) -> dict[str, Any]:
-    """Chooses on the trial's prompts, and then times each choice on those of `check`. One that loses is dropped."""
     results: list[dict[str, Any]] = []
     for rows in sorted({1, *batch_sizes}):
         try:
-            speedups = projected_speedups(trial, drafter, rows)
-        except NoRoomError:
+            results.append(_tune_batch(trial, drafter, check, rows))
+        except (NoRoomError, torch.OutOfMemoryError):
             if not results:
                 raise
             logger.warning("A batch of %d does not fit in memory, so the table ends before it.", rows)
             break
-        choice = max(speedups, key=speedups.__getitem__)
-        strategy = trial.strategy(drafter, choice)
-        count = rows * max(2, math.ceil(check.settings.timed_rows / rows))
-        timed = replace(
-            check,
-            prompts=list(itertools.islice(itertools.cycle(check.prompts), max(count, len(check.prompts)))),
-            settings=check.settings.model_copy(update={"batch_size": rows, "timed_rows": count}),
-        ).speed(strategy, drafter)
-        results.append(
-            {
-                "batch_size": rows,
-                "policy": choice if timed["speedup"] > 1 else NO_POLICY,
-                "timed_policy": choice,
-                "accepted_length": trial.acceptance(drafter, strategy).length,
-                "projected_speedup": speedups[choice],
-                **{name: timed[name] for name in ("speedup", "speedup_ci", "tokens_per_second")},
-                "candidates": speedups,
-            }
-        )
     return {"policy": _as_table({row["batch_size"]: row["policy"] for row in results}), "by_batch_size": results}
+
+
+def _tune_batch(trial: Trial, drafter: Drafter, check: Evaluation, rows: int) -> dict[str, Any]:
+    """Chooses on the trial's prompts, and then times the choice on those of `check`. If it loses, it is dropped."""
+    speedups = projected_speedups(trial, drafter, rows)
+    choice = max(speedups, key=speedups.__getitem__)
+    strategy = trial.strategy(drafter, choice)
+    count = rows * max(2, math.ceil(check.settings.timed_rows / rows))
+    timings, _, _ = replace(
+        check,
+        prompts=list(itertools.islice(itertools.cycle(check.prompts), max(count, len(check.prompts)))),
+        settings=check.settings.model_copy(update={"batch_size": rows, "timed_rows": count}),
+    ).time({choice: (strategy, drafter)})
+    timed = speed_figures(timings[choice], timings[PLAIN])
+    return {
+        "batch_size": rows,
+        "policy": choice if timed["speedup"] > 1 else NO_POLICY,
+        "timed_policy": choice,
+        "accepted_length": trial.acceptance(drafter, strategy).length,
+        "projected_speedup": speedups[choice],
+        **{name: timed[name] for name in ("speedup", "speedup_ci", "tokens_per_second")},
+        "candidates": speedups,
+    }
 
 
 def tuned_text(tuned: dict[str, Any]) -> str:

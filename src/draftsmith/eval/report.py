@@ -5,15 +5,19 @@ import io
 import itertools
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from draftsmith.errors import DraftsmithError
 from draftsmith.eval.charts import speed_chart, training_charts
 from draftsmith.eval.rendering import as_cell, figure, render
 from draftsmith.formats.drafter import describe_change
-from draftsmith.formats.files import write_text
+from draftsmith.formats.files import NewerFormatError, write_text
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 FORMAT_VERSION = 1
 _FILES = ("report.md", "report.html", "report.csv", "report.json")  # the last one says that the report is whole
@@ -39,11 +43,21 @@ def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     return report
 
 
-def read_report(folder: Path) -> dict[str, Any] | None:
+def find_report(place: str | Path) -> Path | None:
+    """`place` may be the file, its folder, or its run."""
+    paths = Path(place), Path(place, "report.json"), Path(place, "report", "report.json")
+    return next((path for path in paths if path.is_file()), None)
+
+
+def read_report(place: str | Path, extract: Callable[[dict[str, Any]], Result]) -> Result:
+    """What `extract` takes from a report. If that lacks anything that it reads, the file is refused."""
     try:
-        return json.loads((folder / "report.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+        report = json.loads((find_report(place) or Path(place)).read_bytes())
+        if report["format_version"] > FORMAT_VERSION:
+            raise NewerFormatError(f"{place} has a newer format than this Draftsmith reads. Upgrade it.")
+        return extract(report)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DraftsmithError(f"{place} is missing, damaged or no report. Make one with `draftsmith eval`.") from error
 
 
 def verdict(report: dict[str, Any]) -> list[str]:
@@ -51,6 +65,8 @@ def verdict(report: dict[str, Any]) -> list[str]:
     overall, lossless = report["overall"], report["lossless"]
     length = figure(overall, "accepted_length")
     accepted = f"Accepted length: {length} tokens a round, on {overall['prompts']} prompts."
+    if seen := report["prompts_in_corpus"]:
+        accepted += f" The drafter's corpus holds {seen} of them, which flatters it."
 
     speed = "Speed: not timed."
     if overall["speedup"] is not None:

@@ -25,9 +25,8 @@ def _pieces(chat: Chat, reply: Reply) -> list[tuple[str, str]]:
         kinds += ["accepted"] * counts.accepted + ["corrected" if counts.judged > counts.accepted else "target"]
     pieces, tokens, shown = [], 0, 0
     for kind, run in itertools.groupby(kinds[: len(reply.token_ids)]):
-        text = chat.decode(reply.token_ids[: (tokens := tokens + len(list(run)))])
-        # A character may span tokens, and until its last one it decodes as U+FFFD.
-        text = text if tokens == len(reply.token_ids) else text.rstrip("\ufffd")
+        tokens += len(list(run))
+        text = chat.decode(reply.token_ids[:tokens], is_whole=tokens == len(reply.token_ids))
         if len(text) > shown:
             pieces.append((kind, text[shown:]))
             shown = len(text)

@@ -18,7 +18,7 @@ DEFINITIONS = {
     "acceptance_rate": "Accepted draft positions over those judged, the first rejected one included.",
     "wasted_drafts": "The share of drafted tokens that were not accepted.",
     "tokens_per_second": "All new tokens over all time, the prefill included, on the timed prompts.",
-    "speedup": "Tokens per second over those of the same engine without a drafter, timed in alternation.",
+    "speedup": "Tokens per second over those of the same engine without a drafter, timed in turn, a moment each.",
     "intervals": "95% percentile bootstrap over five or more prompts or timed batches. Comparisons are paired.",
     "lossless": "Greedy replies, each token checked against one forward pass of the plain transformers model.",
 }

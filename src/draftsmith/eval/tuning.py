@@ -1,20 +1,21 @@
 """Chooses a drafter's policy by measuring, on prompts that neither training nor any report uses."""
 
+import heapq
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 
 from draftsmith.config import Decoding
 from draftsmith.decode.engine import Engine, Reply, Request
 from draftsmith.decode.replay import Replay, Transcript, can_replay
 from draftsmith.decode.strategy import PolicySpec, Strategy, choose_strategy, default_depth, parse_table, plain_strategy
 from draftsmith.drafters.base import Drafter
-from draftsmith.eval.costs import NO_DRAFTS, Acceptance, Costs
+from draftsmith.errors import DraftsmithError
+from draftsmith.eval.costs import NO_DRAFTS, Acceptance, Costs, Projection
+from draftsmith.eval.prompt_sets import calibration_prompts
 from draftsmith.eval.statistics import rounds_of
 from draftsmith.eval.tree_search import acceptance_by_rank, as_spec, best_tree
 from draftsmith.progress import progress
-from draftsmith.prompts import Conversation
 from draftsmith.target.chat import Chat
 from draftsmith.target.model import LanguageModel
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _RANKS = 10
 _REPLY_TOKENS = 256
+_FINALISTS, _WITHIN_REACH = 4, 0.92
 
 
 def strategy_for(drafter: Drafter, settings: Decoding, target: LanguageModel, chat: Chat) -> Strategy:
@@ -30,9 +32,10 @@ def strategy_for(drafter: Drafter, settings: Decoding, target: LanguageModel, ch
     return Trial(target, chat, settings).strategy(drafter, policy)
 
 
-def calibration_prompts() -> list[Conversation]:
-    lines = Path(__file__).with_name("calibration_prompts.txt").read_text(encoding="utf-8").splitlines()
-    return [Conversation([{"role": "user", "content": line}]) for line in lines if not line.startswith("#")]
+def finalists(speeds: Mapping[str, float]) -> list[str]:
+    """Those to time again, and more closely: of many quick timings, the best is often just the luckiest."""
+    fastest = heapq.nlargest(_FINALISTS, speeds, key=speeds.__getitem__)
+    return [policy for policy in fastest if speeds[policy] >= _WITHIN_REACH * speeds[fastest[0]]]
 
 
 class Trial:
@@ -58,11 +61,14 @@ class Trial:
         """Projected tokens a second, at the settings' batch size."""
         speeds, rows = {}, self.settings.batch_size
         with progress("Choosing the policy", len(policies)) as advance:
-            for strategy in (self.strategy(drafter, policy) for policy in policies):
-                projection = self.costs.project(strategy, drafter, rows, self.acceptance(drafter, strategy))
-                speeds[strategy.name] = projection.tokens_per_second
+            for policy in policies:
+                speeds[policy] = self.project(drafter, policy, rows).tokens_per_second
                 advance(1)
-        return speeds
+        return speeds | {p: self.project(drafter, p, rows, closely=True).tokens_per_second for p in finalists(speeds)}
+
+    def project(self, drafter: Drafter, policy: str, rows: int, closely: bool = False) -> Projection:
+        strategy = self.strategy(drafter, policy)
+        return self.costs.project(strategy, drafter, rows, self.acceptance(drafter, strategy), closely)
 
     def acceptance(self, drafter: Drafter, strategy: Strategy) -> Acceptance:
         self._turn_to(drafter)
@@ -81,7 +87,10 @@ class Trial:
 
     @cached_property
     def _requests(self) -> list[Request]:
-        prompts = [*self._prompts, *(self.chat.encode(prompt, prompt.messages) for prompt in calibration_prompts())]
+        built_in = (self.chat.encode(prompt, prompt.messages) for prompt in calibration_prompts())
+        prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt) < self.chat.context)]
+        if not prompts:
+            raise DraftsmithError("No built-in prompt fits the target's context. Pass --prompts, or a fixed --policy.")
         limit = min(_REPLY_TOKENS, self.settings.max_new_tokens)
         return [Request(prompt, limit, seed) for seed, prompt in enumerate(prompts[: self._rows])]
 

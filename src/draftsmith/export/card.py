@@ -1,8 +1,8 @@
 """The model card. It quotes a report only for the very weights, and the very target, that the report measured."""
 
-import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.eval.prompt_sets import BUILT_IN
 from draftsmith.eval.rendering import render
-from draftsmith.eval.report import verdict
+from draftsmith.eval.report import read_report, verdict
 from draftsmith.export.engines import Servable
 from draftsmith.formats.drafter import DrafterRecord, Measured, describe_change, read_record, weights_digest
 from draftsmith.formats.files import write_text
@@ -58,24 +59,26 @@ def find_measured(drafter: str, target_revision: str, given: Path | None = None)
     """From the report that is given, or that of the drafter's run, or else the one that its export was made with."""
     record, digest = read_record(drafter), weights_digest(drafter)
     export = record.export if record and record.export and record.export.weights == digest else None
-    path = given or Path(drafter).resolve().parent / "report"
-    path = path / "report.json" if path.is_dir() else path
-    if given or (Path(drafter).is_dir() and path.is_file()):
-        try:
-            report = json.loads(path.read_bytes())
-            is_ours = report.get("drafter_weights") in {digest, export and export.source_weights} - {None}
-            if is_ours and report.get("target_revision") == target_revision:
-                return _summary(report)
-            reason = "it measured other weights or another target"
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            reason = "it is missing, damaged or no report"
-        if given:
-            raise DraftsmithError(f"The card cannot quote {path}: {reason}. Make one with `draftsmith eval`.")
+    weights = {digest, export and export.source_weights} - {None}
+
+    def quote(report: dict[str, Any]) -> Measured:
+        if report["drafter_weights"] not in weights or report["target_revision"] != target_revision:
+            raise DraftsmithError(
+                f"The card cannot quote {given}: it measured other weights or another target. "
+                "Make a report with `draftsmith eval`."
+            )
+        return _summary(report)
+
+    if given:
+        return read_report(given, quote)
+    if Path(drafter).is_dir():
+        with suppress(DraftsmithError):
+            return read_report(Path(drafter).resolve().parent / "report", quote)
     return export.measured if record and export and record.target_revision == target_revision else None
 
 
 def _summary(report: dict[str, Any]) -> Measured:
-    overall, settings, is_built_in = report["overall"], report["settings"], "(model-written)" in report["prompts"][0]
+    overall, settings, is_built_in = report["overall"], report["settings"], report["prompts"] == [BUILT_IN]
     decoding = "temperature {temperature}, top-p {top_p}, top-k {top_k}" if settings["temperature"] else "greedy"
     stages = (report.get("training") or {}).values()
     conditions = {

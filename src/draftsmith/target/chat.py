@@ -4,19 +4,17 @@ import hashlib
 import json
 import logging
 from functools import cached_property
-from typing import Any
 
 from jinja2 import TemplateError
 
 from draftsmith.config import Template
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Conversation
+from draftsmith.prompts import Conversation, Message
 from draftsmith.target.anatomy import context_length
 from draftsmith.target.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-Message = dict[str, Any]
 _MARK = "DRAFTSMITH-MARK"
 _ROOM_FOR_TEMPLATE = 1024
 
@@ -55,9 +53,11 @@ class Chat:
         stops = [index for index, token in enumerate(ids) if token in self.stop_ids]
         return ids[: stops[-1] + 1] if stops else ids + sorted(self.stop_ids)[:1]
 
-    def decode(self, token_ids: list[int]) -> str:
+    def decode(self, token_ids: list[int], is_whole: bool = True) -> str:
         kept = [token for token in token_ids if token not in self.stop_ids]
-        return self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        # A character may span tokens, and until its last one it decodes as U+FFFD.
+        return text if is_whole else text.rstrip("\ufffd")
 
     def user_opening(self) -> list[int]:
         """All that comes before the words of a first user turn."""

@@ -209,5 +209,8 @@ class LanguageModel:
             )
 
 
+Loader = Callable[[], LanguageModel]  # for work that may turn out to need no weights
+
+
 def _side_by_side(features: list[Tensor], hidden: Tensor) -> Tensor:
     return torch.cat(features, -1) if features else hidden[..., :0]

@@ -14,7 +14,7 @@ from draftsmith.config import CorpusSettings
 from draftsmith.decode.engine import Engine, Reply
 from draftsmith.decode.replay import Replay, Transcript, can_replay
 from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.turns import answer
+from draftsmith.decode.turns import gather_answers, stream_answers
 from draftsmith.drafters.base import Drafter
 from draftsmith.formats.corpus import Row
 from draftsmith.prompts import Conversation
@@ -57,7 +57,7 @@ class Stream:
         if not seeded:
             return []
         engine, (prompts, seeds) = self.engine, zip(*seeded, strict=True)
-        answers = answer(engine, self.chat, prompts, seeds, self.settings.max_new_tokens)
+        answers = gather_answers(stream_answers(engine, self.chat, prompts, seeds, self.settings.max_new_tokens))
         replies = [reply for turns in answers for reply in turns]
         transcript = Transcript(engine.target, replies, self.frozen.feature_layers)
         counts = [{"stream_tokens": len(reply.token_ids) - 1, "stream_rounds": len(reply.rounds)} for reply in replies]
