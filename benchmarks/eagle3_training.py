@@ -52,7 +52,7 @@ def main() -> None:
     heading(hardware, f"Llama {args.shape} shape, random weights; matmuls run at {rate / 1e12:.2f} TFLOP/s")
 
     def step(batch: dict[str, torch.Tensor]) -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
+        with task.autocast():
             loss = task(**batch) / batch["tokens"].numel()
         loss.backward()
         optimizer.step()

@@ -38,7 +38,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
         gained, now = gained + amount, time.monotonic()
         left = "estimating the time left"
         # The first steps carry the start-up, and would promise days.
-        if gained > 0.03 * (total - done) or (gained and now - began > _SECONDS_TO_SETTLE):
+        if gained > 0.03 * (total - done) or (gained >= 1 and now - began > _SECONDS_TO_SETTLE):
             left = f"about {_clock((now - began) * (total - done - gained) / gained)} left"
         if shown:
             bar.update(task, completed=done + gained, left=left)

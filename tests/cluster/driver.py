@@ -63,7 +63,7 @@ spy(DistillationTrainer, "finish_step", note_step)
 spy(Engine, "stream", note_decoding)
 spy(build, "write_shard", lambda path, *_: facts.setdefault("shards", []).append(path.name))
 spy(measure, "time_engines", lambda *_: facts.update(timed=True))
-spy(measure, "answer", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
+spy(measure, "stream_answers", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
 Distillation.forward = poisoned(Distillation.forward)
 fits = Placement._fits
 Placement._fits = lambda self: fits(self) and not job.get("too_large")
