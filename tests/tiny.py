@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -13,6 +14,7 @@ from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strate
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import Origin
 from draftsmith.drafters.standalone import Standalone
+from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.hardware import choose_hardware
 from draftsmith.target.model import LanguageModel
 
@@ -116,6 +118,10 @@ def save(folder, template=CHATML, reverse=False, **settings):
     return str(folder)
 
 
+def forbid_loading(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
@@ -173,6 +179,6 @@ def architecture(name):
     return model(family, **settings)
 
 
-def ragged_prompts(lengths=(1, 3, 19, 8, 12), vocab=VOCAB):
+def ragged_prompts(lengths=(1, 3, 19, 8, 12)):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]
+    return [torch.randint(VOCAB, (length,), generator=generator).tolist() for length in lengths]

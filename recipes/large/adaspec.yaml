@@ -6,7 +6,7 @@ target: Qwen/Qwen3-8B
 draft: Qwen/Qwen3-0.6B
 template: {options: {enable_thinking: false}}
 
-corpus: {rows: 7_473, max_new_tokens: 256, max_prompt_tokens: 256, keep_states_gb: 0}
+corpus: {rows: 7_473, max_new_tokens: 256, max_prompt_tokens: 256}
 train:
   epochs: 3
   batch_rows: 16
@@ -16,7 +16,6 @@ train:
   weight_decay: 0.1
   save_steps: 200
   eval_steps: 200
-  log_steps: 10
 stages:
   draft: {epochs: 7.5, batch_rows: 40, micro_batch_rows: 5}
 eval: {policy: "chain:5", rows: null, max_new_tokens: 1024, timed_rows: 36}

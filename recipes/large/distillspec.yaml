@@ -6,7 +6,7 @@ target: Qwen/Qwen3-8B
 draft: Qwen/Qwen3-0.6B
 template: {options: {enable_thinking: false}}
 
-corpus: {rows: 500_000, max_new_tokens: 512, max_prompt_tokens: 512, keep_states_gb: 0}
+corpus: {rows: 500_000, max_new_tokens: 512, max_prompt_tokens: 512}
 train:
   max_steps: 300_000
   batch_rows: 32

@@ -10,7 +10,6 @@ import tiny
 
 import draftsmith
 from draftsmith import cli
-from draftsmith.target.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[2]
 CPU = ["--device", "cpu", "--dtype", "float32"]
@@ -128,7 +127,7 @@ def test_a_mistake_gives_status_2_and_one_message_before_any_weights_load(
 ):
     tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "short"}, {"prompt": "x" * 600}])
     tiny.save(tmp_path / "other", reverse=True)
-    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    tiny.forbid_loading(monkeypatch)
     status, out, err = command("run", *flags, *(argument.format(tmp=tmp_path) for argument in extra))
     assert (status, out, err.count("error:")) == (2, "", 1)
     assert message in err.splitlines()[-1]
@@ -165,11 +164,11 @@ def test_the_launch_scripts(flags, tmp_path):
     launch("data/build.py", *flags)
     assert (run / "corpus/manifest.json").exists() and not (run / "drafter").exists()
     assert "Output: unchanged" in launch(
-        "-m", "accelerate.commands.launch", "--num_processes=1", "train/distill.py", *flags
+        "-m", "accelerate.commands.launch", "--num_processes=1", "train/distill.py", *flags, "--set=eval.policy=chain:3"
     )
     moved = shutil.move(run / "drafter", tmp_path / "moved")
     launch("eval/benchmark.py", "--drafter", moved, "--out", tmp_path / "eval", "--rows=2", "--max-new-tokens=3", *CPU)
-    assert json.loads((tmp_path / "eval/report.json").read_text())["policy"] == "chain:4"
+    assert json.loads((tmp_path / "eval/report.json").read_text())["policy"] == "chain:3"
 
 
 def test_help_and_prompts_import_no_torch(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 import tiny
 
 import draftsmith
-from draftsmith.target.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +28,7 @@ def test_a_target_of_another_shape_is_refused_naming_both(
     drafter, models, tmp_path, monkeypatch, settings, theirs, ours
 ):
     other = tiny.save(tmp_path / "other", **settings)
-    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    tiny.forbid_loading(monkeypatch)
     with pytest.raises(draftsmith.DraftsmithError) as refusal:
         draftsmith.generate(other, drafter, prompt="hi")
     assert f"{models['target']} ({theirs}" in str(refusal.value) and f"{other} ({ours}" in str(refusal.value)
@@ -71,7 +70,7 @@ def test_a_missing_or_damaged_file_is_named(drafter, tmp_path, name, damage):
 def test_a_mistake_is_refused_before_any_work(job, drafter, tmp_path, monkeypatch, recipe, settings, message):
     places = {"DRAFTER": str(drafter), "PROMPTS": job()["prompts"]}
     settings = {"draft": None} | {key: places.get(str(value), value) for key, value in settings.items()}
-    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    tiny.forbid_loading(monkeypatch)
     with pytest.raises(draftsmith.DraftsmithError, match=message):
         draftsmith.run(recipe, **job(**settings))
     assert not (tmp_path / "run").exists()

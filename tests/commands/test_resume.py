@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 import tiny
+from run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -27,10 +27,6 @@ SIGNALS = {
 }
 
 
-def rows(run):
-    return [row for path in sorted(run.glob("corpus/*.parquet")) for row in pq.read_table(path).to_pylist()]
-
-
 def test_killed_and_stopped_at_every_stage_a_run_ends_with_the_same_bits(job, tmp_path):
     draft = tiny.save(tmp_path / "dropout", seed=1, attention_dropout=0.2)
     settings = {"draft": draft, "corpus__shard_rows": 6, "train__max_steps": 7, "train__save_steps": 2}
@@ -47,7 +43,7 @@ def test_killed_and_stopped_at_every_stage_a_run_ends_with_the_same_bits(job, tm
     assert done.stderr.count("Run the same command again to go on") == 3
 
     draftsmith.train_drafter("adaspec", **arguments)
-    assert rows(run) == rows(whole) and len({row["prompt_key"] for row in rows(run)}) == 20
+    assert rows_of(run) == rows_of(whole) and len({row["prompt_key"] for row in rows_of(run)}) == 20
     for file in ("stages/reference/checkpoint-7", "stages/draft/checkpoint-7", "drafter"):
         assert (run / file / "model.safetensors").read_bytes() == (whole / file / "model.safetensors").read_bytes()
     assert not list(run.rglob("*.partial"))
@@ -78,7 +74,7 @@ def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypat
         assert [int(path.stem[-5:]) for path in sorted(run.glob("corpus/*.parquet"))] == shards
         is_finished = json.loads((run / "corpus/manifest.json").read_text())["shard_sizes"] is not None
         assert is_finished == (part == "1/3")
-    assert rows(run) == rows(whole)
+    assert rows_of(run) == rows_of(whole)
     assert (run / "corpus/manifest.json").read_text() == (whole / "corpus/manifest.json").read_text()
 
 

@@ -14,21 +14,16 @@ import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.formats import corpus as corpus_format
 from draftsmith.formats.files import sole_writer
-from draftsmith.target.checkpoint import Checkpoint
 
 
 def contents(folder, pattern="*"):
     return {path: path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
 
 
-def forbid_loading(monkeypatch):
-    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
-
-
 def test_a_finished_run_is_not_repeated_even_from_its_resolved_recipe(job, monkeypatch):
     run = draftsmith.run("adaspec", **job())
     before = contents(run)
-    forbid_loading(monkeypatch)
+    tiny.forbid_loading(monkeypatch)
     draftsmith.run("adaspec", **job())
     draftsmith.run(run / "recipe.yaml", out=run)
     assert contents(run) == before
@@ -39,7 +34,7 @@ def test_a_finished_run_is_not_repeated_even_from_its_resolved_recipe(job, monke
 def test_each_changed_input_is_refused_by_name_before_any_weights_load(job, tmp_path, monkeypatch):
     run = draftsmith.train_drafter("distillspec", **job())
     before = contents(run)
-    forbid_loading(monkeypatch)
+    tiny.forbid_loading(monkeypatch)
     changes = [
         ("template", {"target": tiny.save(tmp_path / "template", "!" + tiny.CHATML)}),
         ("template", {"template__system": "Be brief."}),
@@ -100,7 +95,7 @@ def test_two_runs_cannot_write_one_folder(job, tmp_path):
 
 
 def test_a_disk_that_is_too_small_is_known_before_any_work(job, tmp_path, monkeypatch):
-    forbid_loading(monkeypatch)
+    tiny.forbid_loading(monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9, 50_000))
     with pytest.raises(DraftsmithError, match="disk is too full"):
         draftsmith.run("distillspec", **job())

@@ -1,8 +1,8 @@
 import json
 
-import pyarrow.parquet as pq
 import pytest
 import tiny
+from run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -14,10 +14,6 @@ from draftsmith.target.chat import Chat
 
 ADDS_BOS = "{{ bos_token }}" + tiny.CHATML
 REWRITES_HISTORY = tiny.CHATML.replace("{{ m.content }}", "{{ '...' if m.role == 'assistant' else m.content }}")
-
-
-def rows_of(run):
-    return [row for path in sorted(run.glob("corpus/*.parquet")) for row in pq.read_table(path).to_pylist()]
 
 
 def manifest(run):

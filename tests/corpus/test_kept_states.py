@@ -1,8 +1,7 @@
-import json
-
 import pytest
 import tiny
 import torch
+from run_folder import heldout
 
 import draftsmith
 from draftsmith.corpus.reader import Corpus
@@ -10,11 +9,6 @@ from draftsmith.formats.states import KeptStates
 from draftsmith.target.checkpoint import Checkpoint
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import Batches
-
-
-def losses(run):
-    log = json.loads((run / "stages/draft/stage.json").read_text())["result"]["log"]
-    return [entry["eval_loss"] for entry in log if "eval_loss" in entry]
 
 
 def test_states_kept_from_generation_are_the_targets_for_every_row(job, models, tmp_path, monkeypatch):
@@ -40,7 +34,7 @@ def test_kept_and_live_losses_agree_and_one_corpus_serves_both_where_it_lies(job
     live = draftsmith.train_drafter("eagle3", **job(out=tmp_path / "live", corpus__keep_states_gb=1e-6, **shared))
     assert "is over corpus.keep_states_gb" in caplog.text and not list(corpus.rglob("*.safetensors"))
     kept = draftsmith.train_drafter("eagle3", **job(out=tmp_path / "kept", **shared))
-    assert losses(kept) == pytest.approx(losses(live), rel=0.01) and losses(kept) != losses(live)
+    assert heldout(kept) == pytest.approx(heldout(live), rel=0.01) and heldout(kept) != heldout(live)
     size = sum(path.stat().st_size for path in corpus.rglob("*.safetensors"))
     stated = float(caplog.text.split("kept beside the corpus: ")[1].split(" kB")[0])
     assert size == pytest.approx(1000 * stated, rel=0.01)

@@ -25,7 +25,7 @@ def test_it_follows_the_table_and_the_output_stays_the_targets(family):
     drafter = tiny.standalone(tiny.noisy_copy(target.model)) if family == "standalone" else tiny.grown(family, target)
     replies = decode(target, drafter.eval(), TABLE)
     for reply in replies:
-        assert reply.token_ids == tiny.stock_greedy(target.model, reply.request.prompt, len(reply.token_ids))
+        assert reply.token_ids == tiny.stock_greedy(target.model, reply.request.prompt, reply.request.max_new_tokens)
     drafted = [counts.drafted for counts in replies[1].rounds]
     assert drafted == sorted(drafted) and set(drafted) == {0, 1, 6}
 

@@ -111,9 +111,7 @@ def test_merged_lookup_shares_the_nodes_that_the_drafter_has():
 
 def test_a_merged_lookup_chain_ends_where_it_becomes_unlikely():
     def grafted(history):
-        context = Context(slice(0, 1), torch.tensor([history + [0] * 8]), torch.tensor([len(history) - 1]))
-        tree = WithLookup(Chains(0), 4).propose(None, Round(context, tiny.GREEDY, None, static=False)).tree
-        return tree.tokens[0, 1:].tolist()
+        return propose(WithLookup(Chains(0), 4), None, history).tokens[0, 1:].tolist()
 
     # A match of n tokens is rated 3^n / (3^n + 10): 0.23, 0.47, 0.73, then 0.89.
     assert grafted([1, 2, 3, 4, 5, 6, 7, 1]) == [2]

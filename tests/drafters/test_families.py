@@ -19,10 +19,10 @@ from draftsmith.train.distillation import Distillation
 GROWN = [name for name, family in FAMILIES.items() if family.reads_target]
 
 
-def text_for(drafter, length=14, first_reply=4):
-    tokens = torch.tensor(tiny.ragged_prompts([length]))
-    mask = torch.arange(length)[None] >= first_reply
-    return Text(tokens, mask, *drafter.target.read(tokens, drafter.feature_layers), torch.rand(1, length))
+def text_for(drafter):
+    tokens = torch.tensor(tiny.ragged_prompts([14]))
+    mask = torch.arange(14)[None] >= 4
+    return Text(tokens, mask, *drafter.target.read(tokens, drafter.feature_layers), torch.rand(1, 14))
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3-moe", "gemma2", "gpt-oss", "gpt-neox", "gpt2", "cohere", "opt"])
@@ -158,7 +158,11 @@ def test_a_row_teaches_the_same_alone_in_a_batch_and_with_activations_recomputed
     ]
     alone = torch.autograd.grad(sum(task(**collate([row])) for row in rows), list(drafter.parameters()))
     drafter.checkpoint_activations()
-    together = torch.autograd.grad(task(**collate(rows)), list(drafter.parameters()))
+    loss, again = task(**collate(rows)), []
+    for module in drafter.modules():
+        module.register_forward_pre_hook(lambda *_: again.append(1))
+    together = torch.autograd.grad(loss, list(drafter.parameters()))
+    assert bool(again) == (family in ("eagle3", "dflash", "dspark"))  # the others are too shallow to gain
     torch.testing.assert_close(together, alone, atol=1e-3, rtol=1e-3)
 
 

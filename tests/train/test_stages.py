@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from peft import PeftModel
+from run_folder import heldout, result
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,14 +24,6 @@ from draftsmith.train.batches import Batches
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.stream import corrections
 from draftsmith.train.trainer import DistillationTrainer
-
-
-def result(run, stage="draft"):
-    return json.loads((run / "stages" / stage / "stage.json").read_text())["result"]
-
-
-def heldout(run, key="eval_loss", stage="draft"):
-    return [entry[key] for entry in result(run, stage)["log"] if key in entry]
 
 
 def exported(run):

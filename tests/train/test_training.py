@@ -6,7 +6,9 @@ import shutil
 import pytest
 import tiny
 import torch
+from run_folder import heldout, result
 from safetensors.torch import load_file
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -23,12 +25,8 @@ from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.trainer import DistillationTrainer
 
 
-def weights(run, step=3, stage="draft"):
-    return load_file(run / "stages" / stage / f"checkpoint-{step}" / "model.safetensors")
-
-
-def result(run, stage="draft"):
-    return json.loads((run / "stages" / stage / "stage.json").read_text())["result"]
+def weights(run, step=3):
+    return load_file(run / "stages/draft" / f"checkpoint-{step}" / "model.safetensors")
 
 
 def trainable(stock):
@@ -70,9 +68,7 @@ def test_adaspec_learns_the_tokens_where_it_trails_the_reference_most():
 
 def test_adaspecs_draft_starts_again_from_the_initial_weights(job):
     run = draftsmith.train_drafter("adaspec", **job(train__learning_rate=0.01))
-    reference, draft = (
-        [e["eval_loss"] for e in result(run, s)["log"] if "eval_loss" in e] for s in ("reference", "draft")
-    )
+    reference, draft = heldout(run, stage="reference"), heldout(run)
     assert draft[0] == reference[0]
     assert len({draft[0], draft[-1], reference[-1]}) == 3
 
@@ -91,10 +87,13 @@ def test_one_batch_of_eight_and_four_of_two_give_the_same_gradient(job, tmp_path
     torch.testing.assert_close(gradients[1:], [gradients[0]] * 2)
 
 
-def test_gradient_checkpointing_changes_no_weight(job, tmp_path):
-    plain = draftsmith.train_drafter("distillspec", **job())
+def test_gradient_checkpointing_recomputes_and_changes_no_weight(job, tmp_path, monkeypatch):
+    passes, forward = [], LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: passes.append(x.requires_grad) or forward(mlp, x))
+    plain, once = draftsmith.train_drafter("distillspec", **job()), sum(passes)
     other = draftsmith.train_drafter("distillspec", **job(out=tmp_path / "b", train__gradient_checkpointing=True))
     torch.testing.assert_close(weights(other), weights(plain))
+    assert sum(passes) == 3 * once > 0
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_gradient_checkpointing_changes_no_weight(job, tmp_path):
 )
 def test_each_way_of_training_lowers_the_held_out_loss(job, settings):
     run = draftsmith.train_drafter("distillspec", **job(train__max_steps=12, train__learning_rate=5e-3, **settings))
-    first, *_, last = (entry["eval_loss"] for entry in result(run)["log"] if "eval_loss" in entry)
+    first, *_, last = heldout(run)
     assert last < first
 
 
@@ -143,12 +142,12 @@ def test_an_epoch_visits_every_row_once_but_the_held_out_ones(job, monkeypatch):
     corpus = Corpus(draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=3)))
     every = sorted(key for index in range(7) for key in corpus.shard(index)["prompt_key"].to_pylist())
     plan = Batches(corpus, batch_rows=4, heldout_rows=99, seed=0)
-    heldout, steps = [row.prompt_key for row in plan.heldout()], plan.steps_per_epoch
+    held_out, steps = [row.prompt_key for row in plan.heldout()], plan.steps_per_epoch
     first, second = (
         [row.prompt_key for s in range(e * steps, (e + 1) * steps) for row in plan.rows(s)] for e in (0, 1)
     )
-    assert len(heldout) == 2
-    assert sorted(first + heldout) == sorted(second + heldout) == every
+    assert len(held_out) == 2
+    assert sorted(first + held_out) == sorted(second + held_out) == every
     assert first != second
 
 
