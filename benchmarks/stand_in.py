@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 import draftsmith
 from draftsmith.config import Runtime
-from draftsmith.eval.report import verdict
+from draftsmith.eval.report import read_report, verdict
 from draftsmith.target.hardware import Hardware, choose_hardware
 
 END, PROMPT_CHARACTERS = "<|end|>", 300
@@ -95,7 +95,7 @@ def main() -> None:
         "runtime.compile": False,  # graphs alone, for both sides: compiling would take longer than the run
     }
     run = draftsmith.run(args.recipe, target=args.out / "target", out=args.out / args.recipe, overrides=overrides)
-    print("On a STAND-IN target:", *verdict(json.loads((run / "report/report.json").read_text())), sep="\n")
+    print("On a STAND-IN target:", *read_report(run, verdict), sep="\n")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def _add_run_command(name: str, function: Callable[..., Path], summary: str, *gr
             **given(context, *groups),
         )
         if name == "run" and not dry_run and _is_first_process():
-            _print_verdict(json.loads((folder / "report" / "report.json").read_bytes()))
+            _print_verdict(folder)
             drafter = shlex.quote(str(folder / "drafter"))
             print(f"Try it: draftsmith generate --drafter {drafter} --prompt 'Why is the sky blue?'")
 
@@ -149,20 +149,10 @@ def evaluate(
     **_: Any,
 ) -> None:
     """Measure a drafter: how much is accepted, how fast it is, and whether the output is unchanged."""
-    sources = _sources(context, prompts)
-    _print_verdict(
-        api.evaluate(
-            target,
-            drafter,
-            out=out,
-            prompts=sources,
-            rows=rows,
-            timed_rows=timed_rows,
-            batch_sizes=_numbers(batch_sizes),
-            keep_text=not no_text,
-            **given(context, decoding_flags, sampling_flags, runtime_flags),
-        )
-    )
+    options = given(context, decoding_flags, sampling_flags, runtime_flags) | {"rows": rows, "timed_rows": timed_rows}
+    sources, sizes = _sources(context, prompts), _numbers(batch_sizes)
+    api.evaluate(target, drafter, out=out, prompts=sources, batch_sizes=sizes, keep_text=not no_text, **options)
+    _print_verdict(out)
 
 
 @app.command()
@@ -306,11 +296,11 @@ def _show(markdown: str) -> None:
         print(markdown, end="")
 
 
-def _print_verdict(report: dict[str, Any]) -> None:
-    from draftsmith.eval.report import verdict
+def _print_verdict(folder: Path) -> None:
+    from draftsmith.eval.report import read_report, verdict
 
     if _is_first_process():
-        print("\n".join(verdict(report)))
+        print("\n".join(read_report(folder, verdict)))
 
 
 def _is_first_process() -> bool:

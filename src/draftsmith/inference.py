@@ -17,6 +17,7 @@ from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.policy_search import tune_policies
+from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.report import write_report
 from draftsmith.eval.tuning import Trial, strategy_for
 from draftsmith.flags import as_flags
@@ -140,16 +141,12 @@ class Inference:
 
     @explained_out_of_memory()
     def tune(self, conversations: list[Conversation], seed: int) -> dict[str, Any]:
-        """Chooses on up to half of the user's prompts, or on built-in ones that no report uses. Checks on the rest."""
-        settings = self.checked(conversations)
-        count = 0
-        if settings.prompts:
-            conversations = self._unseen_if_possible(conversations)
-            if not (count := min(settings.tuning_rows, len(conversations) // 2)):
-                raise DraftsmithError("Tuning needs two prompts at least: some to choose on, and others to check.")
-        target, others = load_target(self.checkpoint, self.drafter_name), conversations[count:]
-        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in conversations[:count]]
-        trial = Trial(target, self.chat, settings, encoded, count or settings.tuning_rows)
+        settings = self.checked([])
+        chosen, others = self._split_for_tuning(conversations, settings, seed)
+        self.checked([*chosen, *others])
+        target = load_target(self.checkpoint, self.drafter_name)
+        encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in chosen]
+        trial = Trial(target, self.chat, settings, encoded, len(encoded) or settings.tuning_rows)
         check = Evaluation(target, self.chat, others, settings, seed)
         found = tune_policies(trial, load_drafter(self.drafter_name, target), check, settings.batch_sizes)
         tuned = Tuned(hardware=self._hardware, greedy=settings.greedy, **found)
@@ -167,22 +164,31 @@ class Inference:
 
     def _in_corpus(self, conversations: Sequence[Conversation]) -> set[int]:
         """Known only while the drafter lies in its run, beside a corpus."""
-        if self.record:
+        folder = Path(self.drafter_name).resolve()
+        if self.record and folder.name == "drafter" and folder.with_name("recipe.yaml").exists():
             with suppress(DraftsmithError):
-                corpus = Corpus(Path(self.drafter_name).resolve().parent / "corpus")
-                return corpus.holds({conversation.key for conversation in conversations})
+                return Corpus(folder.parent).holds({conversation.key for conversation in conversations})
         return set()
 
-    def _unseen_if_possible(self, conversations: list[Conversation]) -> list[Conversation]:
-        """On its own corpus a drafter is accepted more, and would be given too deep a policy."""
+    def _split_for_tuning(
+        self, conversations: list[Conversation], settings: EvalSettings, seed: int
+    ) -> tuple[list[Conversation], list[Conversation]]:
+        """Those to choose on, where none means the built-in ones, and those to check the choice on."""
+        # On its own corpus a drafter is accepted more, and would be given too deep a policy.
         seen = self._in_corpus(conversations)
         unseen = [conversation for conversation in conversations if conversation.key not in seen]
         if seen and len(unseen) < _FEWEST_UNSEEN:
-            logger.warning("All but %d of these prompts are in the drafter's corpus, which flatters it.", len(unseen))
-            return conversations
+            logger.warning(
+                "The drafter's corpus holds all but %d of these prompts, so built-in ones serve.", len(unseen)
+            )
+            return [], evaluation_prompts(EvalSettings(), seed)[0]
         if seen:
             logger.info("%d prompts are in the drafter's corpus, and are left out.", len(conversations) - len(unseen))
-        return unseen
+        if not settings.prompts:
+            return [], unseen
+        if not (count := min(settings.tuning_rows, len(unseen) // 2)):
+            raise DraftsmithError("Tuning needs two prompts at least: some to choose on, and others to check.")
+        return unseen[:count], unseen[count:][: settings.timed_rows + 3 * max(settings.batch_sizes)]
 
     @property
     def _hardware(self) -> dict[str, str | int]:

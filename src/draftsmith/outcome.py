@@ -86,11 +86,11 @@ class Outcome:
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             trial = Trial(target, self.chat, settings, self._heldout_prompts(corpus), settings.tuning_rows)
-            named = {name: [trial.strategy(drafter, policy).name for policy in group] for name, group in groups.items()}
-            speeds = trial.speeds(
-                drafter, list(dict.fromkeys(p for group in named.values() if len(group) > 1 for p in group))
-            )
-            chosen = {name: max(group, key=lambda policy: speeds.get(policy, 0)) for name, group in named.items()}
+            chosen, speeds = {}, dict[str, float]()
+            for name, group in groups.items():
+                policies = [trial.strategy(drafter, policy).name for policy in group]
+                speeds |= (found := trial.speeds(drafter, policies) if len(group) > 1 else {})
+                chosen[name] = max(found, key=found.__getitem__, default=policies[0])
             record.tuning = {"fingerprint": fingerprint(inputs), "chosen": chosen, "tokens_per_second": speeds}
         inherited = self.start.record.policy if self.start.record else None
         record.policy, record.target = self._chosen(record).get("drafter", inherited), self.checkpoint.location

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from draftsmith.eval.prompt_sets import calibration_prompts, evaluation_prompts
 from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import Timing, speed_ratio
 from draftsmith.eval.timing import Timed
+from draftsmith.eval.tuning import with_best_timed_again
 from draftsmith.planning import decide, plan_text
 from draftsmith.target.model import LanguageModel
 
@@ -90,7 +92,7 @@ def test_the_search_finds_the_peak_of_goodput_even_where_that_is_no_speculation(
     assert search(chain_length, lambda policy: 1 + width_cost * chain_depth(policy)) == best
 
 
-def test_a_policy_that_was_only_lucky_in_a_quick_timing_is_not_chosen():
+def test_a_policy_that_was_unlucky_in_a_quick_timing_gets_another():
     """Truly, chain:1 gives 1.6 / 1.62, and chain:2 gives 1.96 / 1.93."""
     costs = {"none": 2, "chain:1": 1.6, "chain:2": 1.91}
 
@@ -98,6 +100,11 @@ def test_a_policy_that_was_only_lucky_in_a_quick_timing_is_not_chosen():
         return 0.95 if policy == "chain:2" and not closely else 1
 
     assert search(chain_length, lambda policy: costs.get(policy, 9), error) == "chain:2"
+
+
+def test_however_many_were_lucky_the_winner_has_been_timed_closely():
+    quick, true = dict.fromkeys("abcde", 1.3) | {"f": 1.29}, dict.fromkeys("abcde", 1.2) | {"f": 1.28}
+    assert with_best_timed_again(quick, true.get) == true
 
 
 def test_lookup_is_lengthened_for_as_long_as_that_pays():
@@ -145,6 +152,9 @@ def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_re
     assert policy(policy="chain:2") == "chain:2"
     assert policy(dtype="bfloat16") == policy(temperature=1) == "tree:5,depth=3"  # the recipe's
 
+    draftsmith.tune(drafter=drafter, prompts=job()["prompts"], batch_sizes=[1], **CPU)  # all in its corpus
+    assert "bicycle" in scripted.prompts[0]
+
 
 def test_figures_on_a_drafters_own_corpus_say_so(job, tmp_path):
     drafter, own = draftsmith.train_drafter("medusa", **job(draft=None)) / "drafter", job()["prompts"]
@@ -153,6 +163,9 @@ def test_figures_on_a_drafters_own_corpus_say_so(job, tmp_path):
     assert "on 24 prompts. The drafter's corpus holds 20 of them" in verdict(report)[0]
     text = comparison_text(draftsmith.compare([drafter, "lookup"], **options))
     assert text.count("in its corpus") == text.count("drafter (20 of the prompts are in its corpus)") == 1
+    # Another drafter in the run's folder need not have been trained there.
+    other = shutil.copytree(drafter, drafter.with_name("other"))
+    assert draftsmith.evaluate(drafter=other, out=tmp_path / "other", **options)["prompts_in_corpus"] == 0
 
 
 def test_tune_for_real_gives_a_table_that_can_be_passed_as_a_policy(models):
@@ -248,6 +261,9 @@ def test_two_timings_give_no_interval_and_no_claim(report):
 
 def test_reports_are_pooled_only_if_they_measured_alike(report, models, job, tmp_path):
     first = report("first")
+    earlier = json.loads((first / "report.json").read_text())
+    del earlier["prompts_in_corpus"]  # which a report may lack
+    (first / "report.json").write_text(json.dumps(earlier))
     comparison = draftsmith.compare([first, report("second", drafter=models["draft"]) / "report.json"])
     assert comparison["pairs"][0]["speed_ratio"] >= 1
     unlike = {

@@ -16,7 +16,7 @@ from draftsmith.eval.measure import PLAIN, Evaluation
 from draftsmith.eval.rendering import render
 from draftsmith.eval.statistics import speed_figures
 from draftsmith.eval.timing import NoRoomError
-from draftsmith.eval.tuning import Trial, finalists
+from draftsmith.eval.tuning import Trial, finalists, with_best_timed_again
 from draftsmith.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -64,9 +64,7 @@ def projected_speedups(trial: Trial, drafter: Drafter, rows: int) -> dict[str, f
         if grafted := [policy for policy in finalists(found) if policy.endswith(_LOOKUP)]:
             climb([grafted[0].replace(_LOOKUP, longer) for longer in _LONGER_LOOKUPS], found[grafted[0]])
         advance(1)
-        for policy in finalists(found):
-            speedup(policy, closely=True)
-    return found
+        return with_best_timed_again(dict(found), lambda policy: speedup(policy, closely=True))
 
 
 def tune_policies(trial: Trial, drafter: Drafter, check: Evaluation, batch_sizes: Sequence[int]) -> dict[str, Any]:

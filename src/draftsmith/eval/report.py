@@ -55,7 +55,7 @@ def read_report(place: str | Path, extract: Callable[[dict[str, Any]], Result]) 
         report = json.loads((find_report(place) or Path(place)).read_bytes())
         if report["format_version"] > FORMAT_VERSION:
             raise NewerFormatError(f"{place} has a newer format than this Draftsmith reads. Upgrade it.")
-        return extract(report)
+        return extract({"prompts_in_corpus": 0} | report)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DraftsmithError(f"{place} is missing, damaged or no report. Make one with `draftsmith eval`.") from error
 

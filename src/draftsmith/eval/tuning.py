@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from draftsmith.config import Decoding
@@ -33,9 +33,16 @@ def strategy_for(drafter: Drafter, settings: Decoding, target: LanguageModel, ch
 
 
 def finalists(speeds: Mapping[str, float]) -> list[str]:
-    """Those to time again, and more closely: of many quick timings, the best is often just the luckiest."""
     fastest = heapq.nlargest(_FINALISTS, speeds, key=speeds.__getitem__)
     return [policy for policy in fastest if speeds[policy] >= _WITHIN_REACH * speeds[fastest[0]]]
+
+
+def with_best_timed_again(speeds: Mapping[str, float], closely: Callable[[str], float]) -> dict[str, float]:
+    """Of many quick timings the best is often just the luckiest, so none wins without a close one."""
+    close = {policy: closely(policy) for policy in finalists(speeds)}
+    while (best := max(merged := {**speeds, **close}, key=merged.__getitem__)) not in close:
+        close[best] = closely(best)
+    return merged
 
 
 class Trial:
@@ -64,7 +71,7 @@ class Trial:
             for policy in policies:
                 speeds[policy] = self.project(drafter, policy, rows).tokens_per_second
                 advance(1)
-        return speeds | {p: self.project(drafter, p, rows, closely=True).tokens_per_second for p in finalists(speeds)}
+        return with_best_timed_again(speeds, lambda policy: self.project(drafter, policy, rows, True).tokens_per_second)
 
     def project(self, drafter: Drafter, policy: str, rows: int, closely: bool = False) -> Projection:
         strategy = self.strategy(drafter, policy)
