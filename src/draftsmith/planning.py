@@ -48,9 +48,10 @@ LENGTHS = (1.5, 2.0, 3.0, 4.0)
 _WIDTHS = (2, 4, 8, 16, 32)
 _WORTHWHILE = 1.1  # training should gain this much over the best that is free
 _TRAINING_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
-# What each reached in docs/results.md, with a tree of 5 after minutes of training: a cautious guess for any target.
+# What each reached in docs/results.md, with a tree of 5 after minutes of training: a guess for any other target.
 _REFERENCE_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
 _UNKNOWN_LENGTH = 1.2
+_LAPTOP_ROWS, _GPU_ROWS = 2000, 50_000  # in the corpus. Those lengths took about the former
 
 
 class Planning:
@@ -65,7 +66,7 @@ class Planning:
             self.chat.check_fits(prompt, first_history(prompt))
         self._flags = as_flags(checkpoint.hardware.runtime.model_dump(exclude_defaults=True), settings.prompts)
         self._on_gpu, self._writing = checkpoint.hardware.device.type == "cuda", dict[int, float]()
-        rows = min(50_000 if self._on_gpu else 2000, len(every) if settings.prompts else math.inf)
+        rows = min(_GPU_ROWS if self._on_gpu else _LAPTOP_ROWS, len(every) if settings.prompts else math.inf)
         self._budget: dict[str, Any] = {"corpus.rows": rows}
         if self._on_gpu:  # the large recipes' own budgets take weeks
             self._budget |= {"train.epochs": 4, "train.max_steps": None}
@@ -230,4 +231,6 @@ def _reach(family: dict[str, Any]) -> float:
 
 
 def plan_text(plan: dict[str, Any]) -> str:
-    return render(Path(__file__).with_name("plan.md.jinja"), lengths=LENGTHS, widths=_WIDTHS, **plan)
+    return render(
+        Path(__file__).with_name("plan.md.jinja"), lengths=LENGTHS, widths=_WIDTHS, enough=_LAPTOP_ROWS, **plan
+    )

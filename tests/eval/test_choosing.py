@@ -19,7 +19,7 @@ from draftsmith.eval import costs
 from draftsmith.eval.comparison import comparison_text
 from draftsmith.eval.costs import Acceptance, Costs, Projection
 from draftsmith.eval.measure import PLAIN, Evaluation
-from draftsmith.eval.policy_search import projected_speedups
+from draftsmith.eval.policy_search import projected_speedups, tuned_text
 from draftsmith.eval.prompt_sets import calibration_prompts, evaluation_prompts
 from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import Timing, speed_ratio
@@ -137,7 +137,7 @@ def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_re
     monkeypatch.setattr("draftsmith.eval.policy_search.projected_speedups", scripted)
     monkeypatch.setattr(Evaluation, "time", time)
     tuned = draftsmith.tune(drafter=drafter, prompts=others, batch_sizes=list(best), **CPU)
-    assert tuned["policy"] == "tree:5,depth=2+chain:1@3+none@9"
+    assert tuned["policy"] == "tree:5,depth=2+chain:1@3+none@9" and "serve without a drafter" in tuned_text(tuned)
     chosen_on = {text.removeprefix("user\n").removesuffix("assistant\n") for text in scripted.prompts}
     assert len(chosen_on) == len(set(timed_on)) == 10 and not chosen_on & set(timed_on)
     assert all(text.startswith("new") for text in [*chosen_on, *timed_on])  # none that it was trained on
@@ -214,6 +214,10 @@ def test_plan_measures_every_family_and_suggests_a_command_that_runs(models, job
         ("only with long training", "needs"),
     ):
         assert words in plan_text(plan | {"decision": decision}).split("\n")[2]
+    few, many = (
+        plan_text(plan | {"decision": "worth it", "corpus_rows": rows}) for rows in (plan["corpus_rows"], 2000)
+    )
+    assert "you gave 20, so expect less" in few and "expect less" not in many
     _, *words = shlex.split(plan["families"]["medusa"]["command"])
     monkeypatch.setattr("sys.argv", ["draftsmith", *words, "--dry-run", "--out", str(tmp_path / "suggested")])
     from draftsmith.cli import main
