@@ -32,6 +32,7 @@ def run(job, name, function, call):
         sys.exit(130)
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
 logging.basicConfig(level="INFO", format="%(message)s")
 job, statuses = json.loads(sys.argv[1]), []
 for place in job["signals"]:
