@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-page test-cluster test-engines lint
+.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-page test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -17,6 +17,11 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
+
+test-cuda-sim: SELECTION = -m 'not slow'
+test-cuda-sim test-cuda-sim-all: install
+	tests/install_programs.sh g++
+	tests/cuda_sim/run $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(SELECTION) tests/gpu
 
 test-page: install
 	tests/install_programs.sh chromium

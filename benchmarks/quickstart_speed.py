@@ -52,7 +52,7 @@ def main() -> None:
         return engine.stream([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
 
     batches = [(None, [row]) for row in range(len(questions.requests))]
-    timings, _, replies = time_engines(engines, batches, decode, REPLY_TOKENS)
+    timings, _, replies, _ = time_engines(engines, batches, decode, REPLY_TOKENS)
     heading(questions.target.hardware, f"{len(questions.requests)} questions, greedy, batch 1")
     print("| Drafter | Policy | Accepted length | Tokens a second | Speedup | Identical replies |\n" + "|---" * 6 + "|")
     for name in engines:

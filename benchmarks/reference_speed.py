@@ -42,7 +42,7 @@ def speeds(name: str, drafters: dict[str, str], file: Path, options: dict[str, A
         return engine.stream([Request(prompts[row], limit, seed=row + 1) for row in rows])
 
     batches = [(category, [row]) for row, category in enumerate(TIMED)]
-    timings, _, replies = time_engines(engines, batches, decode, settings.max_new_tokens)
+    timings, _, replies, _ = time_engines(engines, batches, decode, settings.max_new_tokens)
     costs = Costs(target, replies["plain"], settings)
     projections = {
         label: costs.project(engine.strategy, engine.drafter, 1, Acceptance.of(replies[label]), closely=True)

@@ -1,6 +1,7 @@
 import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+os.environ |= {"DRAFTSMITH_NO_FALLBACK": "1"}  # no test passes by running eagerly after a failure
 
 import pytest
 

@@ -28,7 +28,9 @@ def test_a_package_imports_only_those_listed_above_it():
                 node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
             ]
             imported = {module.split(".")[1] for module in modules if module.startswith("draftsmith.")}
-            assert imported <= {"config", "errors", "progress", "ranks", "signals", *order[: place + 1]}, path
+            assert imported <= {"config", "errors", "progress", "ranks", "signals", "version", *order[: place + 1]}, (
+                path
+            )
 
 
 def imports():

@@ -5,7 +5,8 @@ description: Medusa for an 8B target, at the paper's budget.
 target: Qwen/Qwen3-8B
 template: {options: {enable_thinking: false}}
 
-drafter: {depth: 5, vocab_size: null}
+# The paper's heads cover the whole vocabulary. With their optimizer, five such heads would fill an 80 GB GPU.
+drafter: {depth: 5, vocab_size: 32_000}
 corpus: {rows: 68_000, max_new_tokens: 1024, max_prompt_tokens: 1024, keep_states_gb: 0}
 train:
   epochs: 2

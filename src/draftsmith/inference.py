@@ -37,6 +37,7 @@ from draftsmith.prompts import Conversation
 from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.execution import Execution
 from draftsmith.target.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.target.model import LanguageModel
 from draftsmith.target.placement import Placement
@@ -148,13 +149,18 @@ class Inference:
         encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in chosen]
         trial = Trial(target, self.chat, settings, encoded, len(encoded) or settings.tuning_rows)
         check = Evaluation(target, self.chat, others, settings, seed)
-        found = tune_policies(trial, load_drafter(self.drafter_name, target), check, settings.batch_sizes)
+        with Execution().record() as execution:
+            found = tune_policies(trial, load_drafter(self.drafter_name, target), check, settings.batch_sizes)
         tuned = Tuned(hardware=self._hardware, greedy=settings.greedy, **found)
-        if is_stored := (path := Path(self.drafter_name, RECORD)).is_file():
+        path = Path(self.drafter_name, RECORD)
+        # After a fallback, some policies were timed in CUDA graphs or compiled and others were not.
+        is_stored = path.is_file() and not execution.fallbacks
+        if is_stored:
             record = DrafterRecord.read(path)
             record.tuned = [tuned, *(old for old in record.tuned if not old.holds_for(self._hardware, settings.greedy))]
             record.write(path)
-        return {"drafter": self.drafter_name, **tuned.model_dump(), "is_stored": is_stored}
+        fallbacks = list(execution.fallbacks)
+        return {"drafter": self.drafter_name, **tuned.model_dump(), "is_stored": is_stored, "fallbacks": fallbacks}
 
     def checked(self, conversations: list[Conversation]) -> EvalSettings:
         assert isinstance(self.settings, EvalSettings)

@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import torch
 
 from draftsmith.config import EvalSettings, Recipe, Template
 from draftsmith.corpus.budget import seconds_per_prompt
+from draftsmith.decode.engine import Reply
 from draftsmith.decode.strategy import NO_POLICY
-from draftsmith.decode.turns import first_history
+from draftsmith.decode.turns import first_history, turns
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter, TrainedDrafter
 from draftsmith.errors import DraftsmithError
@@ -36,21 +38,23 @@ from draftsmith.recipe_book import built_in_recipes, load_recipe
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.execution import Execution
 from draftsmith.target.hardware import explained_out_of_memory
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.budget import seconds_per_token
 from draftsmith.train.checkpoints import KEPT
 from draftsmith.train.distillation import Distillation
+from draftsmith.train.memory import training_memory
 
 logger = logging.getLogger(__name__)
 
 LENGTHS = (1.5, 2.0, 3.0, 4.0)
 _WIDTHS = (2, 4, 8, 16, 32)
 _WORTHWHILE = 1.1  # training should gain this much over the best that is free
-_TRAINING_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
 # What each reached in docs/results.md, with a tree of 5 after minutes of training: a guess for any other target.
 _REFERENCE_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
 _UNKNOWN_LENGTH = 1.2
+_TIMED_SEQUENCES = 32
 _LAPTOP_ROWS, _GPU_ROWS = 2000, 50_000  # in the corpus. Those lengths took about the former
 
 
@@ -73,6 +77,11 @@ class Planning:
 
     @explained_out_of_memory()
     def measure(self) -> dict[str, Any]:
+        with Execution().record() as execution:
+            plan = self._measure()
+        return plan | {"fallbacks": list(execution.fallbacks)}
+
+    def _measure(self) -> dict[str, Any]:
         self.target, rows = LanguageModel.load(self.checkpoint), self.settings.batch_size
         encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in self._prompts]
         self.trial = Trial(self.target, self.chat, self.settings, encoded, len(encoded))
@@ -92,6 +101,7 @@ class Planning:
             "settings": self.settings.model_dump(include={"batch_size", "max_new_tokens", "temperature"}),
             "prompts": len(encoded),
             "corpus_rows": self._budget["corpus.rows"],
+            "is_memory_measured": self._on_gpu,
             "plain_tokens_per_second": self.trial.costs.plain(rows).tokens_per_second,
             "passes": passes,
             "untrained": free,
@@ -129,6 +139,7 @@ class Planning:
         draft = self.draft if name.endswith("distillspec") else None
         recipe = load_recipe(name, {"target": self.checkpoint.name, "draft": draft} | self._budget)
         start = StartingPoint(recipe, self.checkpoint, lambda: torch.zeros(self.target.vocab_size))
+        memory = self._memory(recipe, start)
         drafter = start.create(self.target)
         training, served = self._training(recipe, drafter, start.outline.parameters), self._as_served(drafter)
         if draft:  # distillation adds little to a small model that already agrees with its target
@@ -150,6 +161,7 @@ class Planning:
             "expected_speedup": costs.speedup(projection),
             "speedups": {n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= longest},
             **training,
+            **memory,
             "command": self._run_command(name, draft, strategy.name),
         }
 
@@ -170,26 +182,44 @@ class Planning:
         keeps, rows = kept.fits(int(tokens)), []
         # A step of the recipe's own size, or enough of one that the optimizer's share is small.
         shortest = sorted(self.trial.replies, key=lambda reply: len(reply.request.prompt))
-        for reply in islice(cycle(shortest), min(32, settings.batch_rows)):
-            prompt = reply.request.prompt
-            ids = [*prompt, *islice(cycle(reply.token_ids), corpus.max_new_tokens)][: target.context]
-            with torch.no_grad():
-                states = torch.cat(target.read(torch.tensor([ids], device=target.device), kept.layers)[::-1], -1)[0]
-            rows.append(
-                Row(ids, [False] * len(prompt) + [True] * (len(ids) - len(prompt)), states=states if keeps else None)
-            )
+        for reply in islice(cycle(shortest), min(_TIMED_SEQUENCES, settings.batch_rows)):
+            row = self._row_like(reply, len(reply.request.prompt), corpus.max_new_tokens)
+            if keeps:
+                with torch.no_grad():
+                    hidden, features = target.read(torch.tensor([row.token_ids], device=target.device), kept.layers)
+                row = row._replace(states=torch.cat([features, hidden], -1)[0])
+            rows.append(row)
         task = Distillation(drafter, target, settings.model_copy(update={"batch_rows": len(rows)}))
         text_tokens = sum(stage.text_tokens for stage in map(recipe.stage, recipe.stages) if stage.text)
         writing = corpus.rows * self._seconds_per_prompt(recipe)
         training = (settings.epochs * tokens + text_tokens) * seconds_per_token(task, lambda step: rows, timed_steps=1)
-        weights = sum(weight.nbytes for weight in target.model.parameters())
         checkpoints = (KEPT + 1) * CHECKPOINT_BYTES["replicas"] * parameters
         return {
             "corpus_seconds": writing,
             "training_seconds": training,
-            "memory_bytes": weights + _TRAINING_BYTES * parameters,
             "disk_bytes": checkpoints + 4 * parameters + tokens * (4 + keeps * kept.bytes_per_token),
         }
+
+    def _memory(self, recipe: Recipe, start: StartingPoint) -> dict[str, int]:
+        """For the longest conversation that the recipe allows, with as many turns as the given prompts have."""
+        replies, corpus = self.trial.replies, recipe.corpus
+        prompt_tokens = corpus.max_prompt_tokens or max(len(reply.request.prompt) for reply in replies)
+        most_turns = max(len(list(turns(prompt))) for prompt in self._prompts) if self.settings.prompts else 1
+        longest = self._row_like(replies[0], prompt_tokens, most_turns * corpus.max_new_tokens)
+        settings = recipe.stage(list(recipe.stages)[-1])
+        memory = training_memory(self.target, partial(start.create, self.target), settings, longest)
+        return {
+            "memory_bytes": memory.one_process,
+            "ddp_memory_bytes": memory.ddp,
+            "memory_sequence_length": len(longest.token_ids),
+        }
+
+    def _row_like(self, reply: Reply, prompt_tokens: int, reply_tokens: int) -> Row:
+        """The reply and its prompt, each repeated or cut to that length, as far as the context allows."""
+        context = self.target.context
+        prompt = list(islice(cycle(reply.request.prompt), min(prompt_tokens, max(context - reply_tokens, 1))))
+        answer = list(islice(cycle(reply.token_ids), min(reply_tokens, context - len(prompt))))
+        return Row(prompt + answer, [False] * len(prompt) + [True] * len(answer))
 
     def _seconds_per_prompt(self, recipe: Recipe) -> float:
         known, key = self._writing, recipe.corpus.max_new_tokens

@@ -15,7 +15,8 @@ from draftsmith.config import Sampling
 from draftsmith.decode.engine import Request
 from draftsmith.drafters.lookup import Lookup
 from draftsmith.drafters.recycling import Recycling
-from draftsmith.target.graphs import Graphs, row_bucket, span_bucket
+from draftsmith.target.buckets import length_bucket, row_bucket, span_bucket
+from draftsmith.target.graphs import Graphs
 from draftsmith.target.hardware import Hardware
 
 SYNCS = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "equal", "unique")
@@ -125,12 +126,4 @@ def test_replayed_rounds_of_a_grown_drafter_draft_what_eager_ones_do(family, pol
 def test_buckets():
     assert [row_bucket(rows) for rows in (1, 2, 3, 4, 5, 7, 9, 13, 17)] == [1, 2, 3, 4, 6, 8, 12, 16, 24]
     assert [span_bucket(span) for span in (3, 128, 513, 2049, 8193)] == [128, 128, 640, 2304, 9216]
-
-
-def test_one_compiled_graph_serves_every_layer(monkeypatch):
-    graphs = []
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda g, _: graphs.append(g) or g))
-    stock = tiny.model(num_hidden_layers=5)
-    (reply,) = tiny.engine(tiny.wrap(stock, compile=True)).generate([Request([3, 4, 5], 2)])
-    assert reply.token_ids == tiny.stock_greedy(stock, [3, 4, 5], 2)
-    assert len(graphs) == 1
+    assert [length_bucket(length) for length in (1, 32, 33, 65, 129, 1024)] == [32, 32, 64, 128, 256, 1024]

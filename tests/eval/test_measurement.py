@@ -144,7 +144,7 @@ def test_timing_takes_turns_within_a_reply_so_that_a_slow_spell_hits_all_alike(m
             yield reply
 
     monkeypatch.setattr("draftsmith.eval.timing.time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    timings, warm_up, replies = time_engines(engines, [("a", [0])], decode, 200)
+    timings, warm_up, replies, _ = time_engines(engines, [("a", [0])], decode, 200)
     (plain,), (ours,) = timings.values()
     assert plain.new_tokens == ours.new_tokens == len(replies["drafter"][0].token_ids) == 200
     assert warm_up == pytest.approx({"plain": 8 * 0.03, "drafter": 4 * 0.03})

@@ -7,7 +7,7 @@ import pytest
 import torch
 from launching import drive, facts, needs_deepspeed, tiny_job
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.real_gpu
 
 
 def losses(job):

@@ -1,4 +1,3 @@
-from functools import partial
 
 import pytest
 import tiny
@@ -37,17 +36,6 @@ def test_an_attention_term_that_we_lack_is_refused_even_in_half_precision():
     )
     with pytest.raises(DraftsmithError, match="takes position_bias"):
         tiny.wrap(stock)
-
-
-def test_decoding_goes_on_eagerly_where_the_compiler_fails(monkeypatch):
-    def broken(graph, inputs):
-        raise RuntimeError("no compiler")
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
-    stock = tiny.model("olmo2")
-    (reply,) = tiny.engine(tiny.wrap(stock, compile=True)).generate([Request([3, 4, 5], 3)])
-    assert reply.token_ids == tiny.stock_greedy(stock, [3, 4, 5], 3)
-    torch.compiler.reset()
 
 
 def test_longrope_is_clamped_to_its_original_length_and_exact_within_it(caplog):

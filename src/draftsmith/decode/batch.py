@@ -14,6 +14,7 @@ from draftsmith.decode.strategy import Strategy, plain_strategy
 from draftsmith.decode.verifiers import Verifier
 from draftsmith.drafters.base import Context, Drafter, Guesses, Reading, Room, Session, Silent
 from draftsmith.drafters.tree import Tree, pick
+from draftsmith.target.buckets import length_bucket, span_bucket
 from draftsmith.target.cache import Cache
 from draftsmith.target.graphs import Graphs
 from draftsmith.target.model import LanguageModel, causal
@@ -74,21 +75,24 @@ class Batch:
         self._seeds[rows], self._is_live[rows] = torch.tensor(seeds), 1
         for row in range(rows.start, rows.stop) if shared else ():
             self._copy(0, row, shared)
-        for begin in range(shared, longest, PREFILL_TOKENS):
-            end = min(begin + PREFILL_TOKENS, longest)
+        for begin, end, span in self._chunks(shared, longest):
             start, count = torch.full_like(lengths, begin), lengths.clamp(max=end) - begin
             ancestors = causal(len(prompts), end - begin, history.device)
-            hidden, features = self._step(rows, end, history[:, begin:end], start, ancestors)
-            if end == longest:
+            hidden, features = self._step(rows, span, history[:, begin:end], start, ancestors)
+            if end >= longest:
                 round = self._begin(rows, end, lengths - 1, self.static)
                 verify = plain_strategy(round.sampling).verify
                 last = pick(hidden, count[:, None] - 1)
                 _, roots = self._judge(verify, Proposal(round.root(), 0, Choice.RANKED), last, round, observe=False)
                 history.scatter_(1, lengths[:, None], roots[:, None])
             tokens = history[:, begin : end + 1]
-            self.session.read(Reading(rows, end + 1, start, count, tokens, hidden, features, is_prompt=True))
+            self.session.read(Reading(rows, span, start, count, tokens, hidden, features, is_prompt=True))
         self._rested_from[rows] = lengths
         return roots.tolist()
+
+    def padded_length(self, tokens: int) -> int:
+        """How many tokens a prefill of this many reads."""
+        return length_bucket(tokens) if self.static else tokens
 
     def round(self, strategy: Strategy, rows: int, span: int) -> Iterator[tuple[list[int], list[float]]]:
         """For each row, its outcome and any acceptance head's forecasts.
@@ -138,14 +142,20 @@ class Batch:
             self._rested_from.copy_(self._lengths)
         elif self._is_resting and not rests:
             for row, (first, length) in enumerate(zip(self._rested_from.tolist(), self._lengths.tolist(), strict=True)):
-                for begin in range(first, length, PREFILL_TOKENS):
-                    rows, end = slice(row, row + 1), min(begin + PREFILL_TOKENS, length)
-                    start, count = (torch.full_like(self._lengths[rows], value) for value in (begin, end - begin))
+                rows = slice(row, row + 1)
+                for begin, end, span in self._chunks(first, length):
+                    start = torch.full_like(self._lengths[rows], begin)
+                    count = torch.full_like(start, min(end, length) - begin)
                     tokens, no_states = self._history[rows, begin : end + 1], start.new_zeros(1, end - begin, 0)
-                    self.session.read(
-                        Reading(rows, end + 1, start, count, tokens, no_states, no_states, is_prompt=True)
-                    )
+                    self.session.read(Reading(rows, span, start, count, tokens, no_states, no_states, is_prompt=True))
         self._is_resting = rests
+
+    def _chunks(self, first: int, length: int) -> Iterator[tuple[int, int, int]]:
+        """Yields the begin, end and span of each chunk of a prefill. Padding may take the last one past `length`."""
+        for begin in range(first, length, PREFILL_TOKENS):
+            # A drafter also reads the token after the chunk, which needs one more slot.
+            end = min(begin + self.padded_length(min(PREFILL_TOKENS, length - begin)), self.capacity - 1)
+            yield begin, end, min(span_bucket(end + 1), self.capacity) if self.static else end + 1
 
     def _copy(self, source: int, destination: int, length: int) -> None:
         self._cache.copy(source, destination, length)

@@ -12,7 +12,8 @@ from draftsmith.decode.batch import PREFILL_TOKENS, Batch
 from draftsmith.decode.strategy import Strategy
 from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.graphs import row_bucket, span_bucket
+from draftsmith.target.buckets import row_bucket, span_bucket
+from draftsmith.target.execution import Execution
 from draftsmith.target.hardware import free_memory
 from draftsmith.target.model import LanguageModel
 
@@ -69,6 +70,7 @@ class Engine:
         self.target, self.stop_ids, self.strategy = target, stop_ids, strategy
         self.drafter, self.batch_size = drafter, batch_size
         self._batch: Batch | None = None
+        self.execution = Execution()  # what its rounds have run with
         self.was_short_of_memory = False
         self._asked_rows = 0  # more than the batch has, if memory was short
 
@@ -116,7 +118,8 @@ class Engine:
             # What all prompts begin with, such as a system prompt, is read once and then copied from a live row.
             shared = common if live else 0
             longest, padding = group[0].length, 0
-            while queue and shared == common and (len(group) + 1) * (longest - shared) <= PREFILL_TOKENS:
+            padded_length = batch.padded_length(longest - shared)
+            while queue and shared == common and (len(group) + 1) * padded_length <= PREFILL_TOKENS:
                 # A CPU pays for every padding token. A GPU has room for them.
                 padding += longest - queue[0].length
                 if padding > 32 and not batch.static:
@@ -133,7 +136,9 @@ class Engine:
         rows, span = len(live), max(reply.length for reply in live) + strategy.policy.slots
         if batch.static:
             rows, span = min(row_bucket(rows), batch.rows), min(span_bucket(span), batch.capacity)
-        for reply, (outcome, forecasts) in zip(live, batch.round(strategy, rows, span), strict=False):
+        with self.execution.record():
+            outcomes = batch.round(strategy, rows, span)
+        for reply, (outcome, forecasts) in zip(live, outcomes, strict=False):
             accepted, judged, drafted, node, *tokens = outcome
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
@@ -165,7 +170,7 @@ class Engine:
         rows = min(self.batch_size, len(requests))
         if not self._batch or self._batch.capacity < needed or self._asked_rows < rows:
             self._batch, self._asked_rows = None, rows
-            capacity = span_bucket(needed) if self.target.hardware.graphs else needed
+            capacity = span_bucket(needed) if self.target.hardware.static else needed
             rows = self._rows_that_fit(rows, capacity)
             self._batch = self._new_batch(rows, capacity)
         self._batch.clear()

@@ -22,6 +22,7 @@ from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, r
 from draftsmith.drafters.memory import Memory
 from draftsmith.drafters.stored import Stored
 from draftsmith.drafters.tree import Tree, pick
+from draftsmith.target.buckets import length_bucket
 from draftsmith.target.model import LanguageModel
 
 
@@ -115,6 +116,8 @@ class DFlash(Grown):
         """Positions that a reply token follows: a sample, or else all. The last position pads a row."""
         eligible = F.pad(text.reply_mask[:, 1:], (0, 1))
         count = max(1, int(eligible.sum(1).max()))
+        if self.target.hardware.static:
+            count = min(length_bucket(count), eligible.shape[1])
         chosen = torch.where(eligible, text.noise, -1).topk(
             min(count, self.sizes.anchors) if text.may_sample else count
         )

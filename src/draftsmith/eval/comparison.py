@@ -10,9 +10,10 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.eval.rendering import render
 from draftsmith.eval.statistics import PromptCounts, Timing, length_gain, speed_ratio
 from draftsmith.formats.files import write_text
+from draftsmith.target.execution import in_words
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "batch_size")
-_FIGURES = ("family", "policy", "lossy", "prompts_in_corpus", "overall", "by_category")
+_FIGURES = ("family", "policy", "lossy", "prompts_in_corpus", "execution", "unfair_speedup", "overall", "by_category")
 
 
 def comparable(report: dict[str, Any]) -> dict[str, Any]:
@@ -64,6 +65,8 @@ def _conditions(report: dict[str, Any]) -> dict[str, Any]:
     if timings := report["timings"]:
         conditions["timed prompts"] = [(timing["category"], timing["prompts"]) for timing in timings]
         conditions["hardware"] = report["hardware"]
+        if baseline := report["baseline_execution"]:
+            conditions["what the baseline ran with"] = in_words(baseline)
     return conditions
 
 

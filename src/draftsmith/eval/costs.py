@@ -27,8 +27,9 @@ from draftsmith.decode.strategy import Strategy, plain_strategy
 from draftsmith.drafters.base import Drafter
 from draftsmith.eval.statistics import PromptCounts, acceptance_figures, rounds_of
 from draftsmith.eval.timing import NoRoomError, seconds
+from draftsmith.target.buckets import span_bucket
 from draftsmith.target.cache import Cache
-from draftsmith.target.graphs import Graphs, span_bucket
+from draftsmith.target.graphs import Graphs
 from draftsmith.target.model import LanguageModel, causal
 
 # How often each thing is timed, and the seconds after which the fewest timings will do.

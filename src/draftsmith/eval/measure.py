@@ -1,11 +1,13 @@
 """Measures drafters side by side on one set of prompts, and assembles the report's content."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
+
+import transformers
 
 from draftsmith.config import Decoding, EvalSettings
 from draftsmith.decode.engine import Engine, Reply
@@ -36,7 +38,9 @@ from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
 from draftsmith.ranks import ALONE, Team
 from draftsmith.target.chat import Chat
+from draftsmith.target.execution import Execution, difference
 from draftsmith.target.model import LanguageModel
+from draftsmith.version import VERSION
 
 PLAIN = ""  # the baseline's name among the timings, which no drafter can have
 
@@ -60,6 +64,12 @@ class Evaluation:
 
     def measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
         """A report's content. Lookup, the free baseline, joins the rivals."""
+        with Execution().record() as execution:
+            content = self._measure(drafter, rivals)
+        fallbacks = itertools.chain(*self.team.gather(execution.fallbacks))
+        return content | {"fallbacks": list(dict.fromkeys(fallbacks))}
+
+    def _measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
         target, settings = self.target, self.settings
         # The first process settles the policy, which may depend on its hardware or on a search.
         settled = strategy_for(drafter, settings, target, self.chat) if self.team.is_first else None
@@ -140,6 +150,8 @@ class Evaluation:
             "by_position": by_position(rounds_of(_flat(answers))),
             "forecasts": judge_forecasts(_flat(answers)),
             "warm_up_seconds": timed.warm_up.get(name),
+            "execution": timed.executions.get(name),
+            "unfair_speedup": difference(timed.executions.get(name), timed.executions.get(PLAIN)),
             "by_prompt": [asdict(prompt) for prompt in counts],
             "timings": [asdict(timing) for timing in timings.get(name, [])],
         }
@@ -152,10 +164,11 @@ class Evaluation:
             "prompts_digest": fingerprint({"prompts": asked, "template": self.chat.digest}),
             "baseline_timings": [asdict(timing) for timing in timed.timings[PLAIN]],
             "baseline_warm_up_seconds": timed.warm_up[PLAIN],
+            "baseline_execution": timed.executions.get(PLAIN),
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
             "hardware": self.target.hardware.describe(),
             "processes": self.team.count,
-            "versions": {package: version(package) for package in ("draftsmith", "transformers")},
+            "versions": {"draftsmith": VERSION, "transformers": transformers.__version__},
             "definitions": DEFINITIONS,
         }
 

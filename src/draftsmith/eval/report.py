@@ -14,6 +14,7 @@ from draftsmith.eval.charts import speed_chart, training_charts
 from draftsmith.eval.rendering import as_cell, figure, render
 from draftsmith.formats.drafter import describe_change
 from draftsmith.formats.files import NewerFormatError, write_text
+from draftsmith.target.execution import in_words
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 FORMAT_VERSION = 1
 _FILES = ("report.md", "report.html", "report.csv", "report.json")  # the last one says that the report is whole
 _SAMPLES = 6
+# For reports that were written without these keys.
+_DEFAULTS = {"prompts_in_corpus": 0, "execution": None, "baseline_execution": None, "unfair_speedup": None}
 
 
 def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +58,7 @@ def read_report(place: str | Path, extract: Callable[[dict[str, Any]], Result]) 
         report = json.loads((find_report(place) or Path(place)).read_bytes())
         if report["format_version"] > FORMAT_VERSION:
             raise NewerFormatError(f"{place} has a newer format than this Draftsmith reads. Upgrade it.")
-        return extract({"prompts_in_corpus": 0} | report)
+        return extract(_DEFAULTS | report)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DraftsmithError(f"{place} is missing, damaged or no report. Make one with `draftsmith eval`.") from error
 
@@ -81,6 +84,10 @@ def verdict(report: dict[str, Any]) -> list[str]:
             f"({overall['tokens_per_second']:.1f} against {overall['baseline_tokens_per_second']:.1f} tokens a second, "
             f"{overall['timed_prompts']} timed)."
         )
+        if report["unfair_speedup"]:
+            speed += f" NOT A FAIR COMPARISON: {report['unfair_speedup']}."
+        elif report["execution"] and report["execution"]["fallbacks"]:
+            speed += f" After a failure both engines ran {in_words(report['execution'])}, so expect another speedup."
 
     change = report.get("target_change")
     model = "plain" if change is None else "adapted"
@@ -116,8 +123,21 @@ def _method(report: dict[str, Any]) -> list[str]:
         "Hardware: {device}, {dtype}, {threads} threads, torch {torch}.".format(**report["hardware"]),
         "Versions: Draftsmith {draftsmith}, transformers {transformers}.".format(**report["versions"]),
         "Warm-up and compilation, left out of the timing: {} with the drafter, {} without.".format(*warm_ups),
+        *_execution_lines(report),
         *(f"{name.replace('_', ' ').capitalize()}: {meaning}" for name, meaning in report["definitions"].items()),
     ]
+
+
+def _execution_lines(report: dict[str, Any]) -> list[str]:
+    """What each timed engine ran with, and every failure after which something ran eagerly."""
+    engines = {"the baseline": report["baseline_execution"], "the drafter": report["execution"]}
+    engines |= {name: rival["execution"] for name, rival in report["rivals"].items()}
+    timed = [f"{name} ran {in_words(execution)}" for name, execution in engines.items() if execution]
+    lines = [f"Timed engines: {'; '.join(timed)}."] if timed else []
+    lines += [f"Fallback while measuring: {message}" for message in report["fallbacks"]]
+    for name, stage in report.get("training", {}).items():
+        lines += [f"Fallback in the stage {name}: {message}" for message in stage.get("fallbacks", ())]
+    return lines
 
 
 def _sheet(content: dict[str, Any]) -> str:

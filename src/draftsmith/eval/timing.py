@@ -8,7 +8,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -37,6 +37,7 @@ class Timed(NamedTuple):
     timings: dict[str, list[Timing]]
     warm_up: dict[str, float]  # seconds, compilation included, which the timings leave out
     replies: dict[str, list[Reply]]
+    executions: Mapping[str, dict[str, Any]] = {}  # what it ran with, if it ran at all
 
 
 def seconds(work: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
@@ -93,7 +94,7 @@ def time_engines(
                 found.replies[name] += lap.replies.values()
             names.append(names.pop(0))
             advance(1)
-    return found
+    return found._replace(executions={name: engine.execution.describe() for name, engine in engines.items() if batches})
 
 
 class _Lap:

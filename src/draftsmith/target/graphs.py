@@ -1,29 +1,17 @@
 """CUDA graphs as a wrapper round any function whose shapes come from a few buckets."""
 
-import logging
-from collections.abc import Callable, Hashable
-from typing import Any
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from draftsmith.target.execution import fall_back, note
 
 Function = Callable[..., tuple[Tensor, ...]]
-
-
-def row_bucket(rows: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
-    return _round_up(rows, max(1, 2 ** rows.bit_length() // 4))
-
-
-def span_bucket(span: int) -> int:
-    """The next multiple of 128, or for a long span of about an eighth of it."""
-    return _round_up(span, max(128, 2 ** span.bit_length() // 16))
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 class Graphs:
@@ -36,7 +24,7 @@ class Graphs:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self._replays: dict[Hashable, Function | None] = {}
-        self._pool: Any = None
+        self._failure: str | None = None
         self._inside = False
 
     def run(self, key: Hashable, function: Function, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -48,30 +36,97 @@ class Graphs:
             if key not in self._replays:
                 # Compilation and cuBLAS's set-up happen here; they cannot during a capture.
                 self._replays[key] = None
-            elif self._replays[key] is None:
-                self._replays[key] = self._capture(function, inputs)
-            return (self._replays[key] or function)(*inputs)
+                return function(*inputs)
+            if not (self._replays[key] or self._failure):
+                try:
+                    self._replays[key] = self._capture(function, inputs)
+                except RuntimeError as error:
+                    self._failure = fall_back("A CUDA graph capture failed", error)
+            note("cuda_graphs", self._failure)
+            replay = None if self._failure else self._replays[key]
+            return (replay or function)(*inputs)
         finally:
             self._inside = False
 
     def _capture(self, function: Function, inputs: tuple[Tensor, ...]) -> Function:
         fixed_inputs = [tensor.clone() for tensor in inputs]
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        pool = _MemoryPool.shared()
+        with pool.capture() as graph:
+            outputs = function(*fixed_inputs)
+        return _CapturedGraph(graph, pool, fixed_inputs, outputs)
+
+
+@dataclass
+class _CapturedGraph:
+    graph: torch.cuda.CUDAGraph
+    pool: "_MemoryPool"
+    inputs: list[Tensor]
+    outputs: tuple[Tensor, ...]
+
+    def __call__(self, *values: Tensor) -> tuple[Tensor, ...]:
+        for fixed, value in zip(self.inputs, values, strict=True):
+            fixed.copy_(value)
+        self.graph.replay()
+        # The graphs share one pool, so another's replay may overwrite these.
+        return tuple(output.clone() for output in self.outputs)
+
+
+class _MemoryPool:
+    """The memory of all live graphs on a device, whichever engine they belong to. It is freed with the last of them.
+
+    A pool for each engine would be unsafe. All graphs use one cuBLAS workspace, which lies in the pool of the first,
+    and from torch 2.12 is freed with that pool (pytorch#193402).
+    """
+
+    def __init__(self) -> None:
+        # A graph names its pool only after a successful capture, and the name is needed after a failed one.
+        self._owner = torch.cuda.CUDAGraph()
+        with _without_gc(), torch.cuda.graph(self._owner):
+            torch.zeros(1, device="cuda")
+
+    @classmethod
+    def shared(cls) -> "_MemoryPool":
+        device = torch.cuda.current_device()
+        pool = _pools[device] = _pools.get(device) or cls()
+        return pool
+
+    @contextmanager
+    def capture(self) -> Iterator[torch.cuda.CUDAGraph]:
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph, pool=self._pool):
-                outputs = function(*fixed_inputs)
+            with _without_gc(), torch.cuda.graph(graph, pool=self._owner.pool()):
+                yield graph
         except RuntimeError as error:
-            logger.warning("CUDA graphs are off, so decoding is slower. The capture failed: %s", error)
-            self.enabled = False
-            torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
-            return function
-        self._pool = graph.pool()
+            if torch.cuda.current_stream() == stream:
+                raise
+            # CUDA invalidated the capture, so torch failed to end it. The error before that one is the cause.
+            torch.cuda.set_stream(stream)
+            self._abandon(graph)
+            raise (error.__context__ if isinstance(error.__context__, RuntimeError) else error) from None
 
-        def replay(*values: Tensor) -> tuple[Tensor, ...]:
-            for fixed, value in zip(fixed_inputs, values, strict=True):
-                fixed.copy_(value)
-            graph.replay()
-            # The graphs share one pool, so another's replay may overwrite these.
-            return tuple(output.clone() for output in outputs)
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Takes the allocator and the random generator out of the capture that they believe to be still under way."""
+        device = torch.cuda.current_device()
+        # torch 2.11 would never again release cached memory (pytorch#180395). Later versions need no help, and raise.
+        with suppress(RuntimeError):
+            torch.cuda.memory._cuda_endAllocateToPool(device, self._owner.pool())
+        _abandoned.append((self, graph))
+        del _pools[device]
+        _MemoryPool()  # a capture that succeeds resets the generator
 
-        return replay
+
+_pools: WeakValueDictionary[int, _MemoryPool] = WeakValueDictionary()
+_abandoned: list[tuple[_MemoryPool, torch.cuda.CUDAGraph]] = []  # torch still points at these, so they are never freed
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Freeing a dead graph during a capture would invalidate the capture (pytorch#161037)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -53,7 +53,7 @@ def uses_gpus(runtime: Runtime) -> bool:
 
 
 def choose_hardware(runtime: Runtime) -> Hardware:
-    """Resolves the `auto` settings, and sets this process's thread count."""
+    """Resolves the `auto` settings, and sets this process's thread count and choice of kernels."""
     name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
     device = torch.device(name.get(runtime.device, runtime.device))
     if device.type == "cuda":
@@ -69,6 +69,11 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         if device.index >= count:
             raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
         torch.cuda.set_device(device)
+        # cuDNN builds a plan for each new shape, and has returned wrong results under a mask (pytorch#193893).
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    # On a GPU transformers would fetch kernels from the Hub and run them, and offline no model would load.
+    # This switch covers the layers that fetch theirs on first use too, which `use_kernels=False` does not.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     if not torch.cuda.is_available():  # accelerate imports any DeepSpeed, which would print this guess to stdout
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     torch.set_num_threads(runtime.threads or _default_threads())
@@ -82,6 +87,26 @@ def has_native_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def has_native_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere torch loops over the experts and syncs with the host, which no CUDA graph can hold."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+@contextmanager
+def tf32_matmuls(hardware: Hardware) -> Iterator[None]:
+    """Lets float32 weights use a GPU's tensor cores, unless the run as a whole asks for float32."""
+    if hardware.device.type != "cuda" or hardware.dtype == torch.float32:
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def free_memory(device: torch.device) -> int:
@@ -98,7 +123,8 @@ def explained_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise DraftsmithError(
             "The GPU ran out of memory. For a large target, pass --device spread. In training, set "
-            "train.gradient_checkpointing=true or lower train.micro_batch_rows. In decoding, lower the batch size."
+            "train.gradient_checkpointing=true, or lower train.micro_batch_rows or drafter.vocab_size. "
+            "In decoding, lower the batch size."
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from draftsmith.target import anatomy
 from draftsmith.target.attention import IMPLEMENTATION, runs_of_like_length, visibility
 from draftsmith.target.cache import Cache
 from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import Hardware
+from draftsmith.target.compilation import Compiler
+from draftsmith.target.hardware import Hardware, has_native_grouped_mm
 from draftsmith.target.head import Head
 from draftsmith.target.packing import pack_linears
 
@@ -125,8 +126,7 @@ class LanguageModel:
             (layer, "forward", partial(run_layer, index, forward))
             for index, (layer, forward) in enumerate(zip(self._layers, forwards, strict=True))
         ]
-        limit = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=True) if compiled else nullcontext()
-        with anatomy.overridden(self._overrides + routes), limit, suppress(_Reached):
+        with anatomy.overridden(self._overrides + routes), suppress(_Reached):
             output = self._decoder(input_ids=tokens, position_ids=positions, use_cache=False)
         hidden = output.last_hidden_state.to(self.device) if until is None else inputs[until]
         return hidden, _side_by_side([inputs[index] for index in feature_layers], hidden)
@@ -177,7 +177,10 @@ class LanguageModel:
         # transformers picks graph-safe experts only when it sees a capture, and compiled code hides that from it.
         has_experts = any(type(module).__name__.endswith("Experts") for module in self._decoder.modules())
         compiles = frozen and self.hardware.compile and not has_experts
-        self._compiled_forwards = [torch.compile(forward) for forward in self._forwards if compiles]
+        compiler = Compiler(f"the layers of {self.name}")
+        self._compiled_forwards = [compiler.compile(forward) for forward in self._forwards if compiles]
+        if has_experts and self.hardware.graphs and has_native_grouped_mm(self.device, self.model.dtype):
+            self._choose_grouped_mm()
         packed = pack_linears(self.model) if frozen and not compiles else {}
         self._frozen_head = self.head if frozen else None
         self._packed_head = packed.pop(self.model.get_output_embeddings(), None)
@@ -188,6 +191,11 @@ class LanguageModel:
             # Within `context` these never rescale, and asking whether to would sync with the host.
             if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                 self._overrides.append((module, "rope_type", "default"))
+
+    def _choose_grouped_mm(self) -> None:
+        """For a few tokens transformers would copy each one's experts to save kernel launches, free in a graph."""
+        if self._decoder.get_experts_implementation()[""] == "auto":
+            self._decoder.set_experts_implementation("grouped_mm")
 
     def _check_against_plain_forward(self) -> None:
         """Reads five tokens, then a tree whose path of three more passes by a decoy."""

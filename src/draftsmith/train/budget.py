@@ -8,8 +8,10 @@ from functools import partial
 from draftsmith.eval.timing import seconds
 from draftsmith.formats.corpus import Row
 from draftsmith.ranks import ALONE, Team
+from draftsmith.target.hardware import tf32_matmuls
 from draftsmith.train.batches import Batches, own_micro_batches
 from draftsmith.train.optimizer import Optimizer
+from draftsmith.train.parallel import TrainedWeights
 from draftsmith.train.stream import Stream
 from draftsmith.train.task import Task
 
@@ -31,20 +33,12 @@ def seconds_per_token(
     task: Task, rows_of: Callable[[int], list[Row]], team: Team = ALONE, timed_steps: int = _TIMED_STEPS
 ) -> float:
     settings, device = task.settings, task.target.device
-    optimizer = Optimizer(task.drafter, settings.model_copy(update={"learning_rate": 0.0}))
+    rehearsal = Rehearsal(task, team)
 
     def rehearse(step: int, first_depth_only: bool) -> int:
         """Returns the tokens that it read."""
         rows = rows_of(step)
-        for batch in own_micro_batches(rows, [], settings, team):
-            with task.autocast():
-                loss = task.train()(first_depth_only, **{key: value.to(device) for key, value in batch.items()})
-            loss.backward()
-        for weight in task.parameters():
-            if weight.grad is not None:
-                weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
-        optimizer.step()
-        optimizer.zero_grad()
+        rehearsal.step(rows, first_depth_only)
         return _tokens(rows)
 
     # A GPU compiles the loss for one shape, and then again for any.
@@ -54,6 +48,28 @@ def seconds_per_token(
             timed = [seconds(partial(rehearse, n, first_depth_only), device) for n in range(warm_ups + timed_steps)]
             total += share * statistics.median(elapsed / count for count, elapsed in timed[warm_ups:])
     return total
+
+
+class Rehearsal:
+    """Steps as the trainer takes them, at a learning rate of zero."""
+
+    def __init__(self, task: Task, team: Team = ALONE) -> None:
+        self._task = task
+        self._team = team
+        self._weights = TrainedWeights(task)
+        self._optimizer = Optimizer(task.drafter, task.settings.model_copy(update={"learning_rate": 0.0}))
+
+    def step(self, rows: list[Row], first_depth_only: bool = False) -> None:
+        target = self._task.target
+        with tf32_matmuls(target.hardware):
+            for batch in own_micro_batches(rows, [], self._task.settings, self._team):
+                inputs = {key: value.to(target.device) for key, value in batch.items()}
+                self._weights(first_depth_only=first_depth_only, **inputs).backward()
+            for weight in self._weights.parameters():
+                if weight.grad is not None:
+                    weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
+            self._optimizer.step()
+        self._optimizer.zero_grad()
 
 
 def _tokens(rows: list[Row]) -> int:

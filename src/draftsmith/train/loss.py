@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from draftsmith.target.compilation import Compiler
 from draftsmith.target.head import Head
 from draftsmith.train.objectives import Objective, Tokens
 
 # Logits in a chunk. A GPU needs large matmuls; a CPU holds several float32 copies between its kernels.
 _CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
+_CHUNK_MULTIPLE = 64  # tokens
 
 
 class States(NamedTuple):
@@ -147,7 +149,7 @@ def _fused(function: Callable[..., tuple[Tensor, Tensor]], device_type: str) -> 
     """On a GPU the passes over the logits would cost as much as the matmuls, unless compiled into a few."""
     if device_type != "cuda":
         return function
-    return torch._dynamo.config.patch(suppress_errors=True)(torch.compile(function))
+    return Compiler("the loss").compile(function)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -171,7 +173,7 @@ def _has_widening_matmul(device: torch.device) -> bool:
 
 
 def chunks(labels: Tensor, head: Head) -> list[slice]:
-    size = max(64, _CHUNK_LOGITS[labels.device.type] // len(head.weight) // 64 * 64)
+    size = _CHUNK_MULTIPLE * max(1, _CHUNK_LOGITS[labels.device.type] // len(head.weight) // _CHUNK_MULTIPLE)
     return [slice(first, first + size) for first in range(0, max(len(labels), 1), size)]
 
 

@@ -27,6 +27,7 @@ from draftsmith.formats.states import KeptStates
 from draftsmith.prompts import Conversation
 from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
+from draftsmith.target.execution import Execution
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.batches import Batches, heldout_count
 from draftsmith.train.budget import steps_within
@@ -129,14 +130,17 @@ class Stage:
         drafter = self._initial(materials)
         feed = self._feed(drafter, materials)
         last = materials.team.first_does(lambda: newest_whole_checkpoint(self.folder))
+        execution = Execution()
         if last and last.name == f"checkpoint-{self._steps(feed.steps_per_epoch)}":
             load_weights(drafter, last)
         else:
-            with torch.compiler.set_stance("force_eager" if self.recipe.runtime.compile is False else "default"):
+            stance = "force_eager" if self.recipe.runtime.compile is False else "default"
+            with torch.compiler.set_stance(stance), execution.record():
                 self._train(drafter, feed, materials, last)
             gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
         if not self.record.result:
             self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
+            self.record.result["fallbacks"] = list(execution.fallbacks)
             materials.team.first_does(self._write_record)
         return drafter.eval()
 

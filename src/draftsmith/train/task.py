@@ -12,6 +12,7 @@ from draftsmith.config import TrainSettings
 from draftsmith.decode.sampling import Dice
 from draftsmith.drafters.base import Prediction, Text, TrainedDrafter
 from draftsmith.drafters.tree import pick
+from draftsmith.target.buckets import length_bucket
 from draftsmith.target.model import LanguageModel
 from draftsmith.train.loss import States
 
@@ -44,6 +45,10 @@ class Task(nn.Module, ABC):
 
     def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> Text:
         """The rows with the original target's states: those that were kept, or else new ones."""
+        if padding := self._padding(tokens.shape[1]):
+            tokens = F.pad(tokens, (0, padding))
+            reply_mask = F.pad(reply_mask, (0, padding))
+            states = None if states is None else F.pad(states, (0, 0, 0, padding))
         if self.settings.text:  # plain text has no teacher
             hidden = features = tokens.new_zeros(*tokens.shape, 0)
         elif states is not None and not self.drafter.tuned_target:  # their rounding would pass for its drift
@@ -66,3 +71,9 @@ class Task(nn.Module, ABC):
             text.ahead(1).gather(1, rows)[mask],
             mask,
         )
+
+    def _padding(self, length: int) -> int:
+        """A GPU trains on a few sequence lengths. None passes the context, where learnt positions end."""
+        if not self.target.hardware.static:
+            return 0
+        return max(0, min(length_bucket(length), self.target.context) - length)

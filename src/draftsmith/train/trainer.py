@@ -21,6 +21,7 @@ from draftsmith.formats.corpus import Row
 from draftsmith.formats.files import partial_name, whole_or_absent
 from draftsmith.progress import progress
 from draftsmith.ranks import Team
+from draftsmith.target.hardware import tf32_matmuls
 from draftsmith.train import checkpoints
 from draftsmith.train.batches import Batches, collate, micro_batch_rows, own_micro_batches, passes_per_step
 from draftsmith.train.checkpoints import CheckpointRecord
@@ -82,6 +83,7 @@ class DistillationTrainer(Trainer):
         self.weights = TrainedWeights(task)
         super().__init__(self.weights, _arguments(folder, task, steps, seed, team))
         self.remove_callback(PrinterCallback)
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # or DDP keeps a second copy of the gradients
         self.folder, self.task, self.settings, self.team = folder, task, task.settings, team
         self.feed, self.on_policy, self.backend = feed, on_policy, launched_backend()
         self.totals = CheckpointRecord()
@@ -102,6 +104,7 @@ class DistillationTrainer(Trainer):
         with (
             progress(f"Training {self.folder.name}", self.args.max_steps, done) as advance,
             signals.stopping_later() as self._signals,
+            tf32_matmuls(self.task.target.hardware),
         ):
             self.add_callback(_Watcher(self, advance))
             self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)

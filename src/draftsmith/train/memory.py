@@ -1,0 +1,46 @@
+"""The memory that training takes, for `plan`: measured on a GPU, and counted from the parameters on a CPU."""
+
+import gc
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from draftsmith.config import TrainSettings
+from draftsmith.drafters.base import TrainedDrafter
+from draftsmith.formats.corpus import Row
+from draftsmith.target.model import LanguageModel
+from draftsmith.train.budget import Rehearsal
+from draftsmith.train.distillation import Distillation
+
+_STATE_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
+_BUCKET_BYTES = 4  # DDP's buckets, which lie beside the gradients while those accumulate
+
+
+class TrainingMemory(NamedTuple):
+    """Bytes on each device, the target's weights included."""
+
+    one_process: int
+    ddp: int
+
+
+def training_memory(
+    target: LanguageModel, create: Callable[[], TrainedDrafter], settings: TrainSettings, longest: Row
+) -> TrainingMemory:
+    """On a GPU, the peak of a step on copies of `longest`. A CPU keeps no such count, so activations are left out."""
+    on_gpu = target.device.type == "cuda"
+    gc.collect()  # what is freed later would be taken off the peak
+    held_before = torch.cuda.memory_allocated(target.device) if on_gpu else 0
+    drafter = create()
+    parameters = sum(weight.numel() for weight in drafter.parameters() if weight.requires_grad)
+    needed = _STATE_BYTES * parameters
+    if on_gpu:
+        rehearsal = Rehearsal(Distillation(drafter, target, settings))
+        rehearsal.step([longest])
+        # The peak comes once the optimizer has its state, and one micro-batch has left its gradients for the next.
+        torch.cuda.reset_peak_memory_stats(target.device)
+        rehearsal.step([longest] * min(settings.batch_rows, 2 * settings.micro_batch_rows))
+        needed = torch.cuda.max_memory_allocated(target.device) - held_before
+    # Where the target is spread, the drafter shares a device with only some of its layers.
+    needed += sum(weight.nbytes for weight in target.model.parameters() if weight.device == target.device)
+    return TrainingMemory(needed, needed + _BUCKET_BYTES * parameters)

@@ -1,0 +1,170 @@
+"""Decoding on a GPU: CUDA graphs change no token, a round syncs once, and shapes are few. Random weights."""
+
+import itertools
+import random
+import warnings
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from accelerate import dispatch_model
+from transformers.integrations import moe
+
+from draftsmith.config import Sampling
+from draftsmith.decode.engine import Request
+from draftsmith.drafters import FAMILIES, TRAINING_FREE
+from draftsmith.target.checkpoint import Checkpoint
+
+PROMPTS = tiny.ragged_prompts((2, 9, 4, 120, 5, 3, 8))
+REQUESTS = [Request(prompt, 10 + 2 * seed, seed) for seed, prompt in enumerate(PROMPTS)]
+SAMPLED = Sampling(temperature=0.8, top_p=0.9)
+BOTH_SAMPLINGS = pytest.mark.parametrize("sampling", [tiny.GREEDY, SAMPLED], ids=["greedy", "sampled"])
+
+
+def engine_for(stock, family, policy, sampling=tiny.GREEDY, batch_size=6, **runtime):
+    target = tiny.wrap(stock, device="cuda", **runtime)
+    if family is None:
+        drafter = None
+    elif family in TRAINING_FREE:
+        drafter = TRAINING_FREE[family](target)
+    elif FAMILIES[family].reads_target:
+        drafter = tiny.grown(family, target).eval()
+    else:
+        drafter = tiny.standalone(tiny.noisy_copy(stock).to(stock.dtype), device="cuda", **runtime)
+    return tiny.engine(target, drafter, policy, sampling, batch_size)
+
+
+def tokens(engine):
+    return [reply.token_ids for reply in engine.generate(REQUESTS)]
+
+
+def real_head_size():
+    """Gemma 2's soft cap bypasses the fused attention kernels. This model takes the ones that an 8B target does."""
+    return tiny.model(head_dim=128, num_attention_heads=2, num_key_value_heads=1).to("cuda", torch.bfloat16)
+
+
+CASES = [(None, None), ("lookup", "chain:3"), ("recycling", "tree:5"), *(("standalone", p) for p in tiny.POLICIES)]
+
+
+@BOTH_SAMPLINGS
+@pytest.mark.parametrize(("family", "policy"), CASES)
+@pytest.mark.parametrize("model", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_graphed_rounds_emit_the_tokens_of_eager_ones(model, family, policy, sampling):
+    stock = real_head_size() if model == "llama" else tiny.architecture(model).cuda()
+    dtype = str(stock.dtype).removeprefix("torch.")
+    eager = engine_for(stock, family, policy, sampling, dtype=dtype, graphs=False)
+    graphed = engine_for(stock, family, policy, sampling, dtype=dtype, compile=False)
+    assert tokens(graphed) == tokens(eager)
+    assert graphed.execution.used == {"cuda_graphs"} and not eager.execution.used
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3-moe", "gemma3", "gpt2"])
+def test_compiled_and_graphed_output_is_transformers(name):
+    stock = tiny.architecture(name).cuda()
+    expected = [tiny.stock_greedy(stock, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    engine = engine_for(stock, "standalone", "tree:12")
+    assert tokens(engine) == expected
+    assert engine.execution.describe() == {"cuda_graphs": True, "torch_compile": name != "qwen3-moe", "fallbacks": []}
+
+
+def syncs_in_each_round(engine):
+    stream = engine.stream([Request(prompt, 100, seed) for seed, prompt in enumerate(PROMPTS[:2])])
+    rounds = (list(itertools.islice(stream, 2)) for _ in itertools.count())
+    list(itertools.islice(rounds, 3))  # the prefill, the warm-up and the capture
+    counts = []
+    for _ in range(3):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                next(rounds)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        counts.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+    return counts
+
+
+@BOTH_SAMPLINGS
+@pytest.mark.parametrize("family", [*FAMILIES, *TRAINING_FREE])
+def test_a_round_of_a_fixed_policy_syncs_once_for_every_drafter(family, sampling):
+    for policy in ("chain:3", "tree:6,lookup=2", "fixed:2x2"):
+        engine = engine_for(tiny.model().cuda(), family, policy, sampling, compile=False)
+        assert syncs_in_each_round(engine) == [1, 1, 1], policy
+
+
+@pytest.mark.parametrize("policy", [None, *tiny.POLICIES])
+def test_only_a_policy_that_stops_early_syncs_more(policy):
+    engine = engine_for(tiny.model().cuda(), policy and "standalone", policy, SAMPLED, compile=False)
+    assert (syncs_in_each_round(engine) == [1, 1, 1]) == ("confidence" not in (policy or ""))
+
+
+def test_engines_outlive_each_other():
+    """The cost model frees some graphs and goes on with others, and all of them share one cuBLAS workspace."""
+    stock = real_head_size()
+    first, second = (engine_for(stock, None, None, dtype="bfloat16", compile=False) for _ in range(2))
+    expected = tokens(first)
+    assert tokens(second) == expected
+    del first
+    torch.cuda.empty_cache()
+    assert tokens(second) == expected
+
+
+def test_prefills_fall_into_few_shapes_and_stay_exact(monkeypatch):
+    stock = tiny.model(max_position_embeddings=2048, num_hidden_layers=1).cuda()
+    engine = engine_for(stock, None, None, batch_size=16)
+    lengths = [min(2000, int(random.Random(seed).lognormvariate(5, 1)) + 1) for seed in range(256)]
+    prompts, shapes, attention = tiny.ragged_prompts(lengths), [], F.scaled_dot_product_attention
+
+    def recorded(query, key, *args, **kwargs):
+        shapes.append((query.shape, key.shape))
+        return attention(query, key, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", recorded)
+        replies = engine.generate([Request(prompt, 1) for prompt in prompts])
+    assert len(set(lengths)) > 180 and len(set(shapes)) <= 40
+    assert all(query[0] * query[2] // 2 <= 1024 for query, _ in shapes)  # two query heads share each key head
+    for row in (0, 1, 2, lengths.index(max(lengths))):
+        assert replies[row].token_ids == tiny.stock_greedy(stock, prompts[row], 1)
+
+
+def test_attention_never_goes_to_cudnn():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    tiny.hardware(device="cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_experts_are_copied_only_where_grouped_mm_would_sync(dtype, monkeypatch):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("only Hopper and Blackwell have the kernel")
+    captured = set()
+    for name in ("batched", "grouped"):
+
+        def recorded(*args, name=name, linear=getattr(moe, f"_{name}_linear"), **kwargs):  # noqa: B008
+            if torch.cuda.is_current_stream_capturing():
+                captured.add(name)
+            return linear(*args, **kwargs)
+
+        monkeypatch.setattr(moe, f"_{name}_linear", recorded)
+    stock = tiny.architecture("qwen3-moe").to("cuda", getattr(torch, dtype))
+    engine_for(stock, None, None, dtype=dtype).generate(REQUESTS[:1])
+    assert captured == {"grouped" if dtype == "bfloat16" else "batched"}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_a_model_loads_offline_and_takes_no_kernel_from_the_hub(family, tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    model = Checkpoint(tiny.save(tmp_path, family=family), tiny.hardware(device="cuda")).load()
+    assert model.device.type == "cuda" and not model.use_kernels
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_target_spread_over_two_gpus():
+    stock = tiny.model().cuda()
+    expected = [tiny.stock_greedy(stock, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    drafter = tiny.standalone(tiny.noisy_copy(stock), device="spread")
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
+    dispatch_model(stock, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
+    assert tokens(tiny.engine(tiny.wrap(stock, device="spread"), drafter, "tree:6", batch_size=3)) == expected

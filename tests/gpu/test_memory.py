@@ -1,0 +1,117 @@
+"""Every large/ recipe fits an 80 GB GPU with a tenth to spare, and `plan` knows its peak.
+
+The recipes run on Qwen3's shapes with every hidden size, vocabulary and sequence length divided by 16. Each large
+tensor has two such dimensions, so its bytes are multiplied by 256. With -rP, pytest prints the figures.
+"""
+
+import gc
+import math
+
+import pytest
+import tiny
+import torch
+
+import draftsmith
+from draftsmith import planning
+from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.train import loss
+
+pytestmark = pytest.mark.simulated_gpu  # a real allocator's rounding and workspaces do not scale
+
+SCALE = 16
+LIMIT = 0.9 * 81559 * 2**20  # of an H100
+LARGE = [name for name in built_in_recipes() if name.startswith("large/")]
+IN_CI = ("large/hydra++",)
+
+# Vocabulary, hidden size, MLP size, layers, and the width of all query heads and of all key heads.
+QWEN3 = {
+    "Qwen/Qwen3-8B": (151936, 4096, 12288, 36, 4096, 1024),
+    "Qwen/Qwen3-0.6B": (151936, 1024, 3072, 28, 2048, 1024),
+}
+SCALED_KEYS = {
+    "drafter": ("vocab_size", "width", "mlp_width", "anchors", "markov_rank"),
+    "corpus": ("max_new_tokens", "max_prompt_tokens"),
+}
+
+
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    folders = {}
+    for name, (vocabulary, hidden, mlp, layers, queries, keys) in QWEN3.items():
+        folders[name] = tiny.save(
+            tmp_path_factory.mktemp("qwen3"),
+            template="{{ messages[0].content }}",
+            family="qwen3",
+            vocab_size=vocabulary // SCALE,
+            hidden_size=hidden // SCALE,
+            intermediate_size=mlp // SCALE,
+            num_hidden_layers=layers,
+            head_dim=64,
+            num_attention_heads=queries // SCALE // 64,
+            num_key_value_heads=keys // SCALE // 64,
+            tie_word_embeddings=hidden < 4096,
+            initializer_range=0.02,
+        )
+    return folders
+
+
+@pytest.fixture(autouse=True)
+def scaled_constants(monkeypatch):
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cuda", loss._CHUNK_LOGITS["cuda"] // SCALE**2)
+    monkeypatch.setattr(loss, "_CHUNK_MULTIPLE", loss._CHUNK_MULTIPLE // SCALE)
+    monkeypatch.setattr("draftsmith.drafters.fastdraft._HEAD_WIDTH", 16)
+    for module in ("train.task", "drafters.dflash"):  # the recipes' longest sequences need no padding
+        monkeypatch.setattr(f"draftsmith.{module}.length_bucket", lambda length: length)
+
+
+def scaled(name, prompts):
+    """Overrides for two steps of two micro-batches each, on the longest sequences that the recipe allows."""
+    recipe = load_recipe(name, {})
+    whole_steps = math.lcm(*(2 * recipe.stage(stage).micro_batch_rows for stage in recipe.stages))
+    keys = {"corpus.rows": whole_steps, "train.heldout_rows": 0}
+    for section, names in SCALED_KEYS.items():
+        values = getattr(recipe, section).model_dump(include=set(names), exclude_none=True)
+        keys |= {f"{section}.{key}": value // SCALE for key, value in values.items()}
+    for name in recipe.stages:
+        stage = recipe.stage(name)
+        keys |= {f"stages.{name}.max_steps": 2, f"stages.{name}.batch_rows": 2 * stage.micro_batch_rows}
+        if stage.text:
+            text = {"text": prompts, "text_column": "prompt", "text_row_tokens": stage.text_row_tokens // SCALE}
+            keys |= {f"stages.{name}.{key}": value for key, value in text.items()}
+    return keys | {"eval.policy": "chain:2"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in LARGE])
+def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monkeypatch):
+    recipe = load_recipe(name, {})
+    length = recipe.corpus.max_prompt_tokens // SCALE
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}".ljust(length, "?")} for n in range(20)])
+    target, draft, overrides = qwen3[recipe.target], qwen3.get(recipe.draft), scaled(name, prompts)
+
+    gc.collect()
+    held_before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run = draftsmith.train_drafter(
+        name, target=target, draft=draft, prompts=prompts, out=tmp_path / "run", overrides=overrides
+    )
+    peak = (torch.cuda.max_memory_allocated() - held_before) * SCALE**2
+    weights = next(run.glob(f"stages/{list(recipe.stages)[-1]}/checkpoint-2")) / "model.safetensors"
+    under_ddp = peak + weights.stat().st_size * SCALE**2  # its buckets are as large as the float32 weights
+
+    # Timing a model of 36 layers on the simulated device would take minutes, and tell nothing.
+    monkeypatch.setattr("draftsmith.eval.costs._patiently", lambda *args, **kwargs: iter([0]))
+    monkeypatch.setattr(planning.Planning, "_passes", lambda self: [])
+    monkeypatch.setattr(planning.Planning, "_untrained", lambda *_: {"policy": "chain:2", "speedup": 1})
+    monkeypatch.setattr(planning.Planning, "_recipes", lambda self: [name])
+    monkeypatch.setattr(planning, "seconds_per_prompt", lambda *_: 1)
+    monkeypatch.setattr(planning, "seconds_per_token", lambda *args, **kwargs: 1)
+    monkeypatch.setattr(
+        planning, "load_recipe", lambda name, keys: load_recipe(name, keys | overrides | {"draft": draft})
+    )
+    planned = draftsmith.plan(target, prompts=prompts, rows=1, max_new_tokens=2)["families"][name]
+    figures = [peak, under_ddp, planned["memory_bytes"] * SCALE**2]
+    print(f"| {name} | {planned['memory_sequence_length'] * SCALE:,} |", *(f"{size / 1e9:.1f} |" for size in figures))
+
+    assert under_ddp < LIMIT
+    assert planned["memory_bytes"] * SCALE**2 == pytest.approx(peak, rel=0.15)
+    assert planned["ddp_memory_bytes"] * SCALE**2 == pytest.approx(under_ddp, rel=0.15)

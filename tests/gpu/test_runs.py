@@ -1,0 +1,99 @@
+"""Whole runs on a GPU, on tiny random models. A new recipe or command is covered as soon as it exists."""
+
+import json
+import signal
+
+import pytest
+import torch
+import typer
+from run_folder import result
+from safetensors.torch import load_file
+
+import draftsmith
+from draftsmith.cli import app, main
+from draftsmith.drafters import FAMILIES
+from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.train.trainer import DistillationTrainer
+
+RECIPES = [name for name in built_in_recipes() if not name.startswith("large/")]  # test_memory.py has the others
+COMMANDS = typer.main.get_command(app).commands
+
+
+def check_report(run):
+    report = json.loads((run / "report/report.json").read_text())
+    assert report["hardware"]["device"] == torch.cuda.get_device_name()
+    assert report["lossless"]["checked"] and not report["lossless"]["mismatches"]
+    expected = {"cuda_graphs": True, "torch_compile": True, "fallbacks": []}
+    assert report["execution"] == report["baseline_execution"] == expected
+    assert not any(stage["skipped_steps"] for stage in report["training"].values())
+
+
+def test_every_family_has_a_recipe():
+    assert {load_recipe(name, {}).drafter.family for name in RECIPES} >= set(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name == "quickstart")) for name in RECIPES]
+)
+def test_a_whole_run(gpu_job, recipe):
+    check_report(draftsmith.run(recipe, **gpu_job(recipe)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_whole_run_on_policy_and_sampled(gpu_job, dtype):
+    keys = {"runtime.dtype": dtype, "train.on_policy": 0.5, "eval.temperature": 0.8, "eval.batch_sizes": [2]}
+    check_report(draftsmith.run("distillspec", **gpu_job("distillspec", overrides=keys)))
+
+
+def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "draftsmith")
+    whole = draftsmith.train_drafter("eagle3", **gpu_job("eagle3", out=tmp_path / "whole"))
+    finish_step = DistillationTrainer.finish_step
+
+    def preempted(trainer):
+        signal.raise_signal(signal.SIGUSR1)
+        finish_step(trainer)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
+        patch.setattr(DistillationTrainer, "finish_step", preempted)
+        draftsmith.run("eagle3", **gpu_job("eagle3"))
+    check_report(run := draftsmith.run("eagle3", **gpu_job("eagle3")))
+    assert "checkpoint-1" in caplog.text and result(run)["tokens"] == result(whole)["tokens"]
+    ours, theirs = (load_file(folder / "stages/draft/checkpoint-3/model.safetensors") for folder in (run, whole))
+    # A real GPU's backward pass adds in no fixed order. A step that was lost or redone would move a weight by 1e-3.
+    assert max((ours[name] - theirs[name]).abs().mean() for name in theirs) < 1e-4
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command(name, gpu_job, wide_heads, tmp_path, monkeypatch, capsys):
+    """Each parameter is filled by its name."""
+    parameters = {parameter.name: parameter for parameter in COMMANDS[name].params}
+    job, drafter = gpu_job("eagle3"), tmp_path / "run/drafter"
+    if parameters.keys() & {"drafter", "drafters", "folder"}:
+        draftsmith.train_drafter("eagle3", **job)
+    values = {
+        **dict.fromkeys(("drafter", "folder"), (drafter,)),
+        **dict.fromkeys(("prompts", "file"), (job["eval_prompts" if "drafter" in parameters else "prompts"],)),
+        "drafters": [drafter, "lookup"],
+        "target": [wide_heads["target"]],
+        "recipe": ["eagle3"],
+        "settings": [f"{key}={json.dumps(value)}" for key, value in job["overrides"].items()],
+        "eval_prompts": [job["eval_prompts"]],
+        "out": [tmp_path / "out"],
+        "format": ["vllm"],
+        "repo": ["owner/name"],
+        "rows": [2],
+        "timed_rows": [2],
+        "batch_sizes": [1],
+        "max_new_tokens": [6],
+    }
+    words = ["--dry-run"] if "repo" in parameters else []
+    for key, parameter in parameters.items():
+        assert key in values or not parameter.required, f"give {key} a value above"
+        flag = parameter.opts[:1] if parameter.param_type_name == "option" else []
+        words += [word for value in values.get(key, ()) for word in (*flag, str(value))]
+    monkeypatch.setattr("sys.argv", ["draftsmith", name, *words])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    errors = capsys.readouterr().err
+    assert ended.value.code == 0 and "is left out" not in errors, errors

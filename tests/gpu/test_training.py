@@ -1,0 +1,87 @@
+"""Training on a GPU: the loss and the padded batches give the CPU's gradients, in few shapes. Random weights."""
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+
+import draftsmith
+from draftsmith.config import TrainSettings
+from draftsmith.drafters import FAMILIES
+from draftsmith.formats.corpus import Row
+from draftsmith.target.head import Head
+from draftsmith.train.batches import collate
+from draftsmith.train.distillation import Distillation
+from draftsmith.train.loss import States, distillation_loss
+from draftsmith.train.objectives import forward_kl
+
+
+def test_the_compiled_loss_gives_the_cpus_gradients():
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape) for shape in ((300, 16), (500, 16), (300, 24), (500, 24))]
+
+    def gradients(device):
+        hidden, weight, *teacher = (tensor.to(device, copy=True).requires_grad_() for tensor in tensors)
+        labels = torch.zeros(300, dtype=torch.long, device=device)
+        total, _ = distillation_loss(
+            States(hidden, Head(weight)), States(teacher[0], Head(teacher[1])), labels, forward_kl
+        )
+        return [gradient.cpu() for gradient in torch.autograd.grad(total, (hidden, weight))]
+
+    torch.testing.assert_close(gradients("cuda"), gradients("cpu"), atol=1e-3, rtol=1e-3)
+
+
+def task_on(device, family, architecture="llama", **settings):
+    target = tiny.wrap(tiny.model(architecture, **settings).to(device), device=device)
+    if FAMILIES[family].reads_target:
+        drafter = tiny.grown(family, target, layers=1, prefix_attention=True, wired=False)
+    else:
+        drafter = tiny.standalone(tiny.model(seed=1).to(device), device=device).requires_grad_()
+    return Distillation(drafter, target, TrainSettings()).eval()
+
+
+def batch_on(device, *lengths):
+    rows = [Row(ids, [place >= len(ids) // 3 for place in range(len(ids))]) for ids in tiny.ragged_prompts(lengths)]
+    return {name: tensor.to(device) for name, tensor in collate(rows).items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padding_changes_no_gradient_and_stays_within_learnt_positions(family):
+    """GPT-2 has 50 positions here, so the batch of 40 tokens is padded, but not to its bucket of 64."""
+    tasks = {device: task_on(device, family, "gpt2", max_position_embeddings=50) for device in ("cpu", "cuda")}
+    tasks["cuda"].drafter.load_state_dict(tasks["cpu"].drafter.state_dict())
+    gradients = {}
+    for device, task in tasks.items():
+        task(**batch_on(device, 17, 40)).backward()
+        gradients[device] = {name: weight.grad.cpu() for name, weight in task.named_parameters()}
+    assert tasks["cuda"].read(**batch_on("cuda", 40)).tokens.shape == (1, 50)
+    torch.testing.assert_close(gradients["cuda"], gradients["cpu"], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sequence_lengths_fall_into_few_shapes(family, monkeypatch):
+    task, shapes, attention = task_on("cuda", family), [], F.scaled_dot_product_attention
+
+    def recorded(query, key, *args, **kwargs):
+        shapes.append((query.shape, key.shape))
+        return attention(query, key, *args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", recorded)
+    task(**batch_on("cuda", 128))
+    of_one_batch = set(shapes)
+    for length in (101, 110, 127):
+        task(**batch_on("cuda", length))
+    assert set(shapes) == of_one_batch != set()
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", "high"), ("float32", "highest")])
+def test_float32_weights_train_in_tf32_unless_float32_is_asked_for(gpu_job, monkeypatch, dtype, precision):
+    seen, forward = set(), Distillation.forward
+
+    def recorded(*args, **kwargs):
+        seen.add(torch.get_float32_matmul_precision())
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(Distillation, "forward", recorded)
+    draftsmith.train_drafter("adaspec", **gpu_job("adaspec", overrides={"runtime.dtype": dtype}))
+    assert seen == {precision} and torch.get_float32_matmul_precision() == "highest"
