@@ -1,5 +1,6 @@
 """What the benchmarks share: timing in alternation, and models with random weights."""
 
+import os
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +12,11 @@ from draftsmith.config import DrafterSettings
 from draftsmith.drafters import FAMILIES
 from draftsmith.drafters.architecture import Architecture
 from draftsmith.eval.timing import seconds
+from draftsmith.target.execution import NO_FALLBACK
 from draftsmith.target.hardware import Hardware
 from draftsmith.target.model import LanguageModel
+
+os.environ[NO_FALLBACK] = "1"  # no figure may come from eager code that stood in after a failure
 
 _FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 LLAMA_SHAPES = {
@@ -31,7 +35,7 @@ def random_llama(shape: str, hardware: Hardware, dtype: torch.dtype | None = Non
 
 def random_drafter(family: str, target: LanguageModel, dtype: torch.dtype, **sizes: Any) -> Any:
     kind, config = FAMILIES[family], target.model.config
-    settings = DrafterSettings(vocab_size=32000, **sizes)
+    settings = DrafterSettings(**{"vocab_size": 32000} | sizes)
     with target.device:
         drafter = kind(Architecture.resolve(settings, kind.defaults(config.num_hidden_layers), config, None))
     return drafter.bind(target, dtype, is_new=True)

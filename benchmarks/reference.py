@@ -13,6 +13,7 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
+import harness  # noqa: F401 (it makes a fallback an error)
 from questions import with_interval
 from reference_speed import speeds
 from reference_training import GROWN, STANDALONE, train, write_corpus

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 from draftsmith.config import Decoding, EvalSettings, Runtime
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts import Conversation, Source, read_prompts
-from draftsmith.recipe_book import built_in_recipes, load_recipe, validated
+from draftsmith.recipe_book import built_in_recipes, load_recipe, load_recipe_for_run, validated
 from draftsmith.signals import stopping_at_once
 
 Settings = TypeVar("Settings", bound=Decoding)
@@ -280,8 +280,8 @@ def _run(
         "corpus.prompts": prompts and _sources(prompts),
         "eval.prompts": eval_prompts and _sources(eval_prompts),
     }
-    recipe = load_recipe(name, {key: value for key, value in flags.items() if value} | dict(overrides or {}))
-    folder = Path(out or Path("runs") / recipe.name)
+    stated = {key: value for key, value in flags.items() if value} | dict(overrides or {})
+    recipe, folder = load_recipe_for_run(name, stated, out)
     if goal == "download" or part:
         _refuse_many_processes("--part" if part else "download")
     place = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "")

@@ -15,6 +15,9 @@ from draftsmith.recipe_file import read_recipe_file
 
 Model = TypeVar("Model", bound=BaseModel)
 
+# What built-in recipes stated in earlier releases, where a change would make a run's checkpoints stale.
+_EARLIER_VALUES = {name: {"drafter": {"vocab_size": None}} for name in ("large/medusa", "large/hydra++")}
+
 
 def built_in_recipes() -> dict[str, Path]:
     package = Path(__file__).parent
@@ -24,9 +27,9 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.relative_to(folder).as_posix().removesuffix(".yaml"): path for path in paths}
 
 
-def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
+def load_recipe(name: str | Path, overrides: Mapping[str, Any], earlier_values: bool = False) -> Recipe:
     """`name` is a built-in recipe or a file. `overrides` maps dotted keys to values."""
-    content = _read(str(name), Path(), "--recipe", ())
+    content = _read(str(name), Path(), "--recipe", (), earlier_values)
     for key, value in overrides.items():
         *sections, last = key.split(".")
         place = content
@@ -38,7 +41,18 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any]) -> Recipe:
     return validated(Recipe, content, f"Recipe {name}: ")
 
 
-def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...]) -> dict[str, Any]:
+def load_recipe_for_run(name: str | Path, overrides: Mapping[str, Any], out: str | Path | None) -> tuple[Recipe, Path]:
+    """Returns the run's folder too. A run that has trained a drafter of a recipe's earlier sizes keeps them."""
+    recipe = load_recipe(name, overrides)
+    folder = Path(out or Path("runs") / recipe.name)
+    earlier = load_recipe(name, overrides, earlier_values=True)
+    has_trained = (folder / "drafter").exists() or any(folder.glob("stages/*/checkpoint-*"))
+    if earlier != recipe and has_trained and load_recipe(folder / "recipe.yaml", {}).drafter == earlier.drafter:
+        return earlier, folder
+    return recipe, folder
+
+
+def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...], earlier_values: bool) -> dict[str, Any]:
     """A file's keys, on top of those of the recipe that it `extends`."""
     known = built_in_recipes()
     if not (path := known.get(name, beside / name)).is_file():
@@ -49,9 +63,12 @@ def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...]) -> dic
     if path.resolve() in extending:
         raise DraftsmithError(f"{key} {name}: the recipes extend each other in a circle. Remove that key.")
     content = {"name": path.stem} | read_recipe_file(path)
+    if earlier_values:
+        content = _merged(content, _EARLIER_VALUES.get(name, {}))
     if (base := content.pop("extends", None)) is None:
         return content
-    return _merged(_read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve())), content)
+    extended = _read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), earlier_values)
+    return _merged(extended, content)
 
 
 def _merged(base: Any, changes: Any, key: str = "") -> Any:

@@ -39,6 +39,7 @@ def local_size(weight):
 def note_step(trainer):
     facts["wrapper"] = type(trainer.model_wrapped).__name__
     facts["type"], facts["processes"] = trainer.accelerator.distributed_type.value, trainer.accelerator.num_processes
+    facts["bucket_views"] = getattr(trainer.model_wrapped, "gradient_as_bucket_view", None)
     facts["held_weights"] = sum(map(local_size, trainer.weights.parameters()))
     facts["held_target"] = sum(map(local_size, trainer.task.target.model.parameters()))
     facts.setdefault("steps", []).append(trainer.state.global_step)

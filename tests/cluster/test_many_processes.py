@@ -85,6 +85,7 @@ def test_two_processes_train_and_report_as_one_does(alone, launched, name):
     for rank in (0, 1):
         seen = facts(ours, rank)
         assert (seen["processes"], seen["type"], seen["wrapper"]) == (2, *WRAPPERS[backend])
+        assert seen["bucket_views"] or backend != "ddp"
     for stage, result in report(theirs)["training"].items():
         mine = report(ours)["training"][stage]
         assert (mine["tokens"], mine["skipped_steps"]) == (result["tokens"], int(name == "not-finite"))

@@ -27,6 +27,8 @@ struct SimulatedGuard : impl::NoOpDeviceGuardImpl<kCUDA> {
   void record(void**, const Stream&, DeviceIndex, EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  void synchronizeStream(const Stream&) const override {}
   void synchronizeDevice(DeviceIndex) const override {}
 };
 C10_REGISTER_GUARD_IMPL(CUDA, SimulatedGuard);

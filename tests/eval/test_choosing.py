@@ -1,5 +1,6 @@
 """The cost model, the search over policies, and the commands `plan`, `tune` and `compare`."""
 
+import importlib.metadata
 import json
 import shlex
 import shutil
@@ -257,6 +258,12 @@ def report(models, job, tmp_path):
     return written
 
 
+def test_a_checkout_that_is_not_installed_reports_its_version(report, monkeypatch):
+    installed, distribution = importlib.metadata.version("draftsmith"), importlib.metadata.distribution
+    monkeypatch.setattr(importlib.metadata, "distribution", lambda name: distribution(name.replace("draftsmith", "?")))
+    assert json.loads((report("uninstalled") / "report.json").read_text())["versions"]["draftsmith"] == installed
+
+
 def test_two_timings_give_no_interval_and_no_claim(report):
     written = json.loads((report("few") / "report.json").read_text())
     written["overall"]["speedup"] = 1.01
@@ -266,7 +273,8 @@ def test_two_timings_give_no_interval_and_no_claim(report):
 def test_reports_are_pooled_only_if_they_measured_alike(report, models, job, tmp_path):
     first = report("first")
     earlier = json.loads((first / "report.json").read_text())
-    del earlier["prompts_in_corpus"]  # which a report may lack
+    for key in ("prompts_in_corpus", "execution", "baseline_execution", "unfair_speedup", "fallbacks"):
+        del earlier[key]  # which a report may lack
     (first / "report.json").write_text(json.dumps(earlier))
     comparison = draftsmith.compare([first, report("second", drafter=models["draft"]) / "report.json"])
     assert comparison["pairs"][0]["speed_ratio"] >= 1

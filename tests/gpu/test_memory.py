@@ -115,3 +115,24 @@ def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monk
     assert under_ddp < LIMIT
     assert planned["memory_bytes"] * SCALE**2 == pytest.approx(peak, rel=0.15)
     assert planned["ddp_memory_bytes"] * SCALE**2 == pytest.approx(under_ddp, rel=0.15)
+
+
+@pytest.mark.slow
+def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp_path, monkeypatch, caplog):
+    from cuda_sim.runtime import H100
+
+    gc.collect()
+    held_before = torch.cuda.memory_allocated()
+    monkeypatch.setattr(H100, "total_memory", held_before + H100.total_memory // SCALE**2)
+    for module in ("batch", "engine"):
+        monkeypatch.setattr(f"draftsmith.decode.{module}.PREFILL_TOKENS", 1024 // SCALE)
+    monkeypatch.setattr("draftsmith.decode.engine.span_bucket", lambda span: -(-span // 8) * 8)
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}".ljust(250, "?")} for n in range(128)])
+    overrides = {"corpus.max_prompt_tokens": 250, "corpus.max_new_tokens": 5}
+    torch.cuda.reset_peak_memory_stats()
+    draftsmith.build_corpus(
+        "large/dspark", target=qwen3["Qwen/Qwen3-8B"], prompts=prompts, out=tmp_path / "run", overrides=overrides
+    )
+    peak = (torch.cuda.max_memory_allocated() - held_before) * SCALE**2
+    print(f"The corpus peaks at {peak / 1e9:.1f} GB.")
+    assert "so the batch is that, not 128" in caplog.text and peak < LIMIT

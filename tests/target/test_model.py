@@ -1,4 +1,3 @@
-
 import pytest
 import tiny
 import torch

@@ -33,6 +33,24 @@ def test_it_prints_its_plan_and_trains_two_steps(name, qwen3, job, caplog, monke
     assert [(result["steps"], result["skipped_steps"]) for result in results] == [(2, 0)] * len(recipe.stages)
 
 
+@pytest.mark.parametrize("name", ["large/medusa", "large/hydra++"])
+def test_a_run_that_trained_on_the_whole_vocabulary_keeps_it(name, qwen3, job, tmp_path):
+    """These recipes once had no draft vocabulary."""
+
+    def vocab_size(function, **overrides):
+        keys = {"eval.policy": "chain:2", "train.batch_rows": 8} | overrides
+        run = function(name, **job(target=qwen3[0], draft=None, overrides=keys))
+        return load_recipe(run / "recipe.yaml", {}).drafter.vocab_size
+
+    whole = {"drafter.vocab_size": None}
+    assert vocab_size(draftsmith.build_corpus, **whole) is None
+    assert vocab_size(draftsmith.build_corpus) == 32_000  # nothing was trained, so nothing would be lost
+    assert vocab_size(draftsmith.train_drafter, **whole) is None
+    assert vocab_size(draftsmith.train_drafter) is None
+    with pytest.raises(draftsmith.DraftsmithError, match="vocab_size was None, is 50"):
+        vocab_size(draftsmith.train_drafter, **{"drafter.vocab_size": 50})
+
+
 def test_a_recipe_changes_only_the_keys_that_it_states(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: large/dspark\nseed: 7\n")
     (tmp_path / "mine.yaml").write_text("extends: base.yaml\ntrain: {objective: {jsd: 1}, epochs: 2}\n")

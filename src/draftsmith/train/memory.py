@@ -35,11 +35,12 @@ def training_memory(
     parameters = sum(weight.numel() for weight in drafter.parameters() if weight.requires_grad)
     needed = _STATE_BYTES * parameters
     if on_gpu:
-        rehearsal = Rehearsal(Distillation(drafter, target, settings))
-        rehearsal.step([longest])
         # The peak comes once the optimizer has its state, and one micro-batch has left its gradients for the next.
+        rows = [longest] * min(settings.batch_rows, 2 * settings.micro_batch_rows)
+        rehearsal = Rehearsal(Distillation(drafter, target, settings.model_copy(update={"batch_rows": len(rows)})))
+        rehearsal.step(rows[:1])
         torch.cuda.reset_peak_memory_stats(target.device)
-        rehearsal.step([longest] * min(settings.batch_rows, 2 * settings.micro_batch_rows))
+        rehearsal.step(rows)
         needed = torch.cuda.max_memory_allocated(target.device) - held_before
     # Where the target is spread, the drafter shares a device with only some of its layers.
     needed += sum(weight.nbytes for weight in target.model.parameters() if weight.device == target.device)

@@ -1,0 +1,156 @@
+"""Decode steps and drafter rounds, on a Llama with random weights.
+
+A round is all that the engine does: drafting, verification, compacting the KV cache, and the host's work. The roofline
+is the bytes of the weights that a step reads, over the measured copy bandwidth.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import alternate, random_drafter, random_llama
+
+from draftsmith.config import Sampling
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.drafters.base import Context, Drafter, Guesses, Room, Session
+from draftsmith.drafters.tree import Tree
+from draftsmith.eval.tree_search import as_spec, best_tree
+from draftsmith.target.hardware import Hardware, free_memory
+from draftsmith.target.model import LanguageModel
+from gpu.results import Figure
+from gpu.sizes import Sizes
+
+_TREE = "fixed:3x4x4"  # 63 drafts and the root
+# A tree of that size for heads whose ranks are right about as often as Medusa's paper finds.
+_RANK_CHANCES = [[first * 0.45**rank for rank in range(10)] for first in (0.5, 0.35, 0.25, 0.2)]
+_SEARCHED = str(as_spec(best_tree(_RANK_CHANCES, 63), {}))
+_DRAFTERS = {
+    "Medusa round of 64 nodes": ("medusa", {"depth": 4}, _SEARCHED),
+    "Hydra round of 64 nodes": ("hydra", {"depth": 4}, _SEARCHED),
+    "Hydra++ round of 64 nodes": ("hydra", {"depth": 4, "layers": 4, "prefix_attention": True}, _SEARCHED),
+    "DFlash round of 16 tokens": ("dflash", {}, "chain:15"),
+}
+_MILLISECONDS = "{:.2f} ms"
+
+
+def decode_step(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    target = LanguageModel(random_llama(sizes.target, hardware), hardware)
+    roofline = _roofline(target.model, sizes)
+    yield Figure("The roofline of a step", 1e3 * roofline, _MILLISECONDS)
+    plain, tree = _plain_and_tree(target, sizes, 1, sizes.contexts[0])
+    yield Figure(f"A plain step at batch 1 and context {sizes.contexts[0]}", 1e3 * plain, _MILLISECONDS)
+    yield Figure("A plain step, as a share of the roofline", roofline / plain, "{:.0%}", 0.6, 0.8)
+    yield Figure("Verifying 64 tokens, in plain steps", tree / plain, "{:.2f}", 1.15, 1.05)
+    cost = _in_plain_steps(target, sizes, "eagle3", {}, "tree:48,depth=5")
+    yield Figure("A whole EAGLE-3 round of 48 nodes, in plain steps", cost, "{:.2f}", 1.6, 1.3)
+
+
+def drafter_rounds(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    target = LanguageModel(random_llama(sizes.target, hardware), hardware)
+    for name, drafter in _DRAFTERS.items():
+        yield Figure(f"A whole {name}, in plain steps", _in_plain_steps(target, sizes, *drafter), "{:.2f}")
+
+
+def batch_sizes_and_contexts(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    target = LanguageModel(random_llama(sizes.target, hardware), hardware)
+    for batch_size, context in list(itertools.product(sizes.batch_sizes, sizes.contexts))[1:]:
+        yield from _step_figures(f"Batch {batch_size}, context {context}", target, sizes, batch_size, context)
+
+
+def cudnn_attention(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    """Draftsmith turns this kernel off. These figures say what that costs once its plans are built."""
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    torch.compiler.config.force_disable_caches = True  # they hold layers that were compiled for the other kernel
+    target = LanguageModel(random_llama(sizes.target, hardware), hardware)
+    for context in sizes.contexts:
+        yield from _step_figures(f"With cuDNN attention, batch 1, context {context}", target, sizes, 1, context)
+
+
+def transformers_generate(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    model = random_llama(sizes.target, hardware)
+    prompt = torch.randint(model.config.vocab_size, (1, sizes.contexts[0]), device=hardware.device)
+    # With a static cache, `generate` compiles the step and captures it in a CUDA graph.
+    for name, options in (("eager", {}), ("static cache, compiled", {"cache_implementation": "static"})):
+        generate = partial(model.generate, prompt, do_sample=False, **options)
+        works = {str(count): partial(generate, max_new_tokens=count) for count in (2 + sizes.timed_rounds, 2)}
+        long, short = alternate(works, hardware.device, 3, warm_ups=2).values()
+        yield Figure(
+            f"transformers' generate, {name}: a step", 1e3 * (long - short) / sizes.timed_rounds, _MILLISECONDS
+        )
+
+
+class _FreeDrafter(Drafter, Session):
+    """Its drafts cost nothing, which leaves verification, building the tree and compacting the KV cache."""
+
+    family = "free"
+
+    def session(self, room: Room) -> Session:
+        return self
+
+    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+        tokens = torch.arange(4, device=tree.tokens.device).expand(len(tree.tokens), width, -1)
+        return Guesses(-tokens.float(), tokens)
+
+
+def _roofline(model: Any, sizes: Sizes) -> float:
+    source = torch.ones(sizes.copied_bytes, dtype=torch.uint8, device=model.device)
+    copy = partial(torch.empty_like(source).copy_, source)
+    bandwidth = 2 * source.nbytes / alternate({"copy": copy}, model.device, 20)["copy"]
+    weights = sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
+    return weights / bandwidth
+
+
+def _step_figures(name: str, target: LanguageModel, sizes: Sizes, batch_size: int, context: int) -> Iterator[Figure]:
+    try:
+        plain, tree = _plain_and_tree(target, sizes, batch_size, context)
+    except torch.OutOfMemoryError:
+        yield Figure(name, "does not fit")
+    else:
+        yield Figure(f"{name}: a plain step", 1e3 * plain, _MILLISECONDS)
+        yield Figure(f"{name}: verifying 64 tokens, in plain steps", tree / plain, "{:.2f}")
+
+
+def _plain_and_tree(target: LanguageModel, sizes: Sizes, batch_size: int, context: int) -> list[float]:
+    """Their seconds, timed in turn where both KV caches fit, and else one after the other."""
+    engines = {"plain": (None, None), "tree": (_FreeDrafter(), _TREE)}
+    both_fit = 3 * batch_size * (context + 512) * target.cache_bytes_per_token < 0.7 * free_memory(target.device)
+    seconds: list[float] = []
+    for names in [["plain", "tree"]] if both_fit else [["plain"], ["tree"]]:
+        rounds = {name: _next_round(target, sizes, batch_size, context, *engines[name]) for name in names}
+        seconds += alternate(rounds, target.device, sizes.timed_rounds).values()
+        del rounds  # and with them the KV caches
+    return seconds
+
+
+def _in_plain_steps(target: LanguageModel, sizes: Sizes, family: str, settings: dict[str, Any], policy: str) -> float:
+    drafter = random_drafter(family, target, target.hardware.dtype, **settings).freeze()
+    next_round = partial(_next_round, target, sizes, 1, sizes.contexts[0])
+    rounds = {"drafter": next_round(drafter, policy), "plain": next_round(None, None)}
+    ours, plain = alternate(rounds, target.device, sizes.timed_rounds).values()
+    return ours / plain
+
+
+def _next_round(
+    target: LanguageModel, sizes: Sizes, batch_size: int, context: int, drafter: Drafter | None, policy: str | None
+) -> Callable[[], None]:
+    """Prefills, and returns a function that decodes one more round."""
+    strategy = plain_strategy(Sampling())
+    if drafter and policy:
+        strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
+    engine = Engine(target, (), strategy, drafter, batch_size)
+    longest_reply = (sizes.timed_rounds + 5) * (strategy.policy.depth + 1)
+    prompts = torch.randint(target.vocab_size, (batch_size, context)).tolist()
+    stream = engine.stream([Request(prompt, longest_reply) for prompt in prompts])
+
+    def advance() -> None:
+        replies = list(itertools.islice(stream, batch_size))
+        if engine.was_short_of_memory:
+            raise torch.OutOfMemoryError
+        assert len(replies) == batch_size and not any(reply.finish for reply in replies)
+
+    advance()
+    return advance

@@ -1,0 +1,117 @@
+"""The main job on the stand-in target, launched as a user launches it, and its tokens with and without CUDA graphs."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness import random_drafter
+
+from draftsmith.config import Runtime, Sampling
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
+from draftsmith.drafters import FAMILIES, TRAINING_FREE
+from draftsmith.drafters.base import Drafter
+from draftsmith.eval.report import read_report
+from draftsmith.formats.drafter import load_drafter
+from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.execution import in_words
+from draftsmith.target.hardware import Hardware, choose_hardware
+from draftsmith.target.model import LanguageModel
+from gpu.results import Figure
+from gpu.sizes import Sizes
+
+_DISTILL = Path(__file__).parents[2] / "train" / "distill.py"
+
+
+def eagle3_run(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    keys = {"train.max_steps": 4 if sizes.is_tiny else 250, "eval.policy": "tree:16,depth=3"}
+    yield from _run("eagle3", ["-m", "draftsmith", "run"], keys, sizes, scratch)
+
+
+def adaspec_run(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    launch = ["-m", "accelerate.commands.launch", "--num_processes", "1", _DISTILL, "--draft", scratch / "draft"]
+    keys = {"train.max_steps": 2 if sizes.is_tiny else 60, "train.learning_rate": 2e-4}
+    yield from _run("adaspec", launch, keys, sizes, scratch)
+
+
+def _run(recipe: str, launch: list[Any], keys: dict[str, Any], sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    keys |= {
+        "corpus.rows": 16 if sizes.is_tiny else 2048,
+        "corpus.batch_size": 256,
+        "corpus.max_new_tokens": 8 if sizes.is_tiny else 128,
+        "train.batch_rows": 4 if sizes.is_tiny else 16,
+        "train.save_steps": 1000,
+        "eval.max_new_tokens": 6 if sizes.is_tiny else 64,
+        "eval.batch_sizes": [] if sizes.is_tiny else [1],
+    }
+    command = [sys.executable, *launch, "--recipe", recipe, "--target", scratch / "target", "--out", scratch / recipe]
+    command += ["--prompts", scratch / "corpus.jsonl", "--eval-prompts", scratch / "eval.jsonl"]
+    command += [f"--set={key}={value}" for key, value in keys.items()]
+    # The run must load its models offline without being told to leave Hub kernels alone.
+    environment = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
+    if status := subprocess.run(command, env=environment).returncode:
+        sys.exit(status)  # its own traceback is the one to keep
+
+    report = read_report(scratch / recipe, dict)
+    lossless, overall = report["lossless"], report["overall"]
+    skipped = sum(stage["skipped_steps"] for stage in report["training"].values())
+    engines = [report["execution"], report["baseline_execution"]]
+    checks = [
+        Figure(
+            f"{recipe}: greedy replies are the target's",
+            "{identical} identical, {ties} ties, {mismatches} mismatches".format(**lossless),
+            passed=not lossless["mismatches"],
+        ),
+        Figure(f"{recipe}: every gradient is finite", f"{skipped} steps skipped", passed=not skipped),
+        Figure(
+            f"{recipe}: both engines are graphed and compiled",
+            "; ".join(dict.fromkeys(map(in_words, engines))),
+            passed=all(engine["cuda_graphs"] and engine["torch_compile"] for engine in engines),
+        ),
+    ]
+    yield from checks
+    yield Figure(f"{recipe}: accepted length on the stand-in", overall["accepted_length"], "{:.2f}", is_timed=False)
+    yield Figure(f"{recipe}: speedup on the stand-in", overall["speedup"], "{:.2f}x")
+    print(json.dumps({key: report[key] for key in ("lossless", "warm_up_seconds", "baseline_warm_up_seconds")}))
+
+
+def graphed_against_eager(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
+    """Both run the same kernels on the same shapes, so every token and every round must be equal."""
+    checkpoint = Checkpoint(str(scratch / "target"), hardware)
+    model = checkpoint.load()
+    target = LanguageModel(model, choose_hardware(Runtime(compile=False)))
+    eager_target = LanguageModel(model, choose_hardware(Runtime(graphs=False)))
+    prompts = [json.loads(line)["prompt"] for line in (scratch / "corpus.jsonl").read_text().splitlines()[:5]]
+    tokens = 5 if sizes.is_tiny else 20
+    requests = [Request(ids, tokens + seed, seed) for seed, ids in enumerate(checkpoint.tokenizer(prompts).input_ids)]
+
+    drafters: dict[str, Drafter | None] = {
+        "no drafter": None,
+        "the draft": load_drafter(str(scratch / "draft"), target),
+    }
+    drafters |= {name: create(target) for name, create in TRAINING_FREE.items()}
+    for name in (name for name, family in FAMILIES.items() if family.reads_target):
+        drafters[f"{name} with random weights"] = random_drafter(name, target, hardware.dtype).freeze()
+
+    def decode(target: LanguageModel, drafter: Drafter | None, sampling: Sampling) -> list[object]:
+        strategy = plain_strategy(sampling)
+        if drafter:
+            drafter.forget()
+            policy = "chain:2" if sizes.is_tiny else drafter.default_policy(on_gpu=True)
+            strategy = choose_strategy(PolicySpec.parse(policy), drafter, sampling)
+        engine = Engine(target, (), strategy, drafter, batch_size=4)
+        replies = engine.generate(requests)
+        assert engine.execution.describe()["cuda_graphs"] == target.hardware.graphs
+        return [(reply.token_ids, reply.rounds) for reply in replies]
+
+    for name, drafter in drafters.items():
+        equal = [
+            decode(target, drafter, sampling) == decode(eager_target, drafter, sampling)
+            for sampling in (Sampling(), Sampling(temperature=0.8, top_p=0.9))
+        ]
+        result = "greedy {}, sampled {}".format(*("equal" if is_equal else "DIFFERENT" for is_equal in equal))
+        yield Figure(f"Graphed against eager tokens: {name}", result, passed=all(equal))
