@@ -78,6 +78,7 @@ def run_part(part: int, args: argparse.Namespace, began: float) -> bool:
 def run_worker(arguments: list[str], log: Path, seconds: float) -> str | None:
     """Returns why it failed, if it did."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with log.open("a") as file:
         print(f"\n==== {arguments[-2]}", file=file, flush=True)
         worker = subprocess.Popen(

@@ -61,6 +61,9 @@ def test_every_command_has_real_flags_recipes_and_keys(page):
             check_draftsmith("run", *words[words.index("--") + 1 :])
         elif program == "python":
             check_flags_of(words[0], words[1:])
+        elif program == "tests/cuda_sim/run":
+            assert (ROOT / words[1]).is_file()
+            check_flags_of(words[1], words[2:])
         elif program == "make":
             assert re.search(rf"(?m)^{words[0]}:", (ROOT / "Makefile").read_text())
         else:

@@ -98,7 +98,7 @@ class CUDAGraph:
 
 
 @contextmanager
-def graph(captured, pool=None):
+def graph(captured, pool=None, capture_error_mode="global"):
     captured._begin(pool)
     try:
         yield

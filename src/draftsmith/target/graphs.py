@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -81,7 +82,7 @@ class _MemoryPool:
     def __init__(self) -> None:
         # A graph names its pool only after a successful capture, and the name is needed after a failed one.
         self._owner = torch.cuda.CUDAGraph()
-        with _without_gc(), torch.cuda.graph(self._owner):
+        with _capturing(self._owner):
             torch.zeros(1, device="cuda")
 
     @classmethod
@@ -95,7 +96,7 @@ class _MemoryPool:
         graph = torch.cuda.CUDAGraph()
         stream = torch.cuda.current_stream()
         try:
-            with _without_gc(), torch.cuda.graph(graph, pool=self._owner.pool()):
+            with _capturing(graph, self._owner.pool()):
                 yield graph
         except RuntimeError as error:
             if torch.cuda.current_stream() == stream:
@@ -121,12 +122,13 @@ _abandoned: list[tuple[_MemoryPool, torch.cuda.CUDAGraph]] = []  # torch still p
 
 
 @contextmanager
-def _without_gc() -> Iterator[None]:
-    """Freeing a dead graph during a capture would invalidate the capture (pytorch#161037)."""
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
     was_enabled = gc.isenabled()
-    gc.disable()
+    gc.disable()  # freeing a dead graph would invalidate the capture (pytorch#161037)
     try:
-        yield
+        # In the default mode, so would a CUDA call from another thread, such as NCCL's watchdog.
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            yield
     finally:
         if was_enabled:
             gc.enable()
