@@ -30,6 +30,7 @@ from gpu.sizes import SIZES
 class Check(NamedTuple):
     function: str  # in gpu/. It takes the hardware, the sizes and a scratch folder, and yields figures
     seconds: int  # its share of the part's time. What it leaves goes to the next
+    is_comparison: bool = False  # it times code that Draftsmith does not use, so too little time is no failure
 
 
 PARTS = {
@@ -43,14 +44,14 @@ PARTS = {
         Check("decoding.decode_step", 130),
         Check("decoding.drafter_rounds", 80),
         Check("decoding.batch_sizes_and_contexts", 105),
-        Check("decoding.cudnn_attention", 65),
-        Check("decoding.transformers_generate", 90),
+        Check("decoding.cudnn_attention", 65, is_comparison=True),
+        Check("decoding.transformers_generate", 90, is_comparison=True),
     ],
     3: [
         Check("training.kl_loss", 100),
         Check("training.eagle3_training", 140),
         Check("training.recipe_memory", 150),
-        Check("training.beside_trl", 80),
+        Check("training.beside_trl", 80, is_comparison=True),
     ],
 }
 _TINY_PATIENCE = 5  # the tiny size is for the simulated device, which is slow
@@ -69,14 +70,18 @@ def run_part(part: int, args: argparse.Namespace, began: float) -> bool:
             deadline += patience * check.seconds
             print(f"Part {part}: {check.function}", file=sys.stderr, flush=True)
             arguments = ["--out", args.out, "--part", part, "--shape", args.shape, "--worker", check.function, scratch]
-            if failure := run_worker(list(map(str, arguments)), log, deadline - time.monotonic()):
-                results.add(Figure(check.function, failure, passed=False))
+            try:
+                if failure := run_worker(list(map(str, arguments)), log, deadline - time.monotonic()):
+                    results.add(Figure(check.function, failure, passed=False))
+            except subprocess.TimeoutExpired as expired:
+                outcome = f"Stopped after {expired.timeout:.0f} s. See {log.name}."
+                results.add(Figure(check.function, outcome, passed=None if check.is_comparison else False))
     results.add(Figure("Time for this part, compilation included", time.monotonic() - began, "{:.0f} s"))
     return results.passed
 
 
 def run_worker(arguments: list[str], log: Path, seconds: float) -> str | None:
-    """Returns why it failed, if it did."""
+    """Returns why it failed, if it did. Raises TimeoutExpired once it has had to be stopped."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with log.open("a") as file:
@@ -89,7 +94,7 @@ def run_worker(arguments: list[str], log: Path, seconds: float) -> str | None:
     except subprocess.TimeoutExpired:
         os.killpg(worker.pid, signal.SIGABRT)  # on which Python prints where each process was
         time.sleep(1)
-        return f"Stopped after {seconds:.0f} s. See {log.name}."
+        raise
     finally:
         with suppress(ProcessLookupError):
             os.killpg(worker.pid, signal.SIGKILL)

@@ -102,6 +102,9 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
     if not importlib.util.find_spec("trl"):
         yield Figure("A distillation step beside TRL's", "skipped: TRL is not installed")
         return
+    if sizes.target == "1B":
+        yield Figure("A distillation step beside TRL's", "skipped: training the 1B draft takes 24 GB by itself")
+        return
     from trl.experimental.gkd import GKDTrainer
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
 

@@ -22,6 +22,7 @@ from draftsmith.ranks import Team
 from draftsmith.starting_point import StartingPoint
 from draftsmith.target.chat import Chat
 from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.target.execution import Execution
 from draftsmith.target.model import LanguageModel, Loader
 from draftsmith.train.batches import Batches
 from draftsmith.train.stages import Materials, Stage
@@ -82,16 +83,22 @@ class Outcome:
         )
         if not any(len(group) > 1 or "searched" in "".join(group) for group in groups.values()):
             record.tuning = None
-        elif (record.tuning or {}).get("fingerprint") != fingerprint(inputs):
+        elif not record.tuning or record.tuning["fingerprint"] != fingerprint(inputs) or record.tuning.get("fallbacks"):
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             trial = Trial(target, self.chat, settings, self._heldout_prompts(corpus), settings.tuning_rows)
             chosen, speeds = {}, dict[str, float]()
-            for name, group in groups.items():
-                policies = [trial.strategy(drafter, policy).name for policy in group]
-                speeds |= (found := trial.speeds(drafter, policies) if len(group) > 1 else {})
-                chosen[name] = max(found, key=found.__getitem__, default=policies[0])
-            record.tuning = {"fingerprint": fingerprint(inputs), "chosen": chosen, "tokens_per_second": speeds}
+            with Execution().record() as execution:
+                for name, group in groups.items():
+                    policies = [trial.strategy(drafter, policy).name for policy in group]
+                    speeds |= (found := trial.speeds(drafter, policies) if len(group) > 1 else {})
+                    chosen[name] = max(found, key=found.__getitem__, default=policies[0])
+            record.tuning = {
+                "fingerprint": fingerprint(inputs),
+                "chosen": chosen,
+                "tokens_per_second": speeds,
+                "fallbacks": list(execution.fallbacks),
+            }
         inherited = self.start.record.policy if self.start.record else None
         record.policy, record.target = self._chosen(record).get("drafter", inherited), self.checkpoint.location
         record.write(self.folder / RECORD)
@@ -180,7 +187,8 @@ class Outcome:
 
 
 def _fingerprint_of_report(folder: Path) -> str | None:
+    """None where it must be measured again. After a fallback that is so, since the cause may have been fixed."""
     try:
-        return read_report(folder, lambda report: report["fingerprint"])
+        return read_report(folder, lambda report: None if report["fallbacks"] else report["fingerprint"])
     except DraftsmithError:  # whatever is there is set aside when the new one is written
         return None

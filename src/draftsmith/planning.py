@@ -200,17 +200,19 @@ class Planning:
             "disk_bytes": checkpoints + 4 * parameters + tokens * (4 + keeps * kept.bytes_per_token),
         }
 
-    def _memory(self, recipe: Recipe, start: StartingPoint) -> dict[str, int]:
+    def _memory(self, recipe: Recipe, start: StartingPoint) -> dict[str, int | None]:
         """For the longest conversation that the recipe allows, with as many turns as the given prompts have."""
         replies, corpus = self.trial.replies, recipe.corpus
         prompt_tokens = corpus.max_prompt_tokens or max(len(reply.request.prompt) for reply in replies)
         most_turns = max(len(list(turns(prompt))) for prompt in self._prompts) if self.settings.prompts else 1
         longest = self._row_like(replies[0], prompt_tokens, most_turns * corpus.max_new_tokens)
         settings = recipe.stage(list(recipe.stages)[-1])
-        memory = training_memory(self.target, partial(start.create, self.target), settings, longest)
+        memory = None
+        with suppress(torch.OutOfMemoryError):  # shorter prompts may still fit, so the family stays in the plan
+            memory = training_memory(self.target, partial(start.create, self.target), settings, longest)
         return {
-            "memory_bytes": memory.one_process,
-            "ddp_memory_bytes": memory.ddp,
+            "memory_bytes": memory.one_process if memory else None,
+            "ddp_memory_bytes": memory.ddp if memory else None,
             "memory_sequence_length": len(longest.token_ids),
         }
 

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import logging
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ValidationError
 from draftsmith.config import Recipe
 from draftsmith.errors import DraftsmithError
 from draftsmith.recipe_file import read_recipe_file
+
+logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -48,6 +51,7 @@ def load_recipe_for_run(name: str | Path, overrides: Mapping[str, Any], out: str
     earlier = load_recipe(name, overrides, earlier_values=True)
     has_trained = (folder / "drafter").exists() or any(folder.glob("stages/*/checkpoint-*"))
     if earlier != recipe and has_trained and load_recipe(folder / "recipe.yaml", {}).drafter == earlier.drafter:
+        logger.info("%s was trained when the recipe %s had other drafter sizes, and keeps them.", folder, name)
         return earlier, folder
     return recipe, folder
 

@@ -26,6 +26,8 @@ _MISMATCH = "Expected all tensors to be on the same device, but found cuda:0 and
 def check(name, args, kwargs, tensors):
     on_cpu = [tensor for tensor in tensors if not tensor.is_cuda]
     if name == "copy_":
+        if on_cpu and device.capture:  # torch refuses this itself, and so the capture stays valid
+            fault("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
         if on_cpu:
             sync("a copy to the device" if args[0].is_cuda else "a copy to the host")
     elif name in ("index", "_index_put_impl_"):

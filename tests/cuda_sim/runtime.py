@@ -1,6 +1,7 @@
 """`torch.cuda` and `torch.compile`, as far as Draftsmith and its libraries call them."""
 
 import atexit
+import functools
 import os
 import sys
 from contextlib import nullcontext
@@ -63,13 +64,19 @@ def patch_torch():
     torch.UntypedStorage.clone = lambda self: _as_bytes(self).clone().untyped_storage()
     torch.UntypedStorage.to = lambda self, *, device, non_blocking=False: _as_bytes(self).to(device).untyped_storage()
     # There is no Triton, and Dynamo cannot trace these kernels. Tests on the CPU cover the tracing.
-    torch.compile = lambda function=None, **_: function or (lambda decorated: decorated)
+    torch.compile = _compile
     atexit.register(_fail_on_faults)
 
 
 class _DeviceContext(nullcontext):
     def __init__(self, device=None):
         super().__init__()
+
+
+def _compile(function=None, **_):
+    if function is None:  # as a decorator with options
+        return _compile
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 def _returns(value):

@@ -14,7 +14,6 @@ from transformers.integrations import moe
 from draftsmith.config import Sampling
 from draftsmith.decode.engine import Request
 from draftsmith.drafters import FAMILIES, TRAINING_FREE
-from draftsmith.target.checkpoint import Checkpoint
 
 PROMPTS = tiny.ragged_prompts((2, 9, 4, 120, 5, 3, 8))
 REQUESTS = [Request(prompt, 10 + 2 * seed, seed) for seed, prompt in enumerate(PROMPTS)]
@@ -151,13 +150,6 @@ def test_experts_are_copied_only_where_grouped_mm_would_sync(dtype, monkeypatch)
     stock = tiny.architecture("qwen3-moe").to("cuda", getattr(torch, dtype))
     engine_for(stock, None, None, dtype=dtype).generate(REQUESTS[:1])
     assert captured == {"grouped" if dtype == "bfloat16" else "batched"}
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-def test_a_model_loads_offline_and_takes_no_kernel_from_the_hub(family, tmp_path, monkeypatch):
-    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
-    model = Checkpoint(tiny.save(tmp_path, family=family), tiny.hardware(device="cuda")).load()
-    assert model.device.type == "cuda" and not model.use_kernels
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -32,7 +32,7 @@ def syncing_lookup(monkeypatch):
     guess = LookupSession.guess
 
     def syncing(session, context, *args):
-        context.lengths.tolist()
+        context.lengths.sum().item()
         return guess(session, context, *args)
 
     monkeypatch.setattr(LookupSession, "guess", syncing)
@@ -130,16 +130,18 @@ def test_tune_stores_nothing_that_it_timed_after_a_fallback(gpu_job, fallbacks_a
     assert json.loads((drafter / "draftsmith.json").read_text())["tuned"] == []
 
 
-def test_a_run_without_a_working_compiler_says_so_for_every_engine_and_stage(
+def test_a_run_without_a_working_compiler_says_so_and_is_measured_again_with_one(
     gpu_job, fallbacks_allowed, monkeypatch, request
 ):
     def broken(*args, **kwargs):
         raise RuntimeError("Failed to find C compiler")
 
+    working = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: broken)
     loss._fused.cache_clear()
     request.addfinalizer(loss._fused.cache_clear)
-    run = draftsmith.run("medusa", **gpu_job("medusa"))
+    job = gpu_job("medusa", overrides={"eval.policy": None, "eval.candidates": ["chain:1", "chain:2"]})
+    run = draftsmith.run("medusa", **job)
     report = json.loads((run / "report/report.json").read_text())
     for execution in (report["execution"], report["baseline_execution"], report["rivals"]["lookup"]["execution"]):
         assert execution["cuda_graphs"] and not execution["torch_compile"]
@@ -147,3 +149,9 @@ def test_a_run_without_a_working_compiler_says_so_for_every_engine_and_stage(
     page = (run / "report/report.md").read_text()
     assert "Fallback in the stage draft: torch.compile failed on the loss" in page
     assert "Fallback while measuring: torch.compile failed on the layers of" in page
+    assert "Fallback while choosing the policy: torch.compile failed on the layers of" in page
+
+    monkeypatch.setattr(torch, "compile", working)
+    draftsmith.run("medusa", **job)
+    report = json.loads((run / "report/report.json").read_text())
+    assert report["execution"]["torch_compile"] and report["fallbacks"] == report["tuning"]["fallbacks"] == []

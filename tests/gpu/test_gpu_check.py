@@ -43,13 +43,13 @@ def test_a_part_passes_and_shows_no_simulated_time(part, checks, tmp_path):
 
 
 def test_it_goes_on_past_a_hang_and_a_crash_and_keeps_the_traceback(gpu_check, tmp_path, monkeypatch):
-    checks = {"training.beside_trl": 0, "training.missing": 100, "training.kl_loss": 100}
-    monkeypatch.setitem(gpu_check.PARTS, 3, [gpu_check.Check(*check) for check in checks.items()])
+    checks = [("training.beside_trl", 0), ("a.comparison", 0, True), ("training.missing", 99), ("training.kl_loss", 99)]
+    monkeypatch.setitem(gpu_check.PARTS, 3, [gpu_check.Check(*check) for check in checks])
     assert not gpu_check.run_part(3, argparse.Namespace(out=tmp_path, shape="tiny"), time.monotonic())
     found = rows(tmp_path, 3)
     assert found["training.beside_trl"]["Result"].startswith("Stopped after")
     assert found["training.missing"]["Result"].startswith("AttributeError")
-    assert [row["Verdict"] for row in found.values()][:3] == ["FAILED", "FAILED", ""]
+    assert [row["Verdict"] for row in found.values()][:4] == ["FAILED", "", "FAILED", ""]
     log = (tmp_path / "part-3.log").read_text()
     assert "Fatal Python error: Aborted" in log and "Traceback" in log
 

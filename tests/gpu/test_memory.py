@@ -19,7 +19,8 @@ from draftsmith.train import loss
 pytestmark = pytest.mark.simulated_gpu  # a real allocator's rounding and workspaces do not scale
 
 SCALE = 16
-LIMIT = 0.9 * 81559 * 2**20  # of an H100
+H100 = 81559 * 2**20
+LIMIT = 0.9 * H100
 LARGE = [name for name in built_in_recipes() if name.startswith("large/")]
 IN_CI = ("large/hydra++",)
 
@@ -119,11 +120,10 @@ def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monk
 
 @pytest.mark.slow
 def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp_path, monkeypatch, caplog):
-    from cuda_sim.runtime import H100
-
     gc.collect()
     held_before = torch.cuda.memory_allocated()
-    monkeypatch.setattr(H100, "total_memory", held_before + H100.total_memory // SCALE**2)
+    card = held_before + H100 // SCALE**2
+    monkeypatch.setattr("draftsmith.decode.engine.free_memory", lambda device: card - torch.cuda.memory_allocated())
     for module in ("batch", "engine"):
         monkeypatch.setattr(f"draftsmith.decode.{module}.PREFILL_TOKENS", 1024 // SCALE)
     monkeypatch.setattr("draftsmith.decode.engine.span_bucket", lambda span: -(-span // 8) * 8)

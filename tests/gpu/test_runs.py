@@ -10,6 +10,7 @@ from run_folder import result
 from safetensors.torch import load_file
 
 import draftsmith
+from draftsmith import planning
 from draftsmith.cli import app, main
 from draftsmith.drafters import FAMILIES
 from draftsmith.recipe_book import built_in_recipes, load_recipe
@@ -62,6 +63,18 @@ def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, monkeypatc
     ours, theirs = (load_file(folder / "stages/draft/checkpoint-3/model.safetensors") for folder in (run, whole))
     # A real GPU's backward pass adds in no fixed order. A step that was lost or redone would move a weight by 1e-3.
     assert max((ours[name] - theirs[name]).abs().mean() for name in theirs) < 1e-4
+
+
+def test_plan_keeps_a_family_whose_longest_sequences_do_not_fit(gpu_job, monkeypatch):
+    def too_large(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(planning, "training_memory", too_large)
+    monkeypatch.setattr(planning.Planning, "_recipes", lambda self: ["medusa"])
+    monkeypatch.setattr(planning, "projected_speedups", lambda *_: {"chain:1": 1.0})
+    job = gpu_job("medusa")
+    plan = draftsmith.plan(job["target"], prompts=job["prompts"], rows=1, max_new_tokens=4, batch_sizes=[1])
+    assert "does not fit at 64 tokens" in planning.plan_text(plan)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -32,12 +32,14 @@ MISMATCHES = {
 }
 SYNCS = {
     "item": lambda x: x.sum().item(),
+    "a mask": lambda x: x[x > 0],
+    "setting indexed elements": lambda x: x.__setitem__(x[0].long(), 1),
+}
+COPIES = {
+    "a list as index": lambda x: x[[0, 1]],
     "tolist": lambda x: x.tolist(),
     "a constant": lambda x: torch.tensor([1], device="cuda"),
-    "a mask": lambda x: x[x > 0],
-    "a list as index": lambda x: x[[0, 1]],
     "setting one element": lambda x: x.__setitem__((0, 0), 1),
-    "setting indexed elements": lambda x: x.__setitem__(x[0].long(), 1),
 }
 
 
@@ -59,6 +61,15 @@ def test_a_sync_invalidates_a_capture(name, faults, monkeypatch):
     with pytest.raises(RuntimeError, match="previous error during capture"):
         captured(lambda: SYNCS[name](x))
     assert "not permitted when stream is capturing" in faults.pop()
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_to_or_from_the_host_is_refused_in_a_capture(name, faults):
+    x = ones(4, 4)
+    with pytest.raises(RuntimeError, match="Cannot copy between CPU and CUDA"):
+        captured(lambda: COPIES[name](x))
+    faults.clear()
 
 
 @pytest.mark.simulated_gpu

@@ -9,6 +9,7 @@ import draftsmith
 from draftsmith.config import TrainSettings
 from draftsmith.drafters import FAMILIES
 from draftsmith.formats.corpus import Row
+from draftsmith.target.hardware import tf32_matmuls
 from draftsmith.target.head import Head
 from draftsmith.train.batches import collate
 from draftsmith.train.distillation import Distillation
@@ -74,14 +75,22 @@ def test_sequence_lengths_fall_into_few_shapes(family, monkeypatch):
     assert set(shapes) == of_one_batch != set()
 
 
-@pytest.mark.parametrize(("dtype", "precision"), [("float16", "high"), ("float32", "highest")])
-def test_float32_weights_train_in_tf32_unless_float32_is_asked_for(gpu_job, monkeypatch, dtype, precision):
+@pytest.mark.parametrize(("dtype", "is_tf32"), [("float16", True), ("float32", False)])
+def test_float32_weights_train_in_tf32_unless_float32_is_asked_for(gpu_job, monkeypatch, dtype, is_tf32):
     seen, forward = set(), Distillation.forward
 
     def recorded(*args, **kwargs):
-        seen.add(torch.get_float32_matmul_precision())
+        seen.add(torch.backends.cuda.matmul.allow_tf32)
         return forward(*args, **kwargs)
 
     monkeypatch.setattr(Distillation, "forward", recorded)
     draftsmith.train_drafter("adaspec", **gpu_job("adaspec", overrides={"runtime.dtype": dtype}))
-    assert seen == {precision} and torch.get_float32_matmul_precision() == "highest"
+    assert seen == {is_tf32} and torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_program_that_has_turned_tf32_on_keeps_it(request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    with tf32_matmuls(tiny.hardware(device="cuda", dtype="bfloat16")):
+        pass
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -111,3 +111,8 @@ def test_a_penalty_that_we_do_not_apply_is_named(folder, caplog):
     edit(folder / "generation_config.json", repetition_penalty=1.1)
     draftsmith.generate(folder, prompt="hi", max_new_tokens=1, device="cpu")
     assert "sets repetition_penalty" in caplog.text
+
+
+def test_hub_kernels_are_off_even_where_none_would_be_fetched(models, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    assert not Checkpoint(models["target"], tiny.hardware()).load().use_kernels

@@ -59,6 +59,11 @@ def test_decoding_goes_on_eagerly_where_the_compiler_fails_and_says_so_once(comp
     assert not execution["torch_compile"] and "no compiler" in message and caplog.text.count(message) == 1
 
 
+def test_nothing_counts_as_compiled_where_dynamo_is_turned_off(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    assert decode(tiny.model()) == {"cuda_graphs": False, "torch_compile": False, "fallbacks": []}
+
+
 def test_out_of_memory_in_the_compiler_is_no_failed_compilation(compile_with, monkeypatch):
     monkeypatch.delenv("DRAFTSMITH_NO_FALLBACK")
     compile_with(failing(torch.OutOfMemoryError("Tried to allocate 2 GiB")))

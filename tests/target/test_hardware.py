@@ -4,7 +4,6 @@ import torch
 from draftsmith.config import Runtime
 from draftsmith.errors import DraftsmithError
 from draftsmith.target import hardware
-from draftsmith.target.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(
@@ -31,14 +30,6 @@ def test_the_launchers_single_thread_is_overruled_and_the_users_is_not(monkeypat
     hardware.choose_hardware(Runtime(device="cpu"))
     hardware.choose_hardware(Runtime(device="cpu", threads=3))
     assert chosen == [1, 6, 3]
-
-
-@pytest.mark.parametrize("asked", [False, True])
-def test_hub_kernels_run_only_if_the_user_asks_for_them(models, monkeypatch, asked):
-    monkeypatch.setenv("USE_HUB_KERNELS", "1")
-    if not asked:
-        monkeypatch.delenv("USE_HUB_KERNELS")
-    assert Checkpoint(models["target"], hardware.choose_hardware(Runtime(device="cpu"))).load().use_kernels == asked
 
 
 def test_a_gpu_that_is_not_there():

@@ -1,6 +1,5 @@
 """Measures drafters side by side on one set of prompts, and assembles the report's content."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -66,8 +65,7 @@ class Evaluation:
         """A report's content. Lookup, the free baseline, joins the rivals."""
         with Execution().record() as execution:
             content = self._measure(drafter, rivals)
-        fallbacks = itertools.chain(*self.team.gather(execution.fallbacks))
-        return content | {"fallbacks": list(dict.fromkeys(fallbacks))}
+        return content | {"fallbacks": execution.fallbacks_of_all(self.team)}
 
     def _measure(self, drafter: Drafter, rivals: Mapping[str, Rival]) -> dict[str, Any]:
         target, settings = self.target, self.settings

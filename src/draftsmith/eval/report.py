@@ -24,7 +24,10 @@ FORMAT_VERSION = 1
 _FILES = ("report.md", "report.html", "report.csv", "report.json")  # the last one says that the report is whole
 _SAMPLES = 6
 # For reports that were written without these keys.
-_DEFAULTS = {"prompts_in_corpus": 0, "execution": None, "baseline_execution": None, "unfair_speedup": None}
+_DEFAULTS = {
+    "prompts_in_corpus": 0,
+    **dict.fromkeys(("execution", "baseline_execution", "unfair_speedup", "fallbacks")),
+}
 
 
 def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -135,6 +138,8 @@ def _execution_lines(report: dict[str, Any]) -> list[str]:
     timed = [f"{name} ran {in_words(execution)}" for name, execution in engines.items() if execution]
     lines = [f"Timed engines: {'; '.join(timed)}."] if timed else []
     lines += [f"Fallback while measuring: {message}" for message in report["fallbacks"]]
+    tuning = report.get("tuning") or {}
+    lines += [f"Fallback while choosing the policy: {message}" for message in tuning.get("fallbacks", ())]
     for name, stage in report.get("training", {}).items():
         lines += [f"Fallback in the stage {name}: {message}" for message in stage.get("fallbacks", ())]
     return lines

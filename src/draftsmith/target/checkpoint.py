@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.utils.hub import cached_file
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.target import hub_kernels
 from draftsmith.target.anatomy import overridden
 from draftsmith.target.hardware import Hardware
 
@@ -36,7 +37,8 @@ class Checkpoint:
             )
         self._folders = [file.parent for file in (config, adapter) if file]
         with _explained(name):
-            self.config = AutoConfig.from_pretrained(self.base, **self._options).get_text_config()
+            self._whole_config = self._read_config()
+            self.config = self._whole_config.get_text_config()
             tokenizer = name if find_file(name, "tokenizer_config.json") else self.base
             self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer, **self._options)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
@@ -98,7 +100,7 @@ class Checkpoint:
 
     def load_ends(self) -> Any:
         """Its embeddings and head as they are stored, with a single layer between them to save memory."""
-        config = AutoConfig.from_pretrained(self.base, **self._options)
+        config = self._read_config()
         text = config.get_text_config()
         text.num_hidden_layers = 1
         if "layer_types" in vars(text):
@@ -112,6 +114,7 @@ class Checkpoint:
     ) -> Any:
         """The stock transformers model, with its own adapter and then `adapter` merged in."""
         allow_pickle = self.hardware.runtime.allow_pickle
+        options |= hub_kernels.config_options() | hub_kernels.quantization_options(self.name, self._whole_config)
         with _explained(self.name):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.base,
@@ -137,6 +140,9 @@ class Checkpoint:
         if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and spread:
             raise DraftsmithError(f"{self.name} does not fit on the visible GPUs together. Add GPUs.")
         return model.eval()
+
+    def _read_config(self) -> Any:
+        return AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
 
 
 def revision_of(folder: Path) -> str:

@@ -21,6 +21,8 @@ class Compiler:
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # Without `fullgraph`, Dynamo runs eagerly whatever it cannot trace or has recompiled too often, and goes on.
         compiled = torch.compile(function, fullgraph=True)
+        if compiled is function:  # under TORCHDYNAMO_DISABLE=1
+            return function
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if not self._failure:

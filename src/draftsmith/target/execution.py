@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import torch
 
+from draftsmith.ranks import Team
+
 logger = logging.getLogger(__name__)
 
 Feature = Literal["cuda_graphs", "torch_compile"]
@@ -38,6 +40,10 @@ class Execution:
             yield self
         finally:
             _recording.reset(token)
+
+    def fallbacks_of_all(self, team: Team) -> list[str]:
+        """The messages from every rank, each once. Every rank must call it."""
+        return list(dict.fromkeys(message for messages in team.gather(self.fallbacks) for message in messages))
 
     def describe(self) -> dict[str, Any]:
         """A feature counts only if it ran and never failed."""

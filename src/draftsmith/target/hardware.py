@@ -53,7 +53,7 @@ def uses_gpus(runtime: Runtime) -> bool:
 
 
 def choose_hardware(runtime: Runtime) -> Hardware:
-    """Resolves the `auto` settings, and sets this process's thread count and choice of kernels."""
+    """Resolves the `auto` settings, and sets this process's thread count and attention backends."""
     name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
     device = torch.device(name.get(runtime.device, runtime.device))
     if device.type == "cuda":
@@ -71,9 +71,6 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         torch.cuda.set_device(device)
         # cuDNN builds a plan for each new shape, and has returned wrong results under a mask (pytorch#193893).
         torch.backends.cuda.enable_cudnn_sdp(False)
-    # On a GPU transformers would fetch kernels from the Hub and run them, and offline no model would load.
-    # This switch covers the layers that fetch theirs on first use too, which `use_kernels=False` does not.
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
     if not torch.cuda.is_available():  # accelerate imports any DeepSpeed, which would print this guess to stdout
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     torch.set_num_threads(runtime.threads or _default_threads())
@@ -98,15 +95,18 @@ def has_native_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
 @contextmanager
 def tf32_matmuls(hardware: Hardware) -> Iterator[None]:
     """Lets float32 weights use a GPU's tensor cores, unless the run as a whole asks for float32."""
-    if hardware.device.type != "cuda" or hardware.dtype == torch.float32:
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if hardware.device.type != "cuda" or hardware.dtype == torch.float32 or before == "tf32":
         yield
         return
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    # Of torch's two settings the older sets both. Reading that one raises where only the newer was set.
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
 
 
 def free_memory(device: torch.device) -> int:

@@ -32,6 +32,8 @@ def training_memory(
     gc.collect()  # what is freed later would be taken off the peak
     held_before = torch.cuda.memory_allocated(target.device) if on_gpu else 0
     drafter = create()
+    if settings.gradient_checkpointing:
+        drafter.checkpoint_activations()
     parameters = sum(weight.numel() for weight in drafter.parameters() if weight.requires_grad)
     needed = _STATE_BYTES * parameters
     if on_gpu:

@@ -140,7 +140,7 @@ class Stage:
             gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
         if not self.record.result:
             self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
-            self.record.result["fallbacks"] = list(execution.fallbacks)
+            self.record.result["fallbacks"] = execution.fallbacks_of_all(materials.team)
             materials.team.first_does(self._write_record)
         return drafter.eval()
 

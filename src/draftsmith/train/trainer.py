@@ -83,7 +83,8 @@ class DistillationTrainer(Trainer):
         self.weights = TrainedWeights(task)
         super().__init__(self.weights, _arguments(folder, task, steps, seed, team))
         self.remove_callback(PrinterCallback)
-        self.accelerator.ddp_handler.gradient_as_bucket_view = True  # or DDP keeps a second copy of the gradients
+        # Where a step is one pass on each rank, DDP's buckets then hold the only copy of the gradients.
+        self.accelerator.ddp_handler.gradient_as_bucket_view = True
         self.folder, self.task, self.settings, self.team = folder, task, task.settings, team
         self.feed, self.on_policy, self.backend = feed, on_policy, launched_backend()
         self.totals = CheckpointRecord()
