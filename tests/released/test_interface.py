@@ -1,0 +1,127 @@
+"""Every function, argument, flag, launch script, recipe and recipe key of the first release is still taken."""
+
+import dataclasses
+import inspect
+import runpy
+from pathlib import Path
+
+import pytest
+import typer
+from released.record import CPU, RECORD
+
+import draftsmith
+from draftsmith.cli import app
+from draftsmith.recipe_book import load_recipe
+
+ROOT = Path(__file__).parents[2]
+INTERFACE = RECORD["interface"]
+SCRIPTS = {
+    "train/distill.py": "run",
+    "data/build.py": "corpus",
+    "eval/benchmark.py": "eval",
+    "export/package.py": "export",
+    "export/publish.py": "publish",
+}
+
+
+def test_the_public_names_are_there():
+    assert set(INTERFACE["names"]) <= set(draftsmith.__all__) <= set(dir(draftsmith))
+    fields = [field.name for field in dataclasses.fields(draftsmith.Generation)]
+    assert fields[: len(INTERFACE["generation"])] == INTERFACE["generation"]
+    assert draftsmith.Generation("text", [1], 0, "stop").finish == "stop"  # so any new field has a default
+
+
+RUN = RECORD["runs"]["finished"] | {"out": "new", "corpus": None, "dry_run": True}
+VALUES = {
+    **CPU,
+    "target": "target",
+    "drafter": "lookup",
+    "drafters": ["drafters/medusa", "lookup"],
+    "draft": None,
+    "prompt": None,
+    "prompts": "eval.jsonl",
+    "on_text": None,
+    "keep_text": True,
+    "out": "new",
+    "rows": 2,
+    "timed_rows": 1,
+    "batch_size": 1,
+    "batch_sizes": [1],
+    "policy": None,
+    "max_new_tokens": 4,
+    "temperature": 0.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "seed": 0,
+    "trust_remote_code": False,
+    "allow_pickle": False,
+}
+OWN_VALUES = {
+    **dict.fromkeys(("run", "download", "train_drafter"), RUN),
+    "build_corpus": RUN | {"part": "0/2"},
+    "export_drafter": {"drafter": "drafters/eagle3", "format": "vllm", "dtype": "auto"},
+    "publish": {"folder": "runs/finished/corpus", "repo": "owner/name", "public": False, "report": None}
+    | {"as_dataset": True, "dry_run": True},
+}
+RESULT_KEYS = {
+    "evaluate": {"overall", "by_category", "lossless", "rivals", "policy", "hardware"},
+    "plan": {"decision", "recipe", "command", "families", "untrained", "passes"},
+    "tune": {"policy", "by_batch_size", "is_stored"},
+    "compare": {"drafters", "pairs"},
+    "list_recipes": set(INTERFACE["recipes"]),
+}
+
+
+@pytest.mark.parametrize("name", INTERFACE["functions"])
+def test_a_function_takes_every_argument_by_position_and_by_name(released, name, monkeypatch):
+    for constant in ("_PASSES", "_ROUNDS", "_BATCHES"):  # no time is read here
+        monkeypatch.setattr(f"draftsmith.eval.costs.{constant}", 1)
+    monkeypatch.setattr("draftsmith.planning._TIMED_SEQUENCES", 1)
+    function, kinds = getattr(draftsmith, name), INTERFACE["functions"][name]
+    positional = [key for key, kind in kinds.items() if kind == "POSITIONAL_OR_KEYWORD"]
+    assert list(inspect.signature(function).bind_partial(*positional).arguments) == positional
+    values = VALUES | OWN_VALUES.get(name, {})
+    result = function(**{key: values[key] for key in kinds})
+    assert RESULT_KEYS[name] <= result.keys() if name in RESULT_KEYS else isinstance(result, Path | str | list)
+
+
+@pytest.mark.parametrize("name", INTERFACE["commands"])
+def test_a_command_takes_every_flag_and_requires_no_new_one(name):
+    parameters, flags = typer.main.get_command(app).commands[name].params, INTERFACE["commands"][name]
+    assert {flag for flag in flags if flag.startswith("--")} <= {flag for one in parameters for flag in one.opts}
+    arguments = [one for one in parameters if one.param_type_name == "argument"]
+    assert len(arguments) >= sum(flag["kind"] == "argument" for flag in flags.values())
+    assert sum(one.required for one in parameters) <= sum(flag["required"] for flag in flags.values())
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_launch_script_is_its_command(script, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [script, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    assert f"draftsmith {SCRIPTS[script]} " in capsys.readouterr().out
+
+
+def leaves(content, prefix=""):
+    if not (isinstance(content, dict) and content):
+        return {prefix: content}
+    return {path: leaf for key, value in content.items() for path, leaf in leaves(value, f"{prefix}.{key}").items()}
+
+
+@pytest.mark.parametrize("name", INTERFACE["recipes"])
+def test_a_recipe_still_knows_the_values_that_it_had(name):
+    """A run that was started with them must be able to keep them. List a changed default in `_EARLIER_VALUES`."""
+    expected = leaves(INTERFACE["recipes"][name] | {"description": None})
+    found = leaves(load_recipe(name, {"description": None}, earlier_values=True).model_dump(mode="json"))
+    assert {key: found.get(key, "missing") for key in expected} == expected
+
+
+def test_the_keys_that_no_built_in_recipe_sets_are_taken():
+    source = {"path": "a.csv", "weight": 2, "column": "q", "encoding": "cp1250", "container": "csv"}
+    sections = {
+        "prompts": [source | {"skip_bad_rows": True}],
+        "server": {"url": "http://localhost:8000/v1", "model": "m", "concurrency": 2, "timeout": 3, "retries": 4},
+    }
+    corpus = load_recipe("eagle3", {"corpus": sections}).model_dump()["corpus"]
+    assert leaves(sections["server"]).items() <= leaves(corpus["server"]).items()
+    assert sections["prompts"][0].items() <= corpus["prompts"][0].items()
