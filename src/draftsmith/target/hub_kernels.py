@@ -7,8 +7,8 @@ import logging
 import os
 from typing import Any
 
-from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.utils import ENV_VARS_TRUE_VALUES
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from draftsmith.errors import DraftsmithError
 
