@@ -143,11 +143,11 @@ def _next_round(
         strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
     engine = Engine(target, (), strategy, drafter, batch_size)
     longest_reply = (sizes.timed_rounds + 5) * (strategy.policy.depth + 1)
-    prompts = torch.randint(target.vocab_size, (batch_size, context)).tolist()
-    stream = engine.stream([Request(prompt, longest_reply) for prompt in prompts])
+    for prompt in torch.randint(target.vocab_size, (batch_size, context)).tolist():
+        engine.add_request(Request(prompt, longest_reply))
 
     def advance() -> None:
-        replies = list(itertools.islice(stream, batch_size))
+        replies = engine.step()
         if engine.was_short_of_memory:
             raise torch.OutOfMemoryError
         assert len(replies) == batch_size and not any(reply.finish for reply in replies)

@@ -2,7 +2,6 @@
 
 from draftsmith.api import (
     ACCEPTANCE_METRIC,
-    Generation,
     build_corpus,
     compare,
     download,
@@ -10,6 +9,7 @@ from draftsmith.api import (
     export_drafter,
     generate,
     list_recipes,
+    load,
     plan,
     publish,
     run,
@@ -17,6 +17,7 @@ from draftsmith.api import (
     tune,
 )
 from draftsmith.errors import DraftsmithError
+from draftsmith.generation import Generation
 
 __all__ = [
     "ACCEPTANCE_METRIC",
@@ -29,6 +30,7 @@ __all__ = [
     "export_drafter",
     "generate",
     "list_recipes",
+    "load",
     "plan",
     "publish",
     "run",

@@ -4,15 +4,18 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from draftsmith.config import Decoding, EvalSettings, Runtime
 from draftsmith.errors import DraftsmithError
+from draftsmith.generation import DecodingKeywords, Generation, GenerationKeywords, GenerationSettings
 from draftsmith.prompts import Conversation, Source, read_prompts
 from draftsmith.recipe_book import built_in_recipes, load_recipe, load_recipe_for_run, validated
 from draftsmith.signals import stopping_at_once
+
+if TYPE_CHECKING:
+    from draftsmith.loaded import LoadedModel
 
 Settings = TypeVar("Settings", bound=Decoding)
 
@@ -43,22 +46,12 @@ class RuntimeOptions(TypedDict, total=False):
     allow_pickle: bool
 
 
-class DecodingOptions(RuntimeOptions, total=False):
-    max_new_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: int
-    batch_size: int
-    policy: str | None
+class DecodingOptions(RuntimeOptions, DecodingKeywords, total=False):
+    pass
 
 
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    token_ids: list[int]  # the new tokens, the stop token included
-    rounds: int
-    finish: str  # "stop", "length" or "context"
+class LoadOptions(RuntimeOptions, GenerationKeywords, total=False):
+    pass
 
 
 def run(recipe: str | Path, **options: Unpack[RunOptions]) -> Path:
@@ -100,19 +93,28 @@ def generate(
         raise DraftsmithError("Pass either --prompt TEXT or --prompts FILE.")
     if on_text and prompts is not None:
         raise DraftsmithError("on_text streams the reply to one prompt. Pass `prompt`, or leave it out.")
-    settings, runtime, seed = _split(Decoding, options)
-    _refuse_many_processes("generate")
-    if settings.policy and not drafter:
-        raise DraftsmithError("--policy shapes a drafter's proposals. Pass --drafter too.")
+    settings, runtime = _split_for_generating("generate", drafter, options)
     if prompts is None:
         conversations = [Conversation([{"role": "user", "content": prompt}], origin="--prompt")]
     else:
         conversations = list(read_prompts(validated(Source, _sources(prompts)[0])))
 
     from draftsmith.inference import Inference
+    from draftsmith.loaded import generate_once
 
-    answers = Inference(target, drafter, runtime, settings).generate(conversations, seed, on_text)
-    return [Generation(text, reply.token_ids, len(reply.rounds), str(reply.finish)) for text, reply in answers]
+    return generate_once(Inference(target, drafter, runtime, settings), conversations, settings, on_text)
+
+
+def load(
+    target: str | Path | None = None, drafter: str | Path | None = None, **options: Unpack[LoadOptions]
+) -> "LoadedModel":
+    """Loads the weights once, for many calls of `generate` and `stream`. Decoding options become their defaults."""
+    settings, runtime = _split_for_generating("load", drafter, options)
+
+    from draftsmith.inference import Inference
+    from draftsmith.loaded import LoadedModel
+
+    return LoadedModel(Inference(target, drafter, runtime, settings), settings)
 
 
 def evaluate(
@@ -313,6 +315,16 @@ def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings
     if not isinstance(seed, int) or seed < 0:
         raise DraftsmithError(f"seed is {seed!r}, but it should be a whole number from 0.")
     return validated(schema, rest), validated(Runtime, runtime), seed
+
+
+def _split_for_generating(
+    job: str, drafter: str | Path | None, options: Mapping[str, Any]
+) -> tuple[GenerationSettings, Runtime]:
+    settings, runtime, seed = _split(GenerationSettings, options)
+    _refuse_many_processes(job)
+    if settings.policy and not drafter:
+        raise DraftsmithError("--policy shapes a drafter's proposals. Pass --drafter too.")
+    return settings.model_copy(update={"seed": seed}), runtime
 
 
 def _split_for_choosing(job: str, options: Mapping[str, Any]) -> tuple[EvalSettings, Runtime, int]:

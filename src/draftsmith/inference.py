@@ -1,25 +1,23 @@
-"""A named target and drafter, put to work outside a run: generating, or being measured and tuned."""
+"""A named target and drafter, outside a run: checked, loaded, measured and tuned."""
 
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from draftsmith.config import Decoding, EvalSettings, Runtime, Template
 from draftsmith.corpus.reader import Corpus
-from draftsmith.decode.engine import Engine, Reply
-from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.strategy import parse_table, plain_strategy
-from draftsmith.decode.turns import first_history, gather_answers, stream_answers
+from draftsmith.decode.strategy import parse_table
+from draftsmith.decode.turns import first_history
 from draftsmith.drafters.base import Drafter
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.measure import Evaluation
 from draftsmith.eval.policy_search import tune_policies
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.report import write_report
-from draftsmith.eval.tuning import Trial, strategy_for
+from draftsmith.eval.tuning import Trial
 from draftsmith.flags import as_flags
 from draftsmith.formats.drafter import (
     RECORD,
@@ -32,7 +30,6 @@ from draftsmith.formats.drafter import (
     weights_digest,
 )
 from draftsmith.formats.files import sole_writer
-from draftsmith.progress import progress
 from draftsmith.prompts import Conversation
 from draftsmith.ranks import Team
 from draftsmith.target.chat import Chat
@@ -73,14 +70,24 @@ class Inference:
         target = target or next((record.target for record in records.values() if record), None)
         return [cls(target, name, runtime, settings) for name in sorted(drafters, key=lambda name: not records[name])]
 
+    def load_target(self) -> LanguageModel:
+        if not self.drafter_name:
+            return LanguageModel.load(self.checkpoint)
+        return load_target(self.checkpoint, self.drafter_name)
+
     def load_drafter(self, target: LanguageModel) -> Drafter:
         """With the policies that `tune` found for this hardware, if it has any."""
-        drafter, every = load_drafter(self.drafter_name, target), self.record.tuned if self.record else []
-        if fitting := [tuned for tuned in every if tuned.holds_for(self._hardware, self.settings.greedy)]:
-            drafter.policy = fitting[0].policy
-        elif every and not self.settings.policy:
-            logger.info("%s was tuned for other hardware or sampling. See `draftsmith tune`.", self.drafter_name)
+        drafter = load_drafter(self.drafter_name, target)
+        drafter.policy = self.tuned_policy(self.settings) or drafter.policy
         return drafter
+
+    def tuned_policy(self, settings: Decoding) -> str | None:
+        """What `tune` stored with the drafter for this hardware, and for greedy or sampled decoding."""
+        every = self.record.tuned if self.record else []
+        policy = next((tuned.policy for tuned in every if tuned.holds_for(self._hardware, settings.greedy)), None)
+        if every and not (policy or settings.policy):
+            logger.info("%s was tuned for other hardware or sampling. See `draftsmith tune`.", self.drafter_name)
+        return policy
 
     def identity(self, conversations: Sequence[Conversation]) -> dict[str, Any]:
         """What a report says was measured."""
@@ -97,42 +104,12 @@ class Inference:
         }
 
     @explained_out_of_memory()
-    def generate(
-        self, conversations: list[Conversation], seed: int, on_text: Callable[[str], object] | None
-    ) -> list[tuple[str, Reply]]:
-        chat, settings = self.chat, self.settings
-        for conversation in conversations:
-            chat.check_fits(conversation, first_history(conversation, keep_earlier_answers=True))
-        target = (
-            load_target(self.checkpoint, self.drafter_name)
-            if self.drafter_name
-            else LanguageModel.load(self.checkpoint)
-        )
-        drafter = self.load_drafter(target) if self.drafter_name else None
-        strategy = strategy_for(drafter, settings, target, chat) if drafter else plain_strategy(settings)
-        if strategy.is_lossy:
-            logger.warning("Typical acceptance is LOSSY: these replies do not follow the target's distribution.")
-        drafts = any(strategy.at(rows).policy.depth for rows in range(1, settings.batch_size + 1))
-        engine = Engine(target, chat.stop_ids, strategy, drafter if drafts else None, settings.batch_size)
-        seeds = [derive_seed(seed, row) for row in range(len(conversations))]
-        steps = stream_answers(engine, chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True)
-        if on_text:
-            answers = gather_answers(steps, on_tokens=_streaming(chat, on_text))
-        else:
-            with progress("Generating", len(conversations)) as advance:
-                answers = gather_answers(steps, advance=advance)
-        replies = [turns[-1] for turns in answers]
-        if cut := sum(reply.finish == "context" for reply in replies):
-            logger.warning("%d of the replies stopped at the end of the context, %d tokens.", cut, chat.context)
-        return [(chat.decode(reply.token_ids), reply) for reply in replies]
-
-    @explained_out_of_memory()
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path, team: Team) -> dict[str, Any]:
         settings = self.checked(conversations)
         with sole_writer(out) if team.is_first else nullcontext():
             content = self.identity(conversations) if team.is_first else {}  # which reads all of the drafter's weights
             if decoders := Placement(self.checkpoint, team).decoders:
-                target = load_target(self.checkpoint, self.drafter_name)
+                target = self.load_target()
                 evaluation = Evaluation(target, self.chat, conversations, settings, seed, decoders)
                 content |= evaluation.measure(self.load_drafter(target), {})
                 content["command"] = self._command(content["policy_table"] or content["policy"], seed, out)
@@ -145,7 +122,7 @@ class Inference:
         settings = self.checked([])
         chosen, others = self._split_for_tuning(conversations, settings, seed)
         self.checked([*chosen, *others])
-        target = load_target(self.checkpoint, self.drafter_name)
+        target = self.load_target()
         encoded = [self.chat.encode(prompt, first_history(prompt)) for prompt in chosen]
         trial = Trial(target, self.chat, settings, encoded, len(encoded) or settings.tuning_rows)
         check = Evaluation(target, self.chat, others, settings, seed)
@@ -232,15 +209,3 @@ def measure_side_by_side(
     drafters = {pair.drafter_name: pair.load_drafter(target) for pair in pairs}
     figures = Evaluation(target, first.chat, conversations, settings, seed).side_by_side(drafters)
     return {name: identity | figures[name] for name, identity in identities.items()}
-
-
-def _streaming(chat: Chat, on_text: Callable[[str], object]) -> Callable[[Reply], None]:
-    sent = 0
-
-    def send_new_text(reply: Reply) -> None:
-        nonlocal sent
-        if len(text := chat.decode(reply.token_ids, is_whole=bool(reply.finish))) > sent:
-            on_text(text[sent:])
-            sent = len(text)
-
-    return send_new_text

@@ -79,6 +79,38 @@ def test_a_finished_row_gives_its_place_to_a_waiting_one(target):
     assert finished == [1, 2, 3, 0]
 
 
+def test_requests_join_and_leave_a_running_batch(target):
+    prompts = [[*PROMPT * 3, last] for last in (5, 6, 7, 8)]
+    prompts.append([9, *PROMPT * 2])  # this one shares no prefix with those that are running
+    expected = [tiny.stock_greedy(target.model, prompt, 12) for prompt in prompts]
+    engine = tiny.engine(target, tiny.standalone(tiny.noisy_copy(target.model)), "tree:4", batch_size=2)
+    first = engine.add_request(Request(prompts[0], 12))
+    assert engine.step() == [first]
+    second, unwanted, fourth, fifth = (engine.add_request(Request(prompt, 12)) for prompt in prompts[1:])
+    assert engine.step() == [second] and engine.step() == [first, second]
+    engine.abort(first)
+    engine.abort(unwanted)
+    kept = list(first.token_ids)
+    assert engine.step() == [fourth]
+    while engine.has_unfinished_requests:
+        engine.step()
+    assert (first.finish, first.token_ids) == ("abort", expected[0][: len(kept)])
+    assert (unwanted.finish, unwanted.token_ids) == ("abort", [])
+    assert [reply.token_ids for reply in (second, fourth, fifth)] == [expected[1], expected[3], expected[4]]
+    assert engine.step() == []
+
+
+def test_a_request_that_needs_a_longer_cache_waits_for_the_running_ones(target, text):
+    engine = tiny.engine(target, batch_size=2)
+    short = engine.add_request(Request(PROMPT, 3))
+    engine.step()
+    long = engine.add_request(Request(PROMPT, 30))
+    assert [engine.step() for _ in range(3)] == [[short], [short], [long]]
+    while engine.has_unfinished_requests:
+        engine.step()
+    assert (short.token_ids, long.token_ids) == (text[:3], text)
+
+
 def test_an_abandoned_stream_leaves_the_engine_usable(target, text):
     decoder = tiny.engine(target, batch_size=2)
     next(decoder.stream([Request(PROMPT * 2, 30)] * 2))

@@ -1,6 +1,5 @@
 """Decoding on a GPU: CUDA graphs change no token, a round syncs once, and shapes are few. Random weights."""
 
-import itertools
 import random
 import warnings
 
@@ -12,7 +11,8 @@ from accelerate import dispatch_model
 from transformers.integrations import moe
 
 from draftsmith.config import Sampling
-from draftsmith.decode.engine import Request
+from draftsmith.decode.engine import Engine, Request
+from draftsmith.decode.strategy import Strategy
 from draftsmith.drafters import FAMILIES, TRAINING_FREE
 
 PROMPTS = tiny.ragged_prompts((2, 9, 4, 120, 5, 3, 8))
@@ -68,16 +68,17 @@ def test_compiled_and_graphed_output_is_transformers(name):
 
 
 def syncs_in_each_round(engine):
-    stream = engine.stream([Request(prompt, 100, seed) for seed, prompt in enumerate(PROMPTS[:2])])
-    rounds = (list(itertools.islice(stream, 2)) for _ in itertools.count())
-    list(itertools.islice(rounds, 3))  # the prefill, the warm-up and the capture
+    for seed, prompt in enumerate(PROMPTS[:2]):
+        engine.add_request(Request(prompt, 100, seed))
+    for _ in ("prefill", "warm-up", "capture"):
+        engine.step()
     counts = []
     for _ in range(3):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                next(rounds)
+                assert len(engine.step()) == 2
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         counts.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
@@ -96,6 +97,15 @@ def test_a_round_of_a_fixed_policy_syncs_once_for_every_drafter(family, sampling
 def test_only_a_policy_that_stops_early_syncs_more(policy):
     engine = engine_for(tiny.model().cuda(), policy and "standalone", policy, SAMPLED, compile=False)
     assert (syncs_in_each_round(engine) == [1, 1, 1]) == ("confidence" not in (policy or ""))
+
+
+def test_a_draft_that_was_skipped_at_a_large_batch_catches_up_over_padded_chunks():
+    stock = tiny.model().cuda()
+    target, draft = tiny.wrap(stock, device="cuda"), tiny.standalone(stock, device="cuda")
+    table = {1: tiny.engine(target, draft, "chain:2").strategy, 3: tiny.engine(target).strategy}
+    replies = Engine(target, (), Strategy.following(table), draft, batch_size=7).generate(REQUESTS)
+    drafted = [counts for reply in replies for counts in reply.rounds[:-1] if counts.drafted]
+    assert drafted and all(counts.accepted == 2 for counts in drafted)  # the target drafts for itself
 
 
 def test_engines_outlive_each_other():

@@ -145,7 +145,7 @@ def test_a_run_without_a_working_compiler_says_so_and_is_measured_again_with_one
     report = json.loads((run / "report/report.json").read_text())
     for execution in (report["execution"], report["baseline_execution"], report["rivals"]["lookup"]["execution"]):
         assert execution["cuda_graphs"] and not execution["torch_compile"]
-    assert report["unfair_speedup"] is None and "both engines ran with CUDA graphs, so" in verdict(report)[1]
+    assert report["unfair_speedup"] is None and "both engines ran with CUDA graphs, which" in verdict(report)[1]
     page = (run / "report/report.md").read_text()
     assert "Fallback in the stage draft: torch.compile failed on the loss" in page
     assert "Fallback while measuring: torch.compile failed on the layers of" in page

@@ -14,6 +14,7 @@ from draftsmith.target.model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
+_UNTIMED_STEPS = 3  # the prefill, and two rounds that may be compiled and captured
 _TIMED_ROUNDS = 4
 # Rough costs, in tokens of those first rounds. Later ones attend to more, but some replies end early.
 _REPLY_TOKEN, _PROMPT_TOKEN, _OWN_PROMPT = 1.1, 0.7, 90
@@ -32,10 +33,14 @@ def seconds_per_prompt(
     target: LanguageModel, chat: Chat, settings: CorpusSettings, prompts: Sequence[Conversation] | None
 ) -> float:
     engine = Engine(target, (), plain_strategy(settings), batch_size=settings.batch_size)
-    requests = [Request(chat.user_opening(), _TIMED_ROUNDS + 3, seed) for seed in range(settings.batch_size)]
-    # The first tokens come from the prefill, and the next two rounds may be compiled and captured.
-    times = [time.perf_counter() for reply in engine.stream(requests) if reply.index == 0][2:]
-    token_seconds = (times[-1] - times[0]) / _TIMED_ROUNDS / engine.rows
+    for seed in range(settings.batch_size):
+        engine.add_request(Request(chat.user_opening(), _UNTIMED_STEPS + _TIMED_ROUNDS, seed))
+    for _ in range(_UNTIMED_STEPS):
+        engine.step()
+    began = time.perf_counter()
+    for _ in range(_TIMED_ROUNDS):
+        engine.step()
+    token_seconds = (time.perf_counter() - began) / _TIMED_ROUNDS / engine.rows
     reply = _REPLY_TOKEN * settings.max_new_tokens
     costs = [
         (_PROMPT_TOKEN * len(chat.encode(prompt, first_history(prompt))) + reply) * len(list(turns(prompt)))

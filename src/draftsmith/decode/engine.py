@@ -19,6 +19,8 @@ from draftsmith.target.model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
+_SHORTEST_SHARED_PREFIX = 9  # a shorter one is not worth a copy
+
 
 class Request(NamedTuple):
     prompt: list[int]
@@ -40,7 +42,7 @@ class Reply:
     request: Request
     token_ids: list[int] = field(default_factory=list)  # the stop token included
     rounds: list[RoundCounts] = field(default_factory=list)
-    finish: Literal["stop", "length", "context"] | None = None
+    finish: Literal["stop", "length", "context", "abort"] | None = None
     row: int = 0  # its place in the batch, until the engine goes on
 
     @property
@@ -59,6 +61,8 @@ def finished_replies(writer: Writer, requests: Sequence[Request]) -> list[Reply]
 
 
 class Engine:
+    """Continuous batching. Each `step` either prefills waiting requests or decodes one round for the running ones."""
+
     def __init__(
         self,
         target: LanguageModel,
@@ -73,37 +77,78 @@ class Engine:
         self.execution = Execution()  # what its rounds have run with
         self.was_short_of_memory = False
         self._asked_rows = 0  # more than the batch has, if memory was short
+        self._waiting: deque[Reply] = deque()
+        self._running: list[Reply] = []  # in the order of their slots in the batch
+        # These three describe the requests that were added since the engine was last idle.
+        self._request_count = 0
+        self._needed_capacity = 0
+        self._common_prefix: list[int] = []
+
+    @property
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._waiting) or any(not reply.finish for reply in self._running)
+
+    def add_request(self, request: Request) -> Reply:
+        """Queues a request, and returns its reply, which `step` fills in."""
+        context = self.target.context
+        if not 0 < len(request.prompt) < context:
+            raise DraftsmithError(
+                f"A prompt has {len(request.prompt)} tokens; {self.target.name} takes 1 to {context - 1}."
+            )
+        if not self.has_unfinished_requests:
+            self._request_count = self._needed_capacity = 0
+            self._common_prefix = request.prompt
+        capacity = min(context, len(request.prompt) + request.max_new_tokens) + self.strategy.slots
+        self._needed_capacity = max(self._needed_capacity, capacity)
+        self._common_prefix = _common_prefix(self._common_prefix, request.prompt)
+        reply = Reply(self._request_count, request)
+        self._request_count += 1
+        self._waiting.append(reply)
+        return reply
+
+    def abort(self, reply: Reply) -> None:
+        """Ends a reply where it is. The next step gives its slot to a waiting request."""
+        if not (reply.finish or reply.token_ids):
+            self._waiting = deque(other for other in self._waiting if other is not reply)
+        reply.finish = reply.finish or "abort"
+
+    @torch.inference_mode()
+    def step(self) -> list[Reply]:
+        """Returns the replies that grew. One that has ended has a `finish`, and keeps its slot until the next step."""
+        self._free_finished_slots()
+        if not (self._running or self._waiting):
+            return []
+        if not self._running:
+            # A new batch gets every slot, since more requests may follow. An old one is kept if these fit.
+            self._reserve(min(self.batch_size, len(self._waiting)) if self._has_capacity else self.batch_size)
+        batch = self._batch
+        assert batch
+        # A request that needs a longer KV cache waits until the running ones have ended.
+        free_slots = batch.rows - len(self._running) if self._has_capacity else 0
+        # Prefills go in groups, since a small one costs about as much as a round for everyone.
+        if self._waiting and free_slots >= min(len(self._waiting), max(1, batch.rows // 8)):
+            admitted = [self._waiting.popleft() for _ in range(min(len(self._waiting), free_slots))]
+            self._admit(batch, admitted)
+            return admitted
+        self._advance(batch)
+        return list(self._running)
 
     def generate(self, requests: Sequence[Request]) -> list[Reply]:
         return finished_replies(self, requests)
 
-    @torch.inference_mode()
     def stream(self, requests: Sequence[Request]) -> Iterator[Reply]:
-        """Yields a reply each time it grows. The last time, it has a `finish`."""
-        if not requests:
-            return
-        batch = self._reserve(requests)
-        waiting = deque(Reply(index, request) for index, request in enumerate(requests))
-        live: list[Reply] = []
-        common = _common_opening([request.prompt for request in requests])
-        while waiting or live:
-            # Prefills go in groups, since a small one costs about as much as a round for everyone.
-            if waiting and batch.rows - len(live) >= min(len(waiting), max(1, batch.rows // 8)):
-                newcomers = [waiting.popleft() for _ in range(min(len(waiting), batch.rows - len(live)))]
-                self._admit(batch, live, newcomers, common)
-                yield from newcomers
-            else:
-                self._advance(batch, live)
-                yield from live
-            for row in reversed(range(len(live))):
-                if live[row].finish:
-                    batch.release(row, len(live) - 1, live[-1].length)
-                    live[row] = live[-1]
-                    live[row].row = row
-                    live.pop()
+        """Runs just these requests, and yields a reply each time it grows. The last time, it has a `finish`."""
+        self._abort_all()
+        for request in requests:
+            self.add_request(request)
+        if requests:
+            self._reserve(min(self.batch_size, len(requests)))
+        while self.has_unfinished_requests:
+            yield from self.step()
 
     def release(self) -> None:
         """Drops its cache and its graphs, which hold the addresses of the weights."""
+        self._abort_all()
         self._batch = None
 
     @property
@@ -111,12 +156,39 @@ class Engine:
         """How many rows it has room for at present."""
         return self._batch.rows if self._batch else 0
 
-    def _admit(self, batch: Batch, live: list[Reply], newcomers: list[Reply], common: int) -> None:
-        queue = deque(sorted(newcomers, key=lambda reply: -reply.length))
+    @property
+    def _has_capacity(self) -> bool:
+        return self._batch is not None and self._batch.capacity >= self._needed_capacity
+
+    @torch.inference_mode()
+    def _abort_all(self) -> None:
+        for reply in (*self._waiting, *self._running):
+            reply.finish = reply.finish or "abort"
+        self._waiting.clear()
+        self._running.clear()
+        if self._batch:
+            self._batch.clear()
+
+    def _free_finished_slots(self) -> None:
+        """The last running sequence fills each gap, so that they always hold the first slots."""
+        running = self._running
+        for slot in reversed(range(len(running))):
+            if running[slot].finish:
+                assert self._batch
+                self._batch.release(slot, len(running) - 1, running[-1].length)
+                running[slot] = running[-1]
+                running[slot].row = slot
+                running.pop()
+
+    def _admit(self, batch: Batch, admitted: list[Reply]) -> None:
+        running = self._running
+        # One token is held back, because a drafter's state may depend on the token that follows.
+        common = len(self._common_prefix) - 1 if len(self._common_prefix) >= _SHORTEST_SHARED_PREFIX else 0
+        queue = deque(sorted(admitted, key=lambda reply: -reply.length))
         while queue:
             group = [queue.popleft()]
             # What all prompts begin with, such as a system prompt, is read once and then copied from a live row.
-            shared = common if live else 0
+            shared = common if running else 0
             longest, padding = group[0].length, 0
             padded_length = batch.padded_length(longest - shared)
             while queue and shared == common and (len(group) + 1) * padded_length <= PREFILL_TOKENS:
@@ -126,19 +198,20 @@ class Engine:
                     break
                 group.append(queue.popleft())
             prompts, seeds = [reply.request.prompt for reply in group], [reply.request.seed for reply in group]
-            for reply, token in zip(group, batch.prefill(len(live), prompts, seeds, shared), strict=True):
+            for reply, token in zip(group, batch.prefill(len(running), prompts, seeds, shared), strict=True):
                 self._extend(reply, [token])
-                reply.row = len(live)
-                live.append(reply)
+                reply.row = len(running)
+                running.append(reply)
 
-    def _advance(self, batch: Batch, live: list[Reply]) -> None:
-        strategy = self.strategy.at(len(live))
-        rows, span = len(live), max(reply.length for reply in live) + strategy.policy.slots
+    def _advance(self, batch: Batch) -> None:
+        rows = len(self._running)
+        strategy = self.strategy.at(rows)
+        span = max(reply.length for reply in self._running) + strategy.policy.slots
         if batch.static:
             rows, span = min(row_bucket(rows), batch.rows), min(span_bucket(span), batch.capacity)
         with self.execution.record():
             outcomes = batch.round(strategy, rows, span)
-        for reply, (outcome, forecasts) in zip(live, outcomes, strict=False):
+        for reply, (outcome, forecasts) in zip(self._running, outcomes, strict=False):
             accepted, judged, drafted, node, *tokens = outcome
             if (kept := self._extend(reply, tokens[: accepted + 1])) <= accepted:
                 accepted = judged = kept  # the reply ended inside the run, and the rest counts for nothing
@@ -158,23 +231,14 @@ class Engine:
                 return count
         return len(tokens)
 
-    def _reserve(self, requests: Sequence[Request]) -> Batch:
-        """A batch that can hold these requests. It is kept for later calls, and its graphs with it."""
-        context, slots = self.target.context, self.strategy.slots
-        for request in requests:
-            if not 0 < len(request.prompt) < context:
-                raise DraftsmithError(
-                    f"A prompt has {len(request.prompt)} tokens; {self.target.name} takes 1 to {context - 1}."
-                )
-        needed = min(context, max(len(request.prompt) + request.max_new_tokens for request in requests)) + slots
-        rows = min(self.batch_size, len(requests))
-        if not self._batch or self._batch.capacity < needed or self._asked_rows < rows:
-            self._batch, self._asked_rows = None, rows
-            capacity = span_bucket(needed) if self.target.hardware.static else needed
-            rows = self._rows_that_fit(rows, capacity)
-            self._batch = self._new_batch(rows, capacity)
-        self._batch.clear()
-        return self._batch
+    @torch.inference_mode()
+    def _reserve(self, rows: int) -> None:
+        """Makes a batch for the waiting requests. One that is large enough is kept, and its graphs with it."""
+        if not self._has_capacity or self._asked_rows < rows:
+            self._batch = None  # its memory may be needed for the next
+            self._asked_rows = rows
+            capacity = span_bucket(self._needed_capacity) if self.target.hardware.static else self._needed_capacity
+            self._batch = self._new_batch(self._rows_that_fit(rows, capacity), capacity)
 
     def _new_batch(self, rows: int, capacity: int) -> Batch:
         return Batch(self.target, self.drafter, self.strategy, rows, capacity)
@@ -197,8 +261,6 @@ class Engine:
         return min(rows, fitting)
 
 
-def _common_opening(prompts: list[list[int]]) -> int:
-    """How many tokens are worth copying. One is held back: a drafter's state may depend on the token that follows."""
-    first, last = min(prompts), max(prompts)
-    length = next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-    return length - 1 if length > 8 else 0
+def _common_prefix(first: list[int], second: list[int]) -> list[int]:
+    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return first[: next(differences, len(second))]

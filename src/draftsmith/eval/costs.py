@@ -176,14 +176,15 @@ class Costs:
         count = _ROUNDS * (3 if policy.stops_early else 1)
         limit = 2 + (warm_ups + count) * (policy.depth + 1)
         engine = Engine(target, (), strategy, drafter, rows)
-        stream = engine.stream([Request(text, limit, seed) for seed, text in enumerate(texts)])
-        rounds = (seconds(lambda: list(itertools.islice(stream, rows)), target.device) for _ in itertools.count())
-        next(rounds)  # the prefill
+        for seed, text in enumerate(texts):
+            engine.add_request(Request(text, limit, seed))
+        engine.step()  # the prefill
         if engine.was_short_of_memory:
             raise torch.OutOfMemoryError
         narrow, timed = self._timer(texts, 1), []
         turns = _patiently(warm_ups + count, _ROUNDS_SECONDS * count / _ROUNDS, warm_ups + _FEWEST_TIMINGS)
-        for _, (replies, elapsed) in zip(turns, rounds, strict=False):
+        for _ in turns:
+            replies, elapsed = seconds(engine.step, target.device)
             if len(replies) == rows:
                 timed.append((elapsed, narrow(), 1 + max(reply.rounds[-1].drafted for reply in replies)))
             if len(replies) < rows or any(reply.finish for reply in replies):  # at the end of the context

@@ -86,15 +86,12 @@ def _tune_batch(trial: Trial, drafter: Drafter, check: Evaluation, rows: int) ->
     choice = max(speedups, key=speedups.__getitem__)
     strategy = trial.strategy(drafter, choice)
     count = rows * max(2, math.ceil(check.settings.timed_rows / rows))
-    timings = (
-        replace(
-            check,
-            prompts=list(itertools.islice(itertools.cycle(check.prompts), max(count, len(check.prompts)))),
-            settings=check.settings.model_copy(update={"batch_size": rows, "timed_rows": count}),
-        )
-        .time({choice: (strategy, drafter)})
-        .timings
+    check = replace(
+        check,
+        prompts=list(itertools.islice(itertools.cycle(check.prompts), max(count, len(check.prompts)))),
+        settings=check.settings.model_copy(update={"batch_size": rows, "timed_rows": count}),
     )
+    timings = check.time({choice: (strategy, drafter)}).timings
     timed = speed_figures(timings[choice], timings[PLAIN])
     return {
         "batch_size": rows,

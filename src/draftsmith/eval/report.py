@@ -90,7 +90,7 @@ def verdict(report: dict[str, Any]) -> list[str]:
         if report["unfair_speedup"]:
             speed += f" NOT A FAIR COMPARISON: {report['unfair_speedup']}."
         elif report["execution"] and report["execution"]["fallbacks"]:
-            speed += f" After a failure both engines ran {in_words(report['execution'])}, so expect another speedup."
+            speed += f" After a failure both engines ran {in_words(report['execution'])}, which changes the speedup."
 
     change = report.get("target_change")
     model = "plain" if change is None else "adapted"

@@ -7,6 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import ENVELOPES, RANKS, Columns, choose_columns, conversation_keys, plain_name
 from draftsmith.prompts.conversation import Conversation, Message
 from draftsmith.prompts.messages import is_turn, to_messages, to_text, to_tools
@@ -15,6 +16,19 @@ from draftsmith.prompts.rows import BadRow, parse_json
 # How a list of messages starts when a table's cell holds it as text.
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
 MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes for each.
+
+
+def prompt_as_conversation(prompt: Any, origin: str) -> Conversation:
+    """For a prompt that a program passes. Unlike in a file, a string is always text, whatever it looks like."""
+    if not isinstance(prompt, str | list | tuple):
+        raise DraftsmithError(f"{origin} is {prompt!r:.60}, but it should be a string or a list of messages.")
+    try:
+        messages = to_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt))
+    except BadRow as error:
+        raise DraftsmithError(f"{origin}: {error}.") from None
+    if not any(message["role"] == "user" for message in messages):
+        raise DraftsmithError(f"{origin} has no message from the user. Add one.")
+    return Conversation(messages, origin=origin)
 
 
 def to_conversation(row: Any, column: str | None, origin: str) -> tuple[Conversation, str, Columns]:
