@@ -210,11 +210,11 @@ def test_plan_measures_every_family_and_suggests_a_command_that_runs(models, job
         assert found["training_seconds"] > 0 < found["corpus_seconds"] and found["memory_bytes"] > 0
         assert all((length > found["break_even_length"]) == (gain > 1) for length, gain in found["speedups"].items())
     for decision, words in (
-        ("not worth it", "Not worth it here"),
-        ("worth it", "train"),
-        ("only with long training", "needs"),
+        ("not worth it", "**Not worth it here.**"),
+        ("worth it", f"**Worth it: train {plan['recipe']}.**"),
+        ("only with long training", "**Worth it only with long training.**"),
     ):
-        assert words in plan_text(plan | {"decision": decision}).split("\n")[2]
+        assert plan_text(plan | {"decision": decision}).split("\n")[2].startswith(words)
     few, many = (
         plan_text(plan | {"decision": "worth it", "corpus_rows": rows}) for rows in (plan["corpus_rows"], 2000)
     )
