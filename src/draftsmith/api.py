@@ -93,7 +93,11 @@ def generate(
         raise DraftsmithError("Pass either --prompt TEXT or --prompts FILE.")
     if on_text and prompts is not None:
         raise DraftsmithError("on_text streams the reply to one prompt. Pass `prompt`, or leave it out.")
-    settings, runtime = _split_for_generating("generate", drafter, options)
+    decoding, runtime, seed = _split(Decoding, options)
+    settings = GenerationSettings(**decoding.model_dump(), seed=seed)
+    _refuse_many_processes("generate")
+    if settings.policy and not drafter:
+        raise DraftsmithError("--policy shapes a drafter's proposals. Pass --drafter too.")
     if prompts is None:
         conversations = [Conversation([{"role": "user", "content": prompt}], origin="--prompt")]
     else:
@@ -109,7 +113,9 @@ def load(
     target: str | Path | None = None, drafter: str | Path | None = None, **options: Unpack[LoadOptions]
 ) -> "LoadedModel":
     """Loads the weights once, for many calls of `generate` and `stream`. Decoding options become their defaults."""
-    settings, runtime = _split_for_generating("load", drafter, options)
+    settings, runtime, seed = _split(GenerationSettings, options)
+    settings = settings.model_copy(update={"seed": seed})
+    _refuse_many_processes("load")
 
     from draftsmith.inference import Inference
     from draftsmith.loaded import LoadedModel
@@ -315,16 +321,6 @@ def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings
     if not isinstance(seed, int) or seed < 0:
         raise DraftsmithError(f"seed is {seed!r}, but it should be a whole number from 0.")
     return validated(schema, rest), validated(Runtime, runtime), seed
-
-
-def _split_for_generating(
-    job: str, drafter: str | Path | None, options: Mapping[str, Any]
-) -> tuple[GenerationSettings, Runtime]:
-    settings, runtime, seed = _split(GenerationSettings, options)
-    _refuse_many_processes(job)
-    if settings.policy and not drafter:
-        raise DraftsmithError("--policy shapes a drafter's proposals. Pass --drafter too.")
-    return settings.model_copy(update={"seed": seed}), runtime
 
 
 def _split_for_choosing(job: str, options: Mapping[str, Any]) -> tuple[EvalSettings, Runtime, int]:

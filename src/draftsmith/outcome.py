@@ -3,6 +3,7 @@
 import logging
 import shlex
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -188,7 +189,11 @@ class Outcome:
 
 def _fingerprint_of_report(folder: Path) -> str | None:
     """None where it must be measured again. After a fallback that is so, since the cause may have been fixed."""
+
+    def unless_it_fell_back(report: dict[str, Any]) -> str | None:
+        return None if report["fallbacks"] or (report["tuning"] or {}).get("fallbacks") else report["fingerprint"]
+
     try:
-        return read_report(folder, lambda report: None if report["fallbacks"] else report["fingerprint"])
+        return read_report(folder, unless_it_fell_back)
     except DraftsmithError:  # whatever is there is set aside when the new one is written
         return None

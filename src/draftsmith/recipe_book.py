@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# What built-in recipes stated in earlier releases, where a change would make a run's checkpoints stale.
-_EARLIER_VALUES = {name: {"drafter": {"vocab_size": None}} for name in ("large/medusa", "large/hydra++")}
+# The `drafter` keys that built-in recipes stated otherwise in earlier releases. Runs trained with them keep them.
+_EARLIER_SIZES = {name: {"vocab_size": None} for name in ("large/medusa", "large/hydra++")}
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -30,9 +30,9 @@ def built_in_recipes() -> dict[str, Path]:
     return {path.relative_to(folder).as_posix().removesuffix(".yaml"): path for path in paths}
 
 
-def load_recipe(name: str | Path, overrides: Mapping[str, Any], earlier_values: bool = False) -> Recipe:
+def load_recipe(name: str | Path, overrides: Mapping[str, Any], earlier_sizes: bool = False) -> Recipe:
     """`name` is a built-in recipe or a file. `overrides` maps dotted keys to values."""
-    content = _read(str(name), Path(), "--recipe", (), earlier_values)
+    content = _read(str(name), Path(), "--recipe", (), earlier_sizes)
     for key, value in overrides.items():
         *sections, last = key.split(".")
         place = content
@@ -48,7 +48,7 @@ def load_recipe_for_run(name: str | Path, overrides: Mapping[str, Any], out: str
     """Returns the run's folder too. A run that has trained a drafter of a recipe's earlier sizes keeps them."""
     recipe = load_recipe(name, overrides)
     folder = Path(out or Path("runs") / recipe.name)
-    earlier = load_recipe(name, overrides, earlier_values=True)
+    earlier = load_recipe(name, overrides, earlier_sizes=True)
     has_trained = (folder / "drafter").exists() or any(folder.glob("stages/*/checkpoint-*"))
     if earlier != recipe and has_trained and load_recipe(folder / "recipe.yaml", {}).drafter == earlier.drafter:
         logger.info("%s was trained when the recipe %s had other drafter sizes, and keeps them.", folder, name)
@@ -56,7 +56,7 @@ def load_recipe_for_run(name: str | Path, overrides: Mapping[str, Any], out: str
     return recipe, folder
 
 
-def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...], earlier_values: bool) -> dict[str, Any]:
+def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...], earlier_sizes: bool) -> dict[str, Any]:
     """A file's keys, on top of those of the recipe that it `extends`."""
     known = built_in_recipes()
     if not (path := known.get(name, beside / name)).is_file():
@@ -67,11 +67,11 @@ def _read(name: str, beside: Path, key: str, extending: tuple[Path, ...], earlie
     if path.resolve() in extending:
         raise DraftsmithError(f"{key} {name}: the recipes extend each other in a circle. Remove that key.")
     content = {"name": path.stem} | read_recipe_file(path)
-    if earlier_values:
-        content = _merged(content, _EARLIER_VALUES.get(name, {}))
+    if earlier_sizes and name in _EARLIER_SIZES:
+        content = _merged(content, {"drafter": _EARLIER_SIZES[name]})
     if (base := content.pop("extends", None)) is None:
         return content
-    extended = _read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), earlier_values)
+    extended = _read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), earlier_sizes)
     return _merged(extended, content)
 
 

@@ -79,9 +79,8 @@ def test_an_open_stream_and_other_calls_do_not_disturb_each_other(model, whole):
     assert "".join([*pieces, *first]) == whole.text == model.generate(["hi"])[0].text
 
 
-def test_a_stream_shows_only_the_reply_to_the_last_message(model):
-    chat = [{"role": "user", "content": "a"}, {"role": "user", "content": "b"}]
-    assert "".join(model.stream(chat)) == model.generate([chat])[0].text
+def test_any_iterable_of_prompts_will_do(model, whole):
+    assert model.generate(prompt for prompt in ["hi", "hi"]) == [whole, whole]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +88,8 @@ def test_a_stream_shows_only_the_reply_to_the_last_message(model):
     [
         ("hi", {}, r"pass \[prompt\]"),
         (CHAT, {}, r"pass \[prompt\]"),
+        (None, {}, r"pass \[prompt\]"),
+        ([CHAT[:3]], {}, "ends with an answer"),
         (["hi", None], {}, r"prompts\[1\] is None"),
         ([[{"role": "robot", "content": "a"}]], {}, r"prompts\[0\]: unknown role"),
         ([CHAT[:1]], {}, "no message from the user"),

@@ -111,6 +111,16 @@ def test_a_request_that_needs_a_longer_cache_waits_for_the_running_ones(target, 
     assert (short.token_ids, long.token_ids) == (text[:3], text)
 
 
+def test_added_requests_get_every_slot_whatever_ran_or_was_aborted_before(target):
+    engine = tiny.engine(target, batch_size=2)
+    engine.generate([Request(PROMPT, 30)])
+    first = engine.add_request(Request(PROMPT, 30))
+    engine.step()
+    engine.abort(engine.add_request(Request(PROMPT, 400)))
+    second = engine.add_request(Request(PROMPT, 30))
+    assert [engine.step(), engine.step()] == [[second], [first, second]]
+
+
 def test_an_abandoned_stream_leaves_the_engine_usable(target, text):
     decoder = tiny.engine(target, batch_size=2)
     next(decoder.stream([Request(PROMPT * 2, 30)] * 2))

@@ -110,9 +110,9 @@ def leaves(content, prefix=""):
 
 @pytest.mark.parametrize("name", INTERFACE["recipes"])
 def test_a_recipe_still_knows_the_values_that_it_had(name):
-    """A run that was started with them must be able to keep them. List a changed default in `_EARLIER_VALUES`."""
+    """A changed default would make the runs that were started with the old one stale, unless they can keep it."""
     expected = leaves(INTERFACE["recipes"][name] | {"description": None})
-    found = leaves(load_recipe(name, {"description": None}, earlier_values=True).model_dump(mode="json"))
+    found = leaves(load_recipe(name, {"description": None}, earlier_sizes=True).model_dump(mode="json"))
     assert {key: found.get(key, "missing") for key in expected} == expected
 
 

@@ -79,7 +79,8 @@ class Engine:
         self._asked_rows = 0  # more than the batch has, if memory was short
         self._waiting: deque[Reply] = deque()
         self._running: list[Reply] = []  # in the order of their slots in the batch
-        # These three describe the requests that were added since the engine was last idle.
+        # These describe the requests that were added since the engine was last idle.
+        self._needed_rows = batch_size
         self._request_count = 0
         self._needed_capacity = 0
         self._common_prefix: list[int] = []
@@ -97,9 +98,9 @@ class Engine:
             )
         if not self.has_unfinished_requests:
             self._request_count = self._needed_capacity = 0
+            self._needed_rows = self.batch_size  # more requests may follow
             self._common_prefix = request.prompt
-        capacity = min(context, len(request.prompt) + request.max_new_tokens) + self.strategy.slots
-        self._needed_capacity = max(self._needed_capacity, capacity)
+        self._needed_capacity = max(self._needed_capacity, self._capacity_for(request))
         self._common_prefix = _common_prefix(self._common_prefix, request.prompt)
         reply = Reply(self._request_count, request)
         self._request_count += 1
@@ -110,6 +111,7 @@ class Engine:
         """Ends a reply where it is. The next step gives its slot to a waiting request."""
         if not (reply.finish or reply.token_ids):
             self._waiting = deque(other for other in self._waiting if other is not reply)
+            self._needed_capacity = max((self._capacity_for(other.request) for other in self._waiting), default=0)
         reply.finish = reply.finish or "abort"
 
     @torch.inference_mode()
@@ -119,11 +121,10 @@ class Engine:
         if not (self._running or self._waiting):
             return []
         if not self._running:
-            # A new batch gets every slot, since more requests may follow. An old one is kept if these fit.
-            self._reserve(min(self.batch_size, len(self._waiting)) if self._has_capacity else self.batch_size)
+            self._reserve(self._needed_rows)
         batch = self._batch
         assert batch
-        # A request that needs a longer KV cache waits until the running ones have ended.
+        # If a request needs a longer KV cache, none is admitted until the running ones have ended.
         free_slots = batch.rows - len(self._running) if self._has_capacity else 0
         # Prefills go in groups, since a small one costs about as much as a round for everyone.
         if self._waiting and free_slots >= min(len(self._waiting), max(1, batch.rows // 8)):
@@ -141,8 +142,7 @@ class Engine:
         self._abort_all()
         for request in requests:
             self.add_request(request)
-        if requests:
-            self._reserve(min(self.batch_size, len(requests)))
+        self._needed_rows = min(self.batch_size, len(requests))
         while self.has_unfinished_requests:
             yield from self.step()
 
@@ -159,6 +159,9 @@ class Engine:
     @property
     def _has_capacity(self) -> bool:
         return self._batch is not None and self._batch.capacity >= self._needed_capacity
+
+    def _capacity_for(self, request: Request) -> int:
+        return min(self.target.context, len(request.prompt) + request.max_new_tokens) + self.strategy.slots
 
     @torch.inference_mode()
     def _abort_all(self) -> None:
@@ -231,7 +234,6 @@ class Engine:
                 return count
         return len(tokens)
 
-    @torch.inference_mode()
     def _reserve(self, rows: int) -> None:
         """Makes a batch for the waiting requests. One that is large enough is kept, and its graphs with it."""
         if not self._has_capacity or self._asked_rows < rows:

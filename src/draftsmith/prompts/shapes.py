@@ -28,6 +28,8 @@ def prompt_as_conversation(prompt: Any, origin: str) -> Conversation:
         raise DraftsmithError(f"{origin}: {error}.") from None
     if not any(message["role"] == "user" for message in messages):
         raise DraftsmithError(f"{origin} has no message from the user. Add one.")
+    if messages[-1]["role"] == "assistant":
+        raise DraftsmithError(f"{origin} ends with an answer. Remove it, or add the user's next message.")
     return Conversation(messages, origin=origin)
 
 
