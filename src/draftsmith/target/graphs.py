@@ -76,7 +76,7 @@ class _MemoryPool:
     """The memory of all live graphs on a device, whichever engine they belong to. It is freed with the last of them.
 
     A pool for each engine would be unsafe. All graphs use one cuBLAS workspace, which lies in the pool of the first,
-    and from torch 2.12 is freed with that pool (pytorch#193402).
+    and recent versions of torch free it with that pool (pytorch#193402).
     """
 
     def __init__(self) -> None:
