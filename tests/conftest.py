@@ -19,6 +19,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
+def few_timings(monkeypatch):
+    """For tests that read no time, so that nothing is timed more than once."""
+    for name in ("_PASSES", "_ROUNDS", "_BATCHES"):
+        monkeypatch.setattr(f"draftsmith.eval.costs.{name}", 1)
+    monkeypatch.setattr("draftsmith.planning._TIMED_SEQUENCES", 1)
+
+
+@pytest.fixture
 def job(models, tmp_path):
     """The arguments of a run that takes about a second. Keywords with `__` are recipe keys."""
     import tiny

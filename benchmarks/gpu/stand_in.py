@@ -85,7 +85,7 @@ def _pretrain(
     while (done := (time.perf_counter() - began) / seconds) < 1 or len(losses) < 10:
         optimizer.param_groups[0]["lr"] = 1e-3 * max(0.1, min(done / 0.1, 1 - done))
         batch = windows[torch.randint(len(windows), (batch_size,))]
-        with torch.autocast("cuda", torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
+        with hardware.autocast():
             loss = model(batch, labels=batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

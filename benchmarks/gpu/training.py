@@ -38,7 +38,7 @@ def kl_loss(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]
 
     def loss() -> None:
         teacher = States(teacher_hidden, Head(teacher_head))
-        with _autocast(hardware):
+        with hardware.autocast():
             total, _ = distillation_loss(States(hidden, Head(head)), teacher, labels, forward_kl)
         torch.autograd.grad(total, (hidden, head))
 
@@ -130,7 +130,7 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
         return _chunked_divergence_loss(student, teacher, *heads, loss_mask[:, 1:], 0.0)[0]
 
     def step(loss: Callable[[], torch.Tensor]) -> None:
-        with _autocast(hardware):
+        with hardware.autocast():
             value = loss()
         value.backward()
         optimizer.step()
@@ -168,10 +168,6 @@ def _drafter_of(recipe: Recipe, target: LanguageModel) -> TrainedDrafter:
 def _random_row(prompt_tokens: int, reply_tokens: int, vocab_size: int) -> Row:
     ids = torch.randint(vocab_size, (prompt_tokens + reply_tokens,)).tolist()
     return Row(ids, [False] * prompt_tokens + [True] * reply_tokens)
-
-
-def _autocast(hardware: Hardware) -> torch.autocast:
-    return torch.autocast("cuda", torch.bfloat16, enabled=hardware.dtype == torch.bfloat16)
 
 
 def _gigabytes(name: str, size: int) -> Figure:

@@ -48,9 +48,11 @@ def load_recipe_for_run(name: str | Path, overrides: Mapping[str, Any], out: str
     """Returns the run's folder too. A run that has trained a drafter of a recipe's earlier sizes keeps them."""
     recipe = load_recipe(name, overrides)
     folder = Path(out or Path("runs") / recipe.name)
-    earlier = load_recipe(name, overrides, earlier_sizes=True)
     has_trained = (folder / "drafter").exists() or any(folder.glob("stages/*/checkpoint-*"))
-    if earlier != recipe and has_trained and load_recipe(folder / "recipe.yaml", {}).drafter == earlier.drafter:
+    if not has_trained:
+        return recipe, folder
+    earlier = load_recipe(name, overrides, earlier_sizes=True)
+    if earlier != recipe and load_recipe(folder / "recipe.yaml", {}).drafter == earlier.drafter:
         logger.info("%s was trained when the recipe %s had other drafter sizes, and keeps them.", folder, name)
         return earlier, folder
     return recipe, folder

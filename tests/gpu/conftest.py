@@ -32,11 +32,8 @@ def faults():
 
 
 @pytest.fixture(autouse=True)
-def few_timings(monkeypatch):
-    """No test here reads a time, so nothing needs to be timed often."""
-    for name in ("_PASSES", "_ROUNDS", "_BATCHES"):
-        monkeypatch.setattr(f"draftsmith.eval.costs.{name}", 1)
-    monkeypatch.setattr("draftsmith.planning._TIMED_SEQUENCES", 1)
+def always_few_timings(few_timings):
+    """No test here reads a time."""
 
 
 @pytest.fixture(scope="session")

@@ -73,10 +73,7 @@ RESULT_KEYS = {
 
 
 @pytest.mark.parametrize("name", INTERFACE["functions"])
-def test_a_function_takes_every_argument_by_position_and_by_name(released, name, monkeypatch):
-    for constant in ("_PASSES", "_ROUNDS", "_BATCHES"):  # no time is read here
-        monkeypatch.setattr(f"draftsmith.eval.costs.{constant}", 1)
-    monkeypatch.setattr("draftsmith.planning._TIMED_SEQUENCES", 1)
+def test_a_function_takes_every_argument_by_position_and_by_name(released, name, few_timings):
     function, kinds = getattr(draftsmith, name), INTERFACE["functions"][name]
     positional = [key for key, kind in kinds.items() if kind == "POSITIONAL_OR_KEYWORD"]
     assert list(inspect.signature(function).bind_partial(*positional).arguments) == positional

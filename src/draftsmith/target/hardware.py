@@ -39,6 +39,10 @@ class Hardware:
         """Whether shapes must not depend on values. Looking at one is free on a CPU; on a GPU it stalls the queue."""
         return self.device.type != "cpu" or self.graphs or self.compile
 
+    def autocast(self) -> torch.autocast:
+        """For training float32 weights. It does nothing unless the dtype is bfloat16."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
     def describe(self) -> dict[str, str | int]:
         return {
             "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),

@@ -41,7 +41,7 @@ class Task(nn.Module, ABC):
         """Figures on held-out rows."""
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.target.device.type, torch.bfloat16, self.target.hardware.dtype == torch.bfloat16)
+        return self.target.hardware.autocast()
 
     def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> Text:
         """The rows with the original target's states: those that were kept, or else new ones."""
