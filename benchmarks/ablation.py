@@ -18,7 +18,7 @@ from questions import Questions, counts_of, with_interval
 import draftsmith
 from draftsmith.corpus.reader import Corpus
 from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
-from draftsmith.formats.drafter import load_drafter
+from draftsmith.export.loading import load_drafter
 
 POLICY = "tree:5"
 BASE = {

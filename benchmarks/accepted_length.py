@@ -14,12 +14,12 @@ import torch
 from harness import heading
 from questions import Questions, counts_of, with_interval
 
+from draftsmith.config.loader import load_recipe
 from draftsmith.drafters.base import Drafter
-from draftsmith.drafters.lookup import Lookup
+from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.eval.statistics import by_position, length_gain, rounds_of, summarise
-from draftsmith.formats.drafter import load_drafter
-from draftsmith.recipe_book import load_recipe
-from draftsmith.starting_point import StartingPoint
+from draftsmith.export.loading import load_drafter
+from draftsmith.pipeline.drafter_init import DrafterInit
 
 CHAIN, CHECKED = "chain:3", 2
 
@@ -30,7 +30,7 @@ def untrained_self(run: Path, trained: Drafter, questions: Questions) -> Drafter
         counts[vocabulary.cpu()] = 1
     recipe = load_recipe(run / "recipe.yaml", {})
     torch.manual_seed(recipe.seed)
-    return StartingPoint(recipe, questions.checkpoint, lambda: counts).create(questions.target).eval()
+    return DrafterInit(recipe, questions.checkpoint, lambda: counts).create(questions.target).eval()
 
 
 def main() -> None:

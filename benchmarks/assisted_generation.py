@@ -13,18 +13,18 @@ from functools import partial
 import torch
 from harness import heading
 
-from draftsmith.config import EvalSettings, Runtime, Sampling, Template
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.decode.turns import first_history
+from draftsmith.config.recipe import EvalSettings, RuntimeSettings, SamplingParams, TemplateSettings
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.timing import seconds
-from draftsmith.formats.drafter import load_drafter
+from draftsmith.export.loading import load_drafter
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
-from draftsmith.target.model import LanguageModel
 
 Decoder = Callable[[list[int], int], list[int]]
 
@@ -41,15 +41,15 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--tuning-tokens", type=int, default=32)
     args = parser.parse_args()
-    checkpoint = Checkpoint(args.target, choose_hardware(Runtime()))
-    chat, target = Chat(checkpoint, Template()), LanguageModel.load(checkpoint)
+    checkpoint = ModelSpec(args.target, choose_hardware(RuntimeSettings()))
+    chat, target = ChatTokenizer(checkpoint, TemplateSettings()), LanguageModel.load(checkpoint)
     drafter = load_drafter(args.draft, target)
     heading(checkpoint.hardware, f"{args.draft} drafting for {args.target}")
 
     def ours(policy: str | None) -> Decoder:
-        engine = Engine(target, chat.stop_ids, plain_strategy(Sampling()))
+        engine = Engine(target, chat.stop_ids, autoregressive_config(SamplingParams()))
         if policy:
-            strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
+            strategy = speculative_config(PolicySpec.parse(policy), drafter, SamplingParams())
             engine = Engine(target, chat.stop_ids, strategy, drafter)
         return lambda prompt, limit: engine.generate([Request(prompt, limit)])[0].token_ids
 
@@ -73,7 +73,7 @@ def main() -> None:
         def decode(name: str, prompt: list[int]) -> None:
             replies[name].append(decoders[name](prompt, limit))
 
-        for prompt in (chat.encode(conversation, first_history(conversation)) for conversation in prompts):
+        for prompt in (chat.encode(conversation, first_prompt_messages(conversation)) for conversation in prompts):
             for name in decoders:
                 spent[name] += seconds(partial(decode, name, prompt), target.device)[1]
         rates = {name: sum(map(len, replies[name])) / spent[name] for name in decoders}

@@ -17,8 +17,8 @@ from harness import heading
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from draftsmith.config import Runtime
-from draftsmith.target.hardware import choose_hardware
+from draftsmith.config.recipe import RuntimeSettings
+from draftsmith.models.hardware import choose_hardware
 
 SETTINGS = ["corpus.max_new_tokens=2", "corpus.batch_size=1024", "corpus.shard_rows=4096", "train.max_steps=20"]
 
@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     args = parser.parse_args()
-    heading(choose_hardware(Runtime(device="cpu", dtype="float32", threads=1)), "A one-layer random model")
+    heading(choose_hardware(RuntimeSettings(device="cpu", dtype="float32", threads=1)), "A one-layer random model")
     peaks = []
     with tempfile.TemporaryDirectory() as name:
         save_tiny_model(model := Path(name) / "model")

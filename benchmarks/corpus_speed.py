@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from harness import heading
 
-from draftsmith.config import Recipe, Runtime, Template
-from draftsmith.corpus.build import CorpusBuild
-from draftsmith.decode.turns import first_history
-from draftsmith.prompts import Source, select_prompts
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware, has_native_bfloat16
-from draftsmith.target.model import LanguageModel
+from draftsmith.config.recipe import Recipe, RuntimeSettings, TemplateSettings
+from draftsmith.corpus.builder import CorpusBuilder
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hardware import choose_hardware, has_native_bfloat16
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.prompts import PromptSource, select_prompts
 
 
 def main() -> None:
@@ -32,19 +32,19 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[24, 48, 96])
     args = parser.parse_args()
-    prompts = select_prompts([Source(path=args.prompts)], args.rows, seed=0)
+    prompts = select_prompts([PromptSource(path=args.prompts)], args.rows, seed=0)
 
     def ours(target: LanguageModel, batch_size: int) -> int:
         corpus = {"rows": args.rows, "max_new_tokens": args.max_new_tokens, "batch_size": batch_size}
         recipe = Recipe.model_validate({"name": "benchmark", "target": args.target, "corpus": corpus})
         with tempfile.TemporaryDirectory() as folder:
-            build = CorpusBuild(Path(folder), recipe, checkpoint, chat, prompts, ())
+            build = CorpusBuilder(Path(folder), recipe, checkpoint, chat, prompts, ())
             build.run(lambda: target)
         return build.manifest.counts["reply_tokens"]
 
     def theirs(target: LanguageModel, batch_size: int) -> int:
         torch.manual_seed(0)
-        ids, total = sorted((chat.encode(prompt, first_history(prompt)) for prompt in prompts), key=len), 0
+        ids, total = sorted((chat.encode(prompt, first_prompt_messages(prompt)) for prompt in prompts), key=len), 0
         stops = torch.tensor(sorted(chat.stop_ids), device=target.device)
         for first in range(0, len(ids), batch_size):
             batch = checkpoint.tokenizer.pad(
@@ -56,11 +56,11 @@ def main() -> None:
         return total
 
     # Emulated bfloat16 is several times slower than float32, for either of them.
-    dtypes = ["float32", "bfloat16"] if has_native_bfloat16(choose_hardware(Runtime()).device) else ["float32"]
+    dtypes = ["float32", "bfloat16"] if has_native_bfloat16(choose_hardware(RuntimeSettings()).device) else ["float32"]
     best = {"Draftsmith": 0.0, "transformers": 0.0}
     for dtype in dtypes:
-        checkpoint = Checkpoint(args.target, choose_hardware(Runtime.model_validate({"dtype": dtype})))
-        chat, target = Chat(checkpoint, Template()), LanguageModel.load(checkpoint)
+        checkpoint = ModelSpec(args.target, choose_hardware(RuntimeSettings.model_validate({"dtype": dtype})))
+        chat, target = ChatTokenizer(checkpoint, TemplateSettings()), LanguageModel.load(checkpoint)
         heading(checkpoint.hardware, f"{args.target}, {len(prompts)} prompts")
         for batch_size in args.batch_sizes:
             for name, write in (("Draftsmith", ours), ("transformers", theirs)):

@@ -14,28 +14,28 @@ from pathlib import Path
 from harness import heading
 
 import draftsmith
-from draftsmith.config import EvalSettings, Runtime, Sampling, Template
+from draftsmith.config.loader import load_recipe
+from draftsmith.config.recipe import EvalSettings, RuntimeSettings, SamplingParams, TemplateSettings
 from draftsmith.corpus.reader import Corpus
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.replay import Replay, Transcript
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.decode.turns import first_history
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.engine.replay import ReplayEngine, TargetTrace
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
-from draftsmith.formats.drafter import load_drafter
-from draftsmith.recipe_book import load_recipe
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.export.loading import load_drafter
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 
 DEPTH, CHECKED = 4, 4
 
 
-def flops_per_token(target: Checkpoint, draft: Checkpoint, reply_share: float, keep: float) -> tuple[float, float]:
+def flops_per_token(target: ModelSpec, draft: ModelSpec, reply_share: float, keep: float) -> tuple[float, float]:
     """For plain distillation and for AdaSPEC's second stage. A weight costs 2 forward and 4 backward."""
 
-    def body_and_head(model: Checkpoint) -> tuple[int, float]:
+    def body_and_head(model: ModelSpec) -> tuple[int, float]:
         head = model.config.vocab_size * model.config.hidden_size
         return model.parameter_count - head * (1 if model.config.tie_word_embeddings else 2), head * reply_share
 
@@ -63,8 +63,8 @@ def main() -> None:
     corpus = draftsmith.build_corpus(
         "adaspec", prompts=args.train, eval_prompts=args.test, out=args.out / "corpus", overrides=shared | writing
     )
-    recipe, hardware = load_recipe("adaspec", {}), choose_hardware(Runtime(threads=args.threads))
-    target, draft = Checkpoint(recipe.target, hardware), Checkpoint(str(recipe.draft), hardware)
+    recipe, hardware = load_recipe("adaspec", {}), choose_hardware(RuntimeSettings(threads=args.threads))
+    target, draft = ModelSpec(recipe.target, hardware), ModelSpec(str(recipe.draft), hardware)
     counts = Corpus(corpus).manifest.counts
     plain, selective = flops_per_token(
         target, draft, counts["reply_tokens"] / counts["tokens"], recipe.stage("draft").keep
@@ -75,15 +75,15 @@ def main() -> None:
             name, corpus=corpus, out=args.out / name, overrides=shared | {"train.max_steps": count}
         )
 
-    model, chat = LanguageModel.load(target), Chat(target, Template())
+    model, chat = LanguageModel.load(target), ChatTokenizer(target, TemplateSettings())
     prompts, _ = evaluation_prompts(EvalSettings(prompts=args.test, rows=args.test_rows), seed=0)
-    requests = [Request(chat.encode(prompt, first_history(prompt)), 128) for prompt in prompts]
-    replies = Engine(model, chat.stop_ids, plain_strategy(Sampling()), batch_size=96).generate(requests)
+    requests = [Request(chat.encode(prompt, first_prompt_messages(prompt)), 128) for prompt in prompts]
+    replies = Engine(model, chat.stop_ids, autoregressive_config(SamplingParams()), batch_size=96).generate(requests)
     results = {}
     for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
         drafter = load_drafter(str(folder), model)
-        strategy = choose_strategy(PolicySpec.parse(f"chain:{DEPTH}"), drafter, Sampling())
-        replays = Replay(model, Transcript(model, replies, None), strategy, drafter, 96).run()
+        strategy = speculative_config(PolicySpec.parse(f"chain:{DEPTH}"), drafter, SamplingParams())
+        replays = ReplayEngine(model, TargetTrace(model, replies, None), strategy, drafter, 96).run()
         for real in Engine(model, chat.stop_ids, strategy, drafter, CHECKED).generate(requests[:CHECKED]):
             assert [counts[:2] for counts in real.rounds] == [counts[:2] for counts in replays[real.index].rounds]
         results[name] = [PromptCounts.of(reply.index, "", [reply]) for reply in replays]

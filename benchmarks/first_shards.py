@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from draftsmith.corpus.reader import Corpus
-from draftsmith.formats.corpus import MANIFEST, shard_counts, shard_path
+from draftsmith.corpus.shards import MANIFEST, shard_counts, shard_path
 
 
 def first_shards(corpus: Corpus, count: int, folder: Path) -> Path:

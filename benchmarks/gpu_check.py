@@ -111,10 +111,10 @@ def work(function: str, scratch: Path, args: argparse.Namespace) -> None:
     import torch
     import transformers
 
-    from draftsmith.config import Runtime
-    from draftsmith.target.hardware import choose_hardware
+    from draftsmith.config.recipe import RuntimeSettings
+    from draftsmith.models.hardware import choose_hardware
 
-    hardware = choose_hardware(Runtime(device="cuda"))
+    hardware = choose_hardware(RuntimeSettings(device="cuda"))
     results = Results(args.out, args.part)
     results.describe(hardware.describe() | {"transformers": transformers.__version__, "shape": args.shape})
     module, _, name = function.rpartition(".")

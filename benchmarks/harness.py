@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from draftsmith.config import DrafterSettings
-from draftsmith.drafters import FAMILIES
-from draftsmith.drafters.architecture import Architecture
+from draftsmith.config.recipe import DrafterSettings
+from draftsmith.drafters.config import DrafterConfig
+from draftsmith.drafters.families import FAMILIES
 from draftsmith.eval.timing import seconds
-from draftsmith.target.execution import NO_FALLBACK
-from draftsmith.target.hardware import Hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.execution import NO_FALLBACK
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.language_model import LanguageModel
 
 os.environ[NO_FALLBACK] = "1"  # no figure may come from eager code that stood in after a failure
 
@@ -37,7 +37,7 @@ def random_drafter(family: str, target: LanguageModel, dtype: torch.dtype, **siz
     kind, config = FAMILIES[family], target.model.config
     settings = DrafterSettings(**{"vocab_size": 32000} | sizes)
     with target.device:
-        drafter = kind(Architecture.resolve(settings, kind.defaults(config.num_hidden_layers), config, None))
+        drafter = kind(DrafterConfig.resolve(settings, kind.defaults(config.num_hidden_layers), config, None))
     return drafter.bind(target, dtype, is_new=True)
 
 

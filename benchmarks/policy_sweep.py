@@ -15,13 +15,13 @@ from harness import heading
 from questions import with_interval
 
 import draftsmith
-from draftsmith.config import EvalSettings, Runtime
-from draftsmith.eval.measure import PLAIN, Evaluation
+from draftsmith.commands.model_pair import ModelPair
+from draftsmith.config.recipe import EvalSettings, RuntimeSettings
+from draftsmith.eval.evaluation import PLAIN, Evaluation
 from draftsmith.eval.statistics import speed_figures
-from draftsmith.eval.tuning import Trial
-from draftsmith.inference import Inference
-from draftsmith.prompts import Source, read_prompts
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.prompts import PromptSource, read_prompts
+from draftsmith.tune.calibration import CalibrationSet
 
 SHAPES = ["chain:1", "tree:3,depth=1", "tree:3,depth=2", "tree:5,depth=3"]
 SWEEP = [*SHAPES, *(f"{shape},lookup=4" for shape in SHAPES), "tree:3,depth=2,lookup=8", "tree:11,depth=3"]
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=15, help="to time, spread over the categories")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
-    prompts, tuned = list(read_prompts(Source(path=args.prompts))), {}
+    prompts, tuned = list(read_prompts(PromptSource(path=args.prompts))), {}
     with tempfile.TemporaryDirectory() as scratch:
         copy, half = shutil.copytree(args.drafter, Path(scratch, "drafter")), Path(scratch, "half.jsonl")
         half.write_text("".join(json.dumps({"messages": prompt.messages}) + "\n" for prompt in prompts[::2]))
@@ -43,10 +43,10 @@ def main() -> None:
             tuned[kind] = draftsmith.tune(drafter=copy, **options)["policy"]
 
     settings = EvalSettings(timed_rows=args.rows, max_new_tokens=args.max_new_tokens)
-    pair = Inference(None, args.drafter, Runtime(), settings)
+    pair = ModelPair(None, args.drafter, RuntimeSettings(), settings)
     target = LanguageModel.load(pair.checkpoint)
     drafter, evaluation = pair.load_drafter(target), Evaluation(target, pair.chat, prompts[1::2], settings, 0)
-    trial = Trial(target, pair.chat, settings)
+    trial = CalibrationSet(target, pair.chat, settings)
     entrants = {policy: (trial.strategy(drafter, policy), drafter) for policy in [*SWEEP, *tuned.values()]}
     timings = evaluation.time(entrants).timings
     speeds = {policy: speed_figures(timings[policy], timings[PLAIN]) for policy in entrants}

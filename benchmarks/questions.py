@@ -5,19 +5,19 @@ from pathlib import Path
 
 import torch
 
-from draftsmith.config import Runtime, Sampling, Template
-from draftsmith.decode.engine import Engine, Reply, Request
-from draftsmith.decode.replay import Replay, Transcript
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.decode.turns import first_history
+from draftsmith.config.recipe import RuntimeSettings, SamplingParams, TemplateSettings
 from draftsmith.drafters.base import Drafter
+from draftsmith.engine.engine import Engine, Request, RequestOutput
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.engine.replay import ReplayEngine, TargetTrace
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
 from draftsmith.eval.statistics import PromptCounts
-from draftsmith.formats.files import whole_or_absent
-from draftsmith.prompts import Conversation, Source, select_prompts
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.prompts import Conversation, PromptSource, select_prompts
+from draftsmith.utils.files import atomic_write
 
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION_TOKENS, REPLY_TOKENS = 72, 128
@@ -35,21 +35,24 @@ class Questions:
         seen: Collection[int] = (),
         seed: int = 77,
     ) -> None:
-        self.checkpoint = Checkpoint(SMALL_TARGET, choose_hardware(Runtime(threads=threads)))
-        self.target, self.chat = LanguageModel.load(self.checkpoint), Chat(self.checkpoint, Template())
+        self.checkpoint = ModelSpec(SMALL_TARGET, choose_hardware(RuntimeSettings(threads=threads)))
+        self.target, self.chat = LanguageModel.load(self.checkpoint), ChatTokenizer(self.checkpoint, TemplateSettings())
         self.prompts: list[Conversation] = []
         for file in files:
             every = (
-                Conversation(first_history(p), p.category) for p in select_prompts([Source(path=file)], None, seed)
+                Conversation(first_prompt_messages(p), p.category)
+                for p in select_prompts([PromptSource(path=file)], None, seed)
             )
             fresh = (prompt for prompt in every if prompt.key not in seen)
             self.prompts += [p for p in fresh if self._length(p) <= QUESTION_TOKENS][:rows]
-        self.transcript: Transcript | None = None
+        self.transcript: TargetTrace | None = None
         self.requests = [Request(self.chat.encode(p, p.messages), REPLY_TOKENS) for p in self.prompts]
 
     def engine(self, drafter: Drafter | None, policy: str = "", batch_size: int = 1) -> Engine:
         strategy = (
-            choose_strategy(PolicySpec.parse(policy), drafter, Sampling()) if drafter else plain_strategy(Sampling())
+            speculative_config(PolicySpec.parse(policy), drafter, SamplingParams())
+            if drafter
+            else autoregressive_config(SamplingParams())
         )
         return Engine(self.target, self.chat.stop_ids, strategy, drafter, batch_size)
 
@@ -62,19 +65,19 @@ class Questions:
         if missing := [request for request in self.requests if tuple(request.prompt) not in known]:
             replies = self.engine(None, batch_size=96).generate(missing)
             known |= {tuple(reply.request.prompt): reply.token_ids for reply in replies}
-            with whole_or_absent(path) as partial:
+            with atomic_write(path) as partial:
                 torch.save(known, partial)
-        replies = [Reply(0, request, known[tuple(request.prompt)]) for request in self.requests]
-        self.transcript = Transcript(self.target, replies, layers)
+        replies = [RequestOutput(0, request, known[tuple(request.prompt)]) for request in self.requests]
+        self.transcript = TargetTrace(self.target, replies, layers)
 
-    def replay(self, drafter: Drafter, policy: str) -> list[Reply]:
-        return Replay(self.target, self.transcript, self.engine(drafter, policy).strategy, drafter, 64).run()
+    def replay(self, drafter: Drafter, policy: str) -> list[RequestOutput]:
+        return ReplayEngine(self.target, self.transcript, self.engine(drafter, policy).strategy, drafter, 64).run()
 
     def _length(self, prompt: Conversation) -> int:
         return len(self.checkpoint.tokenizer.encode(prompt.messages[-1]["content"], add_special_tokens=False))
 
 
-def counts_of(replies: Sequence[Reply]) -> list[PromptCounts]:
+def counts_of(replies: Sequence[RequestOutput]) -> list[PromptCounts]:
     return [PromptCounts.of(reply.index, "", [reply]) for reply in replies]
 
 

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from harness import heading
 from questions import REPLY_TOKENS, Questions, counts_of, with_interval
 
-from draftsmith.config import Decoding
-from draftsmith.decode.engine import Engine, Reply
-from draftsmith.drafters.lookup import Lookup
+from draftsmith.config.recipe import DecodingSettings
+from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.engine.engine import Engine, RequestOutput
 from draftsmith.eval.statistics import speed_figures, summarise
 from draftsmith.eval.timing import time_engines
-from draftsmith.eval.tuning import Trial
-from draftsmith.formats.drafter import load_drafter, read_record
+from draftsmith.export.loading import load_drafter, read_record
+from draftsmith.tune.calibration import CalibrationSet
 
 LOOKUP_POLICIES = [
     "chain:2",
@@ -39,7 +39,9 @@ def main() -> None:
     args = parser.parse_args()
     questions, lookup = Questions([args.questions], args.rows, seed=args.seed), Lookup()
     drafter, tuned = load_drafter(args.drafter, questions.target), read_record(args.drafter).tuning["tokens_per_second"]
-    lookups = Trial(questions.target, questions.chat, Decoding(), rows=24).speeds(lookup, LOOKUP_POLICIES)
+    lookups = CalibrationSet(questions.target, questions.chat, DecodingSettings(), rows=24).speeds(
+        lookup, LOOKUP_POLICIES
+    )
     entrants = {
         "none": (None, ""),
         "the drafter by itself": (drafter, max((p for p in tuned if "lookup" not in p), key=tuned.get)),
@@ -48,7 +50,7 @@ def main() -> None:
     }
     engines = {name: questions.engine(*entrant) for name, entrant in entrants.items()}
 
-    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Reply]:
+    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[RequestOutput]:
         return engine.stream([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
 
     batches = [(None, [row]) for row in range(len(questions.requests))]

@@ -19,8 +19,8 @@ from reference_speed import speeds
 from reference_training import GROWN, STANDALONE, train, write_corpus
 
 import draftsmith
-from draftsmith.decode.turns import first_history
-from draftsmith.prompts import Source, select_prompts
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.prompts import PromptSource, select_prompts
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 TRAINING_WEIGHTS = (67, 19, 9, 5)
@@ -34,9 +34,9 @@ def sample_prompts(files: list[str], path: Path) -> None:
     """First turns, in a seeded order."""
     groups = defaultdict(list)
     for file, name in zip(files, (None, "gsm8k", "humaneval"), strict=True):
-        for prompt in select_prompts([Source(path=file)], None, seed=9):
+        for prompt in select_prompts([PromptSource(path=file)], None, seed=9):
             if len(group := groups[name or prompt.category]) < (FROM_EACH_OTHER_SET if name else FROM_EACH_CATEGORY):
-                group.append({"messages": first_history(prompt), "category": name or prompt.category})
+                group.append({"messages": first_prompt_messages(prompt), "category": name or prompt.category})
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for group in groups.values() for row in group))
 

@@ -10,40 +10,43 @@ from typing import Any
 
 import torch
 
-from draftsmith.config import Decoding, Runtime, Template
-from draftsmith.decode.engine import Engine, Reply, Request
-from draftsmith.decode.strategy import plain_strategy
-from draftsmith.eval.costs import Acceptance, Costs
+from draftsmith.config.recipe import DecodingSettings, RuntimeSettings, TemplateSettings
+from draftsmith.engine.engine import Engine, Request, RequestOutput
+from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.eval.statistics import Timing, speed_figures
 from draftsmith.eval.timing import seconds, time_engines
-from draftsmith.eval.tuning import strategy_for
-from draftsmith.formats.drafter import load_drafter
-from draftsmith.prompts import Source, read_prompts
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.export.loading import load_drafter
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.prompts import PromptSource, read_prompts
+from draftsmith.tune.calibration import strategy_for
+from draftsmith.tune.cost_model import Acceptance, CostModel
 
 # The first prompt of each is timed.
 TIMED = ("writing", "roleplay", "reasoning", "extraction", "stem", "translation", "qa", "rag", "gsm8k", "humaneval")
 
 
 def speeds(name: str, drafters: dict[str, str], file: Path, options: dict[str, Any], threads: int | None) -> dict:
-    checkpoint, settings = Checkpoint(name, choose_hardware(Runtime(threads=threads))), Decoding(**options)
-    target, chat = LanguageModel.load(checkpoint), Chat(checkpoint, Template())
-    firsts = {prompt.category: prompt for prompt in reversed(list(read_prompts(Source(path=str(file)))))}
+    checkpoint, settings = (
+        ModelSpec(name, choose_hardware(RuntimeSettings(threads=threads))),
+        DecodingSettings(**options),
+    )
+    target, chat = LanguageModel.load(checkpoint), ChatTokenizer(checkpoint, TemplateSettings())
+    firsts = {prompt.category: prompt for prompt in reversed(list(read_prompts(PromptSource(path=str(file)))))}
     prompts = [chat.encode(firsts[category], firsts[category].messages) for category in TIMED]
-    engines = {"plain": Engine(target, chat.stop_ids, plain_strategy(settings))}
+    engines = {"plain": Engine(target, chat.stop_ids, autoregressive_config(settings))}
     for label, place in drafters.items():
         drafter = load_drafter(place, target)
         engines[label] = Engine(target, chat.stop_ids, strategy_for(drafter, settings, target, chat), drafter)
 
-    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Reply]:
+    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[RequestOutput]:
         return engine.stream([Request(prompts[row], limit, seed=row + 1) for row in rows])
 
     batches = [(category, [row]) for row, category in enumerate(TIMED)]
     timings, _, replies, _ = time_engines(engines, batches, decode, settings.max_new_tokens)
-    costs = Costs(target, replies["plain"], settings)
+    costs = CostModel(target, replies["plain"], settings)
     projections = {
         label: costs.project(engine.strategy, engine.drafter, 1, Acceptance.of(replies[label]), closely=True)
         for label, engine in engines.items()
@@ -59,7 +62,7 @@ def speeds(name: str, drafters: dict[str, str], file: Path, options: dict[str, A
     }
 
 
-def assisted_speed(plain: Engine, small: Any, prompts: list[list[int]], settings: Decoding) -> dict[str, Any]:
+def assisted_speed(plain: Engine, small: Any, prompts: list[list[int]], settings: DecodingSettings) -> dict[str, Any]:
     """With transformers' own defaults, or its prompt lookup. Its loop cannot pause, so whole replies alternate."""
     target, assistant = plain.target, {"assistant_model": small} if small else {"prompt_lookup_num_tokens": 3}
     sampling = {"do_sample": False} if settings.greedy else {"do_sample": True, "temperature": 1.0, "top_k": 0}

@@ -17,15 +17,15 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 import draftsmith
-from draftsmith.config import EvalSettings, Template
-from draftsmith.decode.engine import Request
-from draftsmith.decode.turns import first_history
+from draftsmith.config.recipe import EvalSettings, TemplateSettings
+from draftsmith.engine.engine import Request
+from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.eval.prompt_sets import evaluation_prompts
-from draftsmith.export.engines import Servable
-from draftsmith.formats.drafter import load_drafter, read_record
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
+from draftsmith.export.engines import EngineSupport
+from draftsmith.export.loading import load_drafter, read_record
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 
 
 class Counts(NamedTuple):
@@ -37,13 +37,15 @@ class Counts(NamedTuple):
 class Trial:
     def __init__(self, drafter, conversations, limit):
         self.name, self.limit, record = str(drafter), limit, read_record(str(drafter))
-        self.checkpoint = Checkpoint(record.target, tiny.hardware())
+        self.checkpoint = ModelSpec(record.target, tiny.hardware())
         self.target, self.servable = (
             LanguageModel.load(self.checkpoint),
-            Servable.of(self.name, record, self.checkpoint),
+            EngineSupport.of(self.name, record, self.checkpoint),
         )
-        chat, self.stops = Chat(self.checkpoint, Template()), sorted(self.checkpoint.stop_ids)
-        self.prompts = [chat.encode(conversation, first_history(conversation)) for conversation in conversations]
+        chat, self.stops = ChatTokenizer(self.checkpoint, TemplateSettings()), sorted(self.checkpoint.stop_ids)
+        self.prompts = [
+            chat.encode(conversation, first_prompt_messages(conversation)) for conversation in conversations
+        ]
 
     def draftsmith(self, folder):
         drafter, policy = load_drafter(self.name, self.target), f"chain:{self.servable.drafts}"

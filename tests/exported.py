@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import draftsmith
-from draftsmith.config import Template
-from draftsmith.drafters.base import Text
-from draftsmith.formats.drafter import DrafterRecord, load_drafter, save_drafter
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
+from draftsmith.config.recipe import TemplateSettings
+from draftsmith.drafters.base import TrainingBatch
+from draftsmith.export.loading import DrafterRecord, load_drafter, save_drafter
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 
 # Not any engine's default, nor in order. The text is longer than the scaled RoPEs' original length.
 LAYERS, DEPTH, LENGTH = [4, 1, 2, 5], 3, 40
@@ -27,12 +27,12 @@ def target(folder, architecture="llama", **settings):
 
 
 def loaded(name):
-    return LanguageModel.load(Checkpoint(name, tiny.hardware()))
+    return LanguageModel.load(ModelSpec(name, tiny.hardware()))
 
 
 def drafter(folder, target, family, foreign=None, **sizes):
     """As a run leaves it, with random weights and a scattered vocabulary. `foreign` has sizes that no recipe sets."""
-    checkpoint, model = Checkpoint(target, tiny.hardware()), loaded(target)
+    checkpoint, model = ModelSpec(target, tiny.hardware()), loaded(target)
     if family == "standalone":
         made = tiny.standalone(tiny.noisy_copy(model.model))
     else:
@@ -45,7 +45,9 @@ def drafter(folder, target, family, foreign=None, **sizes):
     if getattr(made, "vocabulary", None) is not None:
         made.vocabulary = torch.randperm(tiny.VOCAB)[: len(made.vocabulary)].sort().values
     about = {"target": target, "target_revision": checkpoint.revision, "target_shape": checkpoint.shape}
-    record = DrafterRecord(family=family, template=Template(), policy=None, recipe=family, fingerprint="", **about)
+    record = DrafterRecord(
+        family=family, template=TemplateSettings(), policy=None, recipe=family, fingerprint="", **about
+    )
     save_drafter(made, folder, record, checkpoint, DEPTH)
     return folder
 
@@ -72,7 +74,7 @@ def edit_tensors(folder, *removed, **changes):
 
 def text(model, layers):
     tokens = torch.tensor(tiny.ragged_prompts([LENGTH]))
-    return Text(tokens, torch.ones_like(tokens).bool(), *model.read(tokens, layers), torch.zeros(1, LENGTH))
+    return TrainingBatch(tokens, torch.ones_like(tokens).bool(), *model.read(tokens, layers), torch.zeros(1, LENGTH))
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import tiny
 
-from draftsmith.drafters import FAMILIES
-from draftsmith.recipe_book import load_recipe
+from draftsmith.config.loader import load_recipe
+from draftsmith.drafters.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 DRIVER = ROOT / "tests/cluster/driver.py"

@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from draftsmith.drafters.base import Drafter, Guesses, Session
+from draftsmith.drafters.base import Drafter, DrafterState, DraftOutput
 
 
-class Scripted(Drafter, Session):
+class Scripted(Drafter, DrafterState):
     """Proposes `text[position]`, whatever came before. The right token is at `rank` among its guesses."""
 
     family = "scripted"
@@ -21,4 +21,4 @@ class Scripted(Drafter, Session):
     def guess(self, context, tree, width, depth):
         right = self.text[context.lengths[:, None] + tree.depths[:, -width:] + 1]
         ranks = (torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab
-        return Guesses(-ranks.float(), states=right[..., None])
+        return DraftOutput(-ranks.float(), states=right[..., None])

@@ -13,10 +13,10 @@ import pytest
 import tiny
 import typer
 
-from draftsmith.cli import app, main
-from draftsmith.decode.strategy import parse_table
-from draftsmith.recipe_book import load_recipe
-from draftsmith.recipe_file import parse_value
+from draftsmith.cli.app import app, main
+from draftsmith.config.loader import load_recipe
+from draftsmith.config.yaml_file import parse_value
+from draftsmith.engine.speculative_config import parse_schedule
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +39,7 @@ def check_draftsmith(name, *words):
         settings = (setting.split("=", 1) for setting in given["settings"] or ())
         load_recipe(given["recipe"], {key: parse_value(value) for key, value in settings})
     if given.get("policy"):
-        parse_table(given["policy"])
+        parse_schedule(given["policy"])
 
 
 def check_flags_of(script, words):

@@ -8,8 +8,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-from draftsmith.config import Recipe
-from draftsmith.recipe_book import _keys
+from draftsmith.config.loader import _keys
+from draftsmith.config.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,7 +49,7 @@ def imports():
 
 def test_no_modules_import_each_other_in_a_circle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())  # raises on a circle
-    assert order.index("draftsmith.errors") < order.index("draftsmith.pipeline") < order.index("draftsmith.cli")
+    assert order.index("draftsmith.errors") < order.index("draftsmith.pipeline.run") < order.index("draftsmith.cli.app")
 
 
 def test_the_dependencies_are_exactly_what_the_source_imports():

@@ -8,15 +8,15 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from draftsmith.config import DrafterSettings, Runtime, Sampling
-from draftsmith.decode.engine import Engine
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.drafters import FAMILIES
-from draftsmith.drafters.base import Origin
-from draftsmith.drafters.standalone import Standalone
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.config.recipe import DrafterSettings, RuntimeSettings, SamplingParams
+from draftsmith.drafters.base import DrafterInitArgs
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
@@ -24,11 +24,11 @@ CHATML = (
 )
 BOS, START, END = 0, 1, 2
 VOCAB = 100
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 
 
 def hardware(**settings):
-    return choose_hardware(Runtime(**{"device": "cpu", "dtype": "float32", "threads": 1} | settings))
+    return choose_hardware(RuntimeSettings(**{"device": "cpu", "dtype": "float32", "threads": 1} | settings))
 
 
 def tokenizer(template=CHATML, reverse=False):
@@ -81,7 +81,7 @@ def wrap(stock, **settings):
 
 
 def standalone(stock, **settings):
-    return Standalone(wrap(stock, **settings))
+    return DraftModel(wrap(stock, **settings))
 
 
 def grown(family, target, scramble=True, **sizes):
@@ -92,7 +92,7 @@ def grown(family, target, scramble=True, **sizes):
     }
     torch.manual_seed(0)
     drafter = FAMILIES[family].create(
-        target, Origin(DrafterSettings(**sizes), checkpoint, None, lambda: torch.zeros(VOCAB))
+        target, DrafterInitArgs(DrafterSettings(**sizes), checkpoint, None, lambda: torch.zeros(VOCAB))
     )
     for weight in drafter.parameters() if scramble else ():
         weight.data += 0.1 * torch.randn(weight.shape).to(weight)
@@ -100,7 +100,9 @@ def grown(family, target, scramble=True, **sizes):
 
 
 def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, stop_ids=()):
-    strategy = choose_strategy(PolicySpec.parse(policy), drafter, sampling) if drafter else plain_strategy(sampling)
+    strategy = (
+        speculative_config(PolicySpec.parse(policy), drafter, sampling) if drafter else autoregressive_config(sampling)
+    )
     return Engine(target, stop_ids, strategy, drafter, batch_size)
 
 
@@ -119,7 +121,7 @@ def save(folder, template=CHATML, reverse=False, **settings):
 
 
 def forbid_loading(monkeypatch):
-    monkeypatch.setattr(Checkpoint, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(ModelSpec, "load", lambda *args, **kwargs: pytest.fail("weights were loaded"))
 
 
 def write_rows(path, rows):

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from harness import alternate, random_drafter, random_llama
 
-from draftsmith.config import Sampling
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.drafters.base import Context, Drafter, Guesses, Room, Session
+from draftsmith.config.recipe import SamplingParams
+from draftsmith.drafters.base import CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
 from draftsmith.drafters.tree import Tree
-from draftsmith.eval.tree_search import as_spec, best_tree
-from draftsmith.target.hardware import Hardware, free_memory
-from draftsmith.target.model import LanguageModel
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.models.hardware import Hardware, free_memory
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.tune.tree_search import as_spec, best_tree
 from gpu.results import Figure
 from gpu.sizes import Sizes
 
@@ -83,17 +83,17 @@ def transformers_generate(hardware: Hardware, sizes: Sizes, scratch: Path) -> It
         )
 
 
-class _FreeDrafter(Drafter, Session):
+class _FreeDrafter(Drafter, DrafterState):
     """Its drafts cost nothing, which leaves verification, building the tree and compacting the KV cache."""
 
     family = "free"
 
-    def session(self, room: Room) -> Session:
+    def session(self, room: CacheConfig) -> DrafterState:
         return self
 
-    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
         tokens = torch.arange(4, device=tree.tokens.device).expand(len(tree.tokens), width, -1)
-        return Guesses(-tokens.float(), tokens)
+        return DraftOutput(-tokens.float(), tokens)
 
 
 def _roofline(model: Any, sizes: Sizes) -> float:
@@ -138,9 +138,9 @@ def _next_round(
     target: LanguageModel, sizes: Sizes, batch_size: int, context: int, drafter: Drafter | None, policy: str | None
 ) -> Callable[[], None]:
     """Prefills, and returns a function that decodes one more round."""
-    strategy = plain_strategy(Sampling())
+    strategy = autoregressive_config(SamplingParams())
     if drafter and policy:
-        strategy = choose_strategy(PolicySpec.parse(policy), drafter, Sampling())
+        strategy = speculative_config(PolicySpec.parse(policy), drafter, SamplingParams())
     engine = Engine(target, (), strategy, drafter, batch_size)
     longest_reply = (sizes.timed_rounds + 5) * (strategy.policy.depth + 1)
     for prompt in torch.randint(target.vocab_size, (batch_size, context)).tolist():

@@ -10,17 +10,17 @@ from typing import Any
 
 from harness import random_drafter
 
-from draftsmith.config import Runtime, Sampling
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.strategy import PolicySpec, choose_strategy, plain_strategy
-from draftsmith.drafters import FAMILIES, TRAINING_FREE
+from draftsmith.config.recipe import RuntimeSettings, SamplingParams
 from draftsmith.drafters.base import Drafter
-from draftsmith.eval.report import read_report
-from draftsmith.formats.drafter import load_drafter
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.execution import in_words
-from draftsmith.target.hardware import Hardware, choose_hardware
-from draftsmith.target.model import LanguageModel
+from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.export.loading import load_drafter
+from draftsmith.models.execution import in_words
+from draftsmith.models.hardware import Hardware, choose_hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.report.files import read_report
 from gpu.results import Figure
 from gpu.sizes import Sizes
 
@@ -81,10 +81,10 @@ def _run(recipe: str, launch: list[Any], keys: dict[str, Any], sizes: Sizes, scr
 
 def graphed_against_eager(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
     """Both run the same kernels on the same shapes, so every token and every round must be equal."""
-    checkpoint = Checkpoint(str(scratch / "target"), hardware)
+    checkpoint = ModelSpec(str(scratch / "target"), hardware)
     model = checkpoint.load()
-    target = LanguageModel(model, choose_hardware(Runtime(compile=False)))
-    eager_target = LanguageModel(model, choose_hardware(Runtime(graphs=False)))
+    target = LanguageModel(model, choose_hardware(RuntimeSettings(compile=False)))
+    eager_target = LanguageModel(model, choose_hardware(RuntimeSettings(graphs=False)))
     prompts = [json.loads(line)["prompt"] for line in (scratch / "corpus.jsonl").read_text().splitlines()[:5]]
     tokens = 5 if sizes.is_tiny else 20
     requests = [Request(ids, tokens + seed, seed) for seed, ids in enumerate(checkpoint.tokenizer(prompts).input_ids)]
@@ -97,12 +97,12 @@ def graphed_against_eager(hardware: Hardware, sizes: Sizes, scratch: Path) -> It
     for name in (name for name, family in FAMILIES.items() if family.reads_target):
         drafters[f"{name} with random weights"] = random_drafter(name, target, hardware.dtype).freeze()
 
-    def decode(target: LanguageModel, drafter: Drafter | None, sampling: Sampling) -> list[object]:
-        strategy = plain_strategy(sampling)
+    def decode(target: LanguageModel, drafter: Drafter | None, sampling: SamplingParams) -> list[object]:
+        strategy = autoregressive_config(sampling)
         if drafter:
             drafter.forget()
             policy = "chain:2" if sizes.is_tiny else drafter.default_policy(on_gpu=True)
-            strategy = choose_strategy(PolicySpec.parse(policy), drafter, sampling)
+            strategy = speculative_config(PolicySpec.parse(policy), drafter, sampling)
         engine = Engine(target, (), strategy, drafter, batch_size=4)
         replies = engine.generate(requests)
         assert engine.execution.describe()["cuda_graphs"] == target.hardware.graphs
@@ -111,7 +111,7 @@ def graphed_against_eager(hardware: Hardware, sizes: Sizes, scratch: Path) -> It
     for name, drafter in drafters.items():
         equal = [
             decode(target, drafter, sampling) == decode(eager_target, drafter, sampling)
-            for sampling in (Sampling(), Sampling(temperature=0.8, top_p=0.9))
+            for sampling in (SamplingParams(), SamplingParams(temperature=0.8, top_p=0.9))
         ]
         result = "greedy {}, sampled {}".format(*("equal" if is_equal else "DIFFERENT" for is_equal in equal))
         yield Figure(f"Graphed against eager tokens: {name}", result, passed=all(equal))

@@ -14,7 +14,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from draftsmith.target.hardware import Hardware
+from draftsmith.models.hardware import Hardware
 from gpu.results import Figure
 from gpu.sizes import Sizes
 

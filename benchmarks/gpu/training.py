@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 from harness import alternate, random_drafter, random_llama
 
-from draftsmith.config import Recipe, TrainSettings
-from draftsmith.drafters import FAMILIES
-from draftsmith.drafters.base import TrainedDrafter
-from draftsmith.drafters.eagle3 import Eagle3
-from draftsmith.drafters.standalone import Standalone
-from draftsmith.formats.corpus import Row
-from draftsmith.recipe_book import built_in_recipes, load_recipe
-from draftsmith.target.hardware import Hardware
-from draftsmith.target.head import Head
-from draftsmith.target.model import LanguageModel
-from draftsmith.train.budget import Rehearsal
-from draftsmith.train.distillation import Distillation
-from draftsmith.train.loss import States, distillation_loss
+from draftsmith.config.loader import built_in_recipes, load_recipe
+from draftsmith.config.recipe import Recipe, TrainSettings
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.base import TrainableDrafter
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.drafters.families.eagle3 import Eagle3
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.lm_head import LMHead
+from draftsmith.train.distillation import DistillationTask
+from draftsmith.train.loss import HiddenAndHead, distillation_loss
 from draftsmith.train.memory import training_memory
 from draftsmith.train.objectives import forward_kl
+from draftsmith.train.time_budget import Rehearsal
 from gpu.results import Figure
 from gpu.sizes import Sizes
 
@@ -37,9 +37,9 @@ def kl_loss(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]
     labels = torch.zeros(sizes.loss_tokens, dtype=torch.long, device=hardware.device)
 
     def loss() -> None:
-        teacher = States(teacher_hidden, Head(teacher_head))
+        teacher = HiddenAndHead(teacher_hidden, LMHead(teacher_head))
         with hardware.autocast():
-            total, _ = distillation_loss(States(hidden, Head(head)), teacher, labels, forward_kl)
+            total, _ = distillation_loss(HiddenAndHead(hidden, LMHead(head)), teacher, labels, forward_kl)
         torch.autograd.grad(total, (hidden, head))
 
     @torch.no_grad()
@@ -68,7 +68,7 @@ def eagle3_training(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator
     def measure(length: int, settings: TrainSettings) -> tuple[float, float]:
         """Returns tokens a second, and their share of the matmul rate."""
         rows = [_random_row(0, length, drafter.sizes.vocab_size) for _ in range(settings.batch_rows)]
-        step = partial(Rehearsal(Distillation(drafter, target, settings)).step, rows)
+        step = partial(Rehearsal(DistillationTask(drafter, target, settings)).step, rows)
         speed = len(rows) * length / alternate({"step": step}, hardware.device, sizes.timed_steps, warm_ups=2)["step"]
         return speed, speed * _flops_per_token(target, drafter, length) / rate
 
@@ -110,7 +110,7 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
 
     target = LanguageModel(random_llama(sizes.target, hardware), hardware)
     draft = random_llama(sizes.draft, hardware, torch.float32).train()
-    distillation = Distillation(Standalone(LanguageModel(draft, hardware, frozen=False)), target, TrainSettings())
+    distillation = DistillationTask(DraftModel(LanguageModel(draft, hardware, frozen=False)), target, TrainSettings())
     optimizer = torch.optim.AdamW(draft.parameters(), lr=1e-6, fused=True)
     # A quarter of the loss's tokens, so that whole logits fit beside both models.
     ids = torch.randint(target.vocab_size, (2, sizes.loss_tokens // 8), device=hardware.device)
@@ -161,13 +161,13 @@ def _flops_per_token(target: LanguageModel, drafter: Eagle3, length: int) -> flo
     return teacher + 6 * weights(drafter.fc) + sizes.depth * unrolled_step
 
 
-def _drafter_of(recipe: Recipe, target: LanguageModel) -> TrainedDrafter:
+def _drafter_of(recipe: Recipe, target: LanguageModel) -> TrainableDrafter:
     return random_drafter(recipe.drafter.family, target, torch.float32, **recipe.drafter.model_dump(exclude={"family"}))
 
 
-def _random_row(prompt_tokens: int, reply_tokens: int, vocab_size: int) -> Row:
+def _random_row(prompt_tokens: int, reply_tokens: int, vocab_size: int) -> Example:
     ids = torch.randint(vocab_size, (prompt_tokens + reply_tokens,)).tolist()
-    return Row(ids, [False] * prompt_tokens + [True] * reply_tokens)
+    return Example(ids, [False] * prompt_tokens + [True] * reply_tokens)
 
 
 def _gigabytes(name: str, size: int) -> Figure:

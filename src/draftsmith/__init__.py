@@ -16,8 +16,8 @@ from draftsmith.api import (
     train_drafter,
     tune,
 )
+from draftsmith.engine.generation import Generation
 from draftsmith.errors import DraftsmithError
-from draftsmith.generation import Generation
 
 __all__ = [
     "ACCEPTANCE_METRIC",

@@ -1,3 +1,3 @@
-from draftsmith.cli import main
+from draftsmith.cli.app import main
 
 main()

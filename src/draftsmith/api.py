@@ -7,17 +7,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
-from draftsmith.config import Decoding, EvalSettings, Runtime
+from draftsmith.config.loader import built_in_recipes, load_recipe, load_recipe_for_run, validated
+from draftsmith.config.recipe import DecodingSettings, EvalSettings, RuntimeSettings
+from draftsmith.engine.generation import DecodingKeywords, Generation, GenerationKeywords, GenerationSettings
 from draftsmith.errors import DraftsmithError
-from draftsmith.generation import DecodingKeywords, Generation, GenerationKeywords, GenerationSettings
-from draftsmith.prompts import Conversation, Source, read_prompts
-from draftsmith.recipe_book import built_in_recipes, load_recipe, load_recipe_for_run, validated
-from draftsmith.signals import stopping_at_once
+from draftsmith.prompts import Conversation, PromptSource, read_prompts
+from draftsmith.utils.signals import exit_on_signal
 
 if TYPE_CHECKING:
-    from draftsmith.loaded import LoadedModel
+    from draftsmith.commands.generate import LoadedModel
 
-Settings = TypeVar("Settings", bound=Decoding)
+Settings = TypeVar("Settings", bound=DecodingSettings)
 
 ACCEPTANCE_METRIC = str(Path(__file__).parent / "eval" / "acceptance_metric.py")  # for `evaluate.load`
 
@@ -93,7 +93,7 @@ def generate(
         raise DraftsmithError("Pass either --prompt TEXT or --prompts FILE.")
     if on_text and prompts is not None:
         raise DraftsmithError("on_text streams the reply to one prompt. Pass `prompt`, or leave it out.")
-    decoding, runtime, seed = _split(Decoding, options)
+    decoding, runtime, seed = _split(DecodingSettings, options)
     settings = GenerationSettings(**decoding.model_dump(), seed=seed)
     _refuse_many_processes("generate")
     if settings.policy and not drafter:
@@ -101,12 +101,12 @@ def generate(
     if prompts is None:
         conversations = [Conversation([{"role": "user", "content": prompt}], origin="--prompt")]
     else:
-        conversations = list(read_prompts(validated(Source, _sources(prompts)[0])))
+        conversations = list(read_prompts(validated(PromptSource, _sources(prompts)[0])))
 
-    from draftsmith.inference import Inference
-    from draftsmith.loaded import generate_once
+    from draftsmith.commands.generate import generate_once
+    from draftsmith.commands.model_pair import ModelPair
 
-    return generate_once(Inference(target, drafter, runtime, settings), conversations, settings, on_text)
+    return generate_once(ModelPair(target, drafter, runtime, settings), conversations, settings, on_text)
 
 
 def load(
@@ -117,10 +117,10 @@ def load(
     settings = settings.model_copy(update={"seed": seed})
     _refuse_many_processes("load")
 
-    from draftsmith.inference import Inference
-    from draftsmith.loaded import LoadedModel
+    from draftsmith.commands.generate import LoadedModel
+    from draftsmith.commands.model_pair import ModelPair
 
-    return LoadedModel(Inference(target, drafter, runtime, settings), settings)
+    return LoadedModel(ModelPair(target, drafter, runtime, settings), settings)
 
 
 def evaluate(
@@ -140,15 +140,15 @@ def evaluate(
     chosen |= {"batch_sizes": list(batch_sizes), "keep_text": keep_text}
     settings, runtime, seed = _split(EvalSettings, options | chosen)
 
-    with stopping_at_once():
+    with exit_on_signal():
+        from draftsmith.commands.model_pair import ModelPair
+        from draftsmith.distributed.process_group import launched_process_group
         from draftsmith.eval.prompt_sets import evaluation_prompts
-        from draftsmith.inference import Inference
-        from draftsmith.ranks import launched_team
-        from draftsmith.target.hardware import uses_gpus
+        from draftsmith.models.hardware import uses_gpus
 
-        with launched_team(uses_gpus(runtime)) as team:
+        with launched_process_group(uses_gpus(runtime)) as team:
             conversations, _ = evaluation_prompts(settings, seed)
-            return Inference(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out), team)
+            return ModelPair(target, drafter, runtime, settings).evaluate(conversations, seed, Path(out), team)
 
 
 def plan(
@@ -164,12 +164,12 @@ def plan(
     chosen = {"prompts": _sources(prompts or []), "rows": rows, "batch_sizes": list(batch_sizes)}
     settings, runtime, seed = _split_for_choosing("plan", options | chosen)
 
-    from draftsmith.planning import Planning
-    from draftsmith.target.checkpoint import Checkpoint
-    from draftsmith.target.hardware import choose_hardware
+    from draftsmith.commands.plan import Planner
+    from draftsmith.models.hardware import choose_hardware
+    from draftsmith.models.model_spec import ModelSpec
 
-    checkpoint = Checkpoint(str(target), choose_hardware(runtime))
-    return Planning(checkpoint, str(draft) if draft else None, settings, seed).measure()
+    checkpoint = ModelSpec(str(target), choose_hardware(runtime))
+    return Planner(checkpoint, str(draft) if draft else None, settings, seed).measure()
 
 
 def tune(
@@ -188,10 +188,10 @@ def tune(
     if not batch_sizes or settings.batch_size != 1:
         raise DraftsmithError("tune takes the sizes to tune for as --batch-sizes, such as 1,4,16.")
 
+    from draftsmith.commands.model_pair import ModelPair
     from draftsmith.eval.prompt_sets import evaluation_prompts
-    from draftsmith.inference import Inference
 
-    return Inference(target, drafter, runtime, settings).tune(evaluation_prompts(settings, seed)[0], seed)
+    return ModelPair(target, drafter, runtime, settings).tune(evaluation_prompts(settings, seed)[0], seed)
 
 
 def compare(
@@ -212,11 +212,11 @@ def compare(
     settings, runtime, seed = _split(EvalSettings, options | chosen)
     _refuse_many_processes("compare")
 
-    from draftsmith.eval.comparison import comparable, compare_reports, write_comparison
+    from draftsmith.commands.compare import comparable, compare_reports, write_comparison
+    from draftsmith.commands.model_pair import ModelPair, measure_side_by_side
     from draftsmith.eval.prompt_sets import evaluation_prompts
-    from draftsmith.eval.report import find_report, read_report
-    from draftsmith.formats.files import sole_writer
-    from draftsmith.inference import Inference, measure_side_by_side
+    from draftsmith.report.files import find_report, read_report
+    from draftsmith.utils.files import run_lock
 
     found = {name: path for name in names if (path := find_report(name))}
     if found and (len(found) < len(names) or target or settings != _EVAL or seed):
@@ -224,10 +224,10 @@ def compare(
             f"{next(iter(found))} holds a report, which is compared as it was measured. Give only reports and no "
             "settings, or only drafters, such as RUN/drafter."
         )
-    with sole_writer(Path(out)) if out else nullcontext():
+    with run_lock(Path(out)) if out else nullcontext():
         reports = {name: read_report(path, comparable) for name, path in found.items()}
         if not found:
-            pairs = Inference.sharing_a_target(target, names, runtime, settings)
+            pairs = ModelPair.sharing_a_target(target, names, runtime, settings)
             reports = measure_side_by_side(pairs, evaluation_prompts(settings, seed)[0], seed)
         comparison = compare_reports(reports)
         if out:
@@ -244,9 +244,9 @@ def export_drafter(
     **options: Unpack[RuntimeOptions],
 ) -> str:
     """Writes a drafter in an engine's layout to `out`, and returns the command that serves it."""
-    runtime = validated(Runtime, dict(options))
+    runtime = validated(RuntimeSettings, dict(options))
 
-    from draftsmith.export.package import package
+    from draftsmith.export.writer import package
 
     return package(str(drafter), format, Path(out), str(target) if target else None, runtime)
 
@@ -264,7 +264,7 @@ def publish(
     """Uploads a drafter or an export to the Hub, and returns its address. A dry run returns the files and the card."""
     from draftsmith.export.hub import publish_folder
 
-    runtime = Runtime(device="cpu", trust_remote_code=trust_remote_code)
+    runtime = RuntimeSettings(device="cpu", trust_remote_code=trust_remote_code)
     return publish_folder(Path(folder), repo, public, Path(report) if report else None, as_dataset, dry_run, runtime)
 
 
@@ -297,13 +297,13 @@ def _run(
         raise DraftsmithError(f"--part {part}: write INDEX/COUNT with the index from 0, such as 0/8.")
     if part and recipe.is_online:  # it has no corpus, and the jobs that wait for this one must go on
         return folder
-    with stopping_at_once():
-        from draftsmith.pipeline import Run
-        from draftsmith.ranks import Team, launched_team
-        from draftsmith.target.hardware import uses_gpus
+    with exit_on_signal():
+        from draftsmith.distributed.process_group import ProcessGroup, launched_process_group
+        from draftsmith.models.hardware import uses_gpus
+        from draftsmith.pipeline.run import Run
 
-        share = Team(int(place[1]), int(place[2])) if place else None
-        with launched_team(uses_gpus(recipe.runtime)) as team:
+        share = ProcessGroup(int(place[1]), int(place[2])) if place else None
+        with launched_process_group(uses_gpus(recipe.runtime)) as team:
             Run(recipe, folder, goal, Path(corpus) if corpus else None, team, share).execute(dry_run)
     return folder
 
@@ -314,16 +314,16 @@ def _sources(prompts: Prompts | Sequence[Prompts]) -> list[dict[str, Any]]:
     return [{key: str(value) if isinstance(value, Path) else value for key, value in m.items()} for m in mappings]
 
 
-def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings, Runtime, int]:
-    runtime = {key: value for key, value in options.items() if key in Runtime.model_fields}
+def _split(schema: type[Settings], options: Mapping[str, Any]) -> tuple[Settings, RuntimeSettings, int]:
+    runtime = {key: value for key, value in options.items() if key in RuntimeSettings.model_fields}
     rest = {key: value for key, value in options.items() if key not in runtime}
     seed = rest.pop("seed", 0)
     if not isinstance(seed, int) or seed < 0:
         raise DraftsmithError(f"seed is {seed!r}, but it should be a whole number from 0.")
-    return validated(schema, rest), validated(Runtime, runtime), seed
+    return validated(schema, rest), validated(RuntimeSettings, runtime), seed
 
 
-def _split_for_choosing(job: str, options: Mapping[str, Any]) -> tuple[EvalSettings, Runtime, int]:
+def _split_for_choosing(job: str, options: Mapping[str, Any]) -> tuple[EvalSettings, RuntimeSettings, int]:
     _refuse_many_processes(job)
     if options.get("policy"):
         raise DraftsmithError(f"{job} chooses policies itself. Leave out --policy.")

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 import draftsmith
-from draftsmith.corpus import build
-from draftsmith.decode.engine import Engine
-from draftsmith.eval import measure
-from draftsmith.target.placement import Placement
-from draftsmith.train.distillation import Distillation
-from draftsmith.train.trainer import DistillationTrainer
+from draftsmith.corpus import builder as build
+from draftsmith.distributed.placement import Placement
+from draftsmith.engine.engine import Engine
+from draftsmith.eval import evaluation as measure
+from draftsmith.train.distillation import DistillationTask
+from draftsmith.train.loop import DistillationTrainer
 
 RANK = int(os.environ.get("RANK", 0))
 facts, job = {}, {}
@@ -65,7 +65,7 @@ spy(Engine, "stream", note_decoding)
 spy(build, "write_shard", lambda path, *_: facts.setdefault("shards", []).append(path.name))
 spy(measure, "time_engines", lambda *_: facts.update(timed=True))
 spy(measure, "stream_answers", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
-Distillation.forward = poisoned(Distillation.forward)
+DistillationTask.forward = poisoned(DistillationTask.forward)
 fits = Placement._fits
 Placement._fits = lambda self: fits(self) and not job.get("too_large")
 

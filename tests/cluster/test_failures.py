@@ -11,8 +11,9 @@ from launching import ROOT, command, tiny_job
 # The second process fails, while the first waits for the corpus or in a collective.
 SCRIPT = """
 import os, sys, time
-from draftsmith import DraftsmithError, cli
-from draftsmith.corpus.answering import Answering
+from draftsmith import DraftsmithError
+from draftsmith.cli import app as cli
+from draftsmith.corpus.responses import Answering
 from draftsmith.train.distillation import Distillation
 
 def fail(*_, **__):

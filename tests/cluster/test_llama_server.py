@@ -8,7 +8,7 @@ import tiny
 
 import draftsmith
 from draftsmith.corpus.reader import Corpus
-from draftsmith.formats.gguf import write_gguf
+from draftsmith.export.converters.gguf import write_gguf
 
 pytestmark = llama_cpp.needs_llama_server
 KEY = "a-key-of-the-test"

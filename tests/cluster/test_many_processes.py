@@ -10,8 +10,8 @@ import torch
 from launching import BACKENDS, drive, facts, needs_deepspeed, tiny_job
 from safetensors.torch import load_file
 
-from draftsmith.drafters import FAMILIES
-from draftsmith.recipe_book import load_recipe
+from draftsmith.config.loader import load_recipe
+from draftsmith.drafters.families import FAMILIES
 
 RECIPES = [
     "adaspec",

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 import draftsmith
-from draftsmith import cli
+from draftsmith.cli import app as cli
 
 ROOT = Path(__file__).parents[2]
 CPU = ["--device", "cpu", "--dtype", "float32"]

@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 import draftsmith
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.language_model import LanguageModel
 
 
 def test_a_run_needs_no_hub_data_set_once_it_is_downloaded(job, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.decode.batch import Batch
+from draftsmith.engine.model_runner import ModelRunner
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_new_tokens": 24}
 CHAT = [
@@ -49,7 +49,7 @@ def test_it_samples_as_generate_does(model, models):
 
 def test_calls_with_the_same_settings_share_one_cache(model, whole, monkeypatch):
     model.generate(["hi"])
-    monkeypatch.setattr(Batch, "__init__", lambda *args: pytest.fail("a new cache was made"))
+    monkeypatch.setattr(ModelRunner, "__init__", lambda *args: pytest.fail("a new cache was made"))
     assert model.generate(["hi"], max_new_tokens=5, stop="zzz", seed=1)[0].text == whole.text[:5]
     assert "".join(model.stream("hi")) == whole.text
 

@@ -11,19 +11,19 @@ from run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.formats.files import sole_writer
+from draftsmith.utils.files import run_lock
 
-TRAINER = "draftsmith.train.trainer.DistillationTrainer"
+TRAINER = "draftsmith.train.loop.DistillationTrainer"
 SIGNALS = {
-    "between shards": ("SIGKILL", "draftsmith.corpus.answering.Answering.rows", 2),
+    "between shards": ("SIGKILL", "draftsmith.corpus.responses.Answering.rows", 2),
     "a shard written, but not yet named": ("SIGKILL", "pathlib.Path.replace", 3),
-    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.answering.Answering.rows", 2),
+    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.responses.Answering.rows", 2),
     "in an epoch": ("SIGKILL", f"{TRAINER}.compute_loss", 4),
     "in a save": ("SIGKILL", f"{TRAINER}._save_rng_state", 1),
     "stopped in a step": ("SIGUSR1", f"{TRAINER}.compute_loss", 1),
-    "between stages": ("SIGKILL", "draftsmith.train.stages.Distillation", 2),
+    "between stages": ("SIGKILL", "draftsmith.pipeline.training_stage.Distillation", 2),
     "Ctrl-C": ("SIGINT", f"{TRAINER}.compute_loss", 1),
-    "in the export": ("SIGKILL", "draftsmith.drafters.standalone.GenerationConfig", 1),
+    "in the export": ("SIGKILL", "draftsmith.drafters.families.draft_model.GenerationConfig", 1),
 }
 
 
@@ -64,12 +64,12 @@ def test_one_flipped_bit_sends_a_run_back_to_the_checkpoint_before(job, caplog, 
 
 @pytest.mark.parametrize("own_prompts", [False, True])
 def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypatch, own_prompts):
-    monkeypatch.setattr("draftsmith.corpus.own_prompts._FILE_ROWS", 8)
+    monkeypatch.setattr("draftsmith.corpus.magpie._FILE_ROWS", 8)
     settings = {"corpus__shard_rows": 4, "corpus__rows": 20, "corpus__max_new_tokens": 4}
     settings |= {"prompts": None} if own_prompts else {}
     whole = draftsmith.build_corpus("medusa", **job(out=tmp_path / "whole", **settings))
     for part, shards in (("2/3", [2]), ("0/3", [0, 2, 3]), ("1/3", [0, 1, 2, 3, 4])):
-        with sole_writer(tmp_path / "run", part=7):  # another job of the array is at work
+        with run_lock(tmp_path / "run", part=7):  # another job of the array is at work
             run = draftsmith.build_corpus("medusa", part=part, **job(**settings))
         assert [int(path.stem[-5:]) for path in sorted(run.glob("corpus/*.parquet"))] == shards
         is_finished = json.loads((run / "corpus/manifest.json").read_text())["shard_sizes"] is not None
@@ -80,7 +80,7 @@ def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypat
 
 def test_a_part_shares_its_folder_with_no_whole_run_and_with_no_twin(job, tmp_path):
     for held, wanted in ((None, "0/2"), (0, None), (0, "0/2")):
-        with sole_writer(tmp_path / "run", held), pytest.raises(DraftsmithError, match="Another run is writing"):
+        with run_lock(tmp_path / "run", held), pytest.raises(DraftsmithError, match="Another run is writing"):
             draftsmith.build_corpus("medusa", part=wanted, **job())
     with pytest.raises(DraftsmithError, match="INDEX/COUNT"):
         draftsmith.build_corpus("medusa", part="2/2", **job())

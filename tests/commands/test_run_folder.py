@@ -12,8 +12,8 @@ import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.formats import corpus as corpus_format
-from draftsmith.formats.files import sole_writer
+from draftsmith.corpus import shards as corpus_format
+from draftsmith.utils.files import run_lock
 
 
 def contents(folder, pattern="*"):
@@ -90,7 +90,7 @@ def test_a_folder_of_other_files_is_left_alone(job, tmp_path):
 
 
 def test_two_runs_cannot_write_one_folder(job, tmp_path):
-    with sole_writer(tmp_path / "run"), pytest.raises(DraftsmithError, match="Another run is writing"):
+    with run_lock(tmp_path / "run"), pytest.raises(DraftsmithError, match="Another run is writing"):
         draftsmith.run("distillspec", **job())
 
 

@@ -6,11 +6,11 @@ from run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.corpus import build
-from draftsmith.corpus.answering import join_turns
-from draftsmith.decode.turns import turns
+from draftsmith.corpus import builder as build
+from draftsmith.corpus.responses import join_turns
+from draftsmith.engine.multi_turn import turns
+from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat
 
 ADDS_BOS = "{{ bos_token }}" + tiny.CHATML
 REWRITES_HISTORY = tiny.CHATML.replace("{{ m.content }}", "{{ '...' if m.role == 'assistant' else m.content }}")
@@ -142,8 +142,8 @@ def test_a_damaged_shard_is_named_and_can_be_written_again(job):
 
 def test_template_options_are_the_same_in_corpus_report_and_generation(job, tmp_path, monkeypatch):
     target = tiny.save(tmp_path / "target", tiny.CHATML + "{% if thinking %}<think>{% endif %}")
-    encode, prompts = Chat.encode, []
-    monkeypatch.setattr(Chat, "encode", lambda *arguments: prompts.append(encode(*arguments)) or prompts[-1])
+    encode, prompts = ChatTokenizer.encode, []
+    monkeypatch.setattr(ChatTokenizer, "encode", lambda *arguments: prompts.append(encode(*arguments)) or prompts[-1])
     run = draftsmith.run(
         "distillspec", **job(target=target, template__system="Be brief.", template__options={"thinking": True})
     )

@@ -4,11 +4,11 @@ import torch
 from run_folder import heldout
 
 import draftsmith
+from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
-from draftsmith.formats.states import KeptStates
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
-from draftsmith.train.batches import Batches
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.train.dataset import CorpusDataset
 
 
 def test_states_kept_from_generation_are_the_targets_for_every_row(job, models, tmp_path, monkeypatch):
@@ -18,8 +18,8 @@ def test_states_kept_from_generation_are_the_targets_for_every_row(job, models, 
     settings = {"corpus__batch_size": 3, "corpus__shard_rows": 5, "drafter__feature_layers": [1, 0]}
     monkeypatch.setattr(LanguageModel, "read", lambda *_: pytest.fail("the target read its text again"))
     run = draftsmith.train_drafter("eagle3", **job(draft=None, prompts=prompts, **settings))
-    kept = KeptStates(run / "corpus", Checkpoint(models["target"], tiny.hardware()), [1, 0], 1e9)
-    rows = Batches(Corpus(run), 99, 0, seed=0, states=kept).rows(0)
+    kept = HiddenStateCache(run / "corpus", ModelSpec(models["target"], tiny.hardware()), [1, 0], 1e9)
+    rows = CorpusDataset(Corpus(run), 99, 0, seed=0, states=kept).rows(0)
     assert len(rows) >= 12
     for row in rows:
         states = tiny.model().model(torch.tensor([row.token_ids]), output_hidden_states=True).hidden_states
@@ -42,7 +42,7 @@ def test_kept_and_live_losses_agree_and_one_corpus_serves_both_where_it_lies(job
 
 
 def test_states_that_the_disk_cannot_hold_are_refused_first(job, monkeypatch):
-    monkeypatch.setattr("draftsmith.itinerary.free_disk", lambda path: 10**9)
+    monkeypatch.setattr("draftsmith.pipeline.summary.free_disk", lambda path: 10**9)
     with pytest.raises(draftsmith.DraftsmithError, match="disk is too full"):
         draftsmith.run("eagle3", **job(draft=None, prompts=None, corpus__rows=10**6))
 

@@ -7,7 +7,7 @@ from memory import PeakMemory
 from torch._subclasses import FakeTensorMode
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from draftsmith.drafters.layers import attend_in_training, rotary_angles
+from draftsmith.drafters.layers import attend_in_training, rotary_cos_sin
 
 
 def spelled_out(queries, keys, values, own, visible):
@@ -49,7 +49,7 @@ def test_memory_of_an_unrolled_step_grows_linearly_with_length():
 def test_a_drafter_turns_its_keys_as_the_target_does_past_the_original_length(name):
     stock = tiny.architecture(name)
     drafter, x = tiny.grown("kangaroo", tiny.wrap(stock)), torch.randn(1, 60, 32)
-    keys, _ = drafter.self_attn.keys_and_values(x, rotary_angles(drafter.sizes, 60, x))
+    keys, _ = drafter.self_attn.keys_and_values(x, rotary_cos_sin(drafter.sizes, 60, x))
     unturned = drafter.self_attn.k_proj(x).view(1, 60, 2, 8).transpose(1, 2)
     expected, _ = apply_rotary_pos_emb(unturned, unturned, *stock.model.rotary_emb(x, torch.arange(60)[None]))
     torch.testing.assert_close(keys, expected)

@@ -8,13 +8,13 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from draftsmith.config import TrainSettings
-from draftsmith.decode.engine import Request
-from draftsmith.drafters import FAMILIES
-from draftsmith.drafters.base import Text
-from draftsmith.formats.corpus import Row
-from draftsmith.train.batches import collate
-from draftsmith.train.distillation import Distillation
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.base import TrainingBatch
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.engine.engine import Request
+from draftsmith.train.dataset import collate
+from draftsmith.train.distillation import DistillationTask
 
 GROWN = [name for name, family in FAMILIES.items() if family.reads_target]
 
@@ -22,7 +22,7 @@ GROWN = [name for name, family in FAMILIES.items() if family.reads_target]
 def text_for(drafter):
     tokens = torch.tensor(tiny.ragged_prompts([14]))
     mask = torch.arange(14)[None] >= 4
-    return Text(tokens, mask, *drafter.target.read(tokens, drafter.feature_layers), torch.rand(1, 14))
+    return TrainingBatch(tokens, mask, *drafter.target.read(tokens, drafter.feature_layers), torch.rand(1, 14))
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3-moe", "gemma2", "gpt-oss", "gpt-neox", "gpt2", "cohere", "opt"])
@@ -32,8 +32,8 @@ def test_every_family_trains_and_decodes_exactly_on_other_architectures(name):
     expected = [tiny.stock_greedy(stock, prompt, 8) for prompt in prompts]
     for family in GROWN:
         drafter = tiny.grown(family, target, vocab_size=60)
-        row = Row(prompts[1] + expected[1], [False] * 9 + [True] * 8)
-        Distillation(drafter, target, TrainSettings())(**collate([row])).backward()
+        row = Example(prompts[1] + expected[1], [False] * 9 + [True] * 8)
+        DistillationTask(drafter, target, TrainSettings())(**collate([row])).backward()
         assert all(weight.grad.isfinite().all() for weight in drafter.parameters())
         replies = tiny.engine(target, drafter.eval(), "chain:2", batch_size=2).generate(
             [Request(p, 8) for p in prompts]
@@ -64,8 +64,8 @@ def test_depths_are_weighted_and_a_token_outside_the_draft_vocabulary_teaches_no
             pair = log_q[predicted - head - 1], log_p[predicted - 1]
             expected += 0.5 ** (head - 1) * F.kl_div(*pair, log_target=True, reduction="sum")
     assert 0 < sum(token < 60 for token in tokens[4:]) < 10
-    loss = Distillation(drafter, target, TrainSettings(depth_decay=0.5))(
-        **collate([Row(tokens, text.reply_mask[0].tolist())])
+    loss = DistillationTask(drafter, target, TrainSettings(depth_decay=0.5))(
+        **collate([Example(tokens, text.reply_mask[0].tolist())])
     )
     torch.testing.assert_close(loss, expected)
 
@@ -139,8 +139,8 @@ def test_dsparks_loss_is_the_papers():
                 bce = F.binary_cross_entropy(forecast, 1 - distance.detach() / 2)
                 expected += 0.8**slot * (-0.1 * q[text.tokens[0, row + 1]].log() + 0.9 * distance + bce)
     settings = TrainSettings(objective={"hard_labels": 0.1, "tvd": 1.8})
-    loss = Distillation(drafter, target, settings)(
-        **collate([Row(text.tokens[0].tolist(), text.reply_mask[0].tolist())])
+    loss = DistillationTask(drafter, target, settings)(
+        **collate([Example(text.tokens[0].tolist(), text.reply_mask[0].tolist())])
     )
     weights = list(drafter.parameters())
     torch.testing.assert_close(loss, expected, atol=1e-3, rtol=1e-4)
@@ -151,10 +151,11 @@ def test_dsparks_loss_is_the_papers():
 def test_a_row_teaches_the_same_alone_in_a_batch_and_with_activations_recomputed(family):
     target = tiny.wrap(tiny.model())
     drafter = tiny.grown(family, target, anchors=3)
-    prompts, task = tiny.ragged_prompts((16, 5, 12)), Distillation(drafter, target, TrainSettings())
+    prompts, task = tiny.ragged_prompts((16, 5, 12)), DistillationTask(drafter, target, TrainSettings())
     # The second has a reply shorter than the depth, and the first begins late.
     rows = [
-        Row(ids, [n >= first for n in range(len(ids))], first) for ids, first in zip(prompts, (11, 4, 2), strict=True)
+        Example(ids, [n >= first for n in range(len(ids))], first)
+        for ids, first in zip(prompts, (11, 4, 2), strict=True)
     ]
     alone = torch.autograd.grad(sum(task(**collate([row])) for row in rows), list(drafter.parameters()))
     drafter.checkpoint_activations()
@@ -173,7 +174,7 @@ def test_wired_and_untrained_eagle3_copies_what_followed_a_token_before():
 
     def share_copied(wired):
         drafter = tiny.grown("eagle3", target, scramble=False, wired=wired, feature_layers=[0, 2, 3])
-        text = Text(tokens, tokens >= 0, *target.read(tokens, [0, 2, 3]), tokens)
+        text = TrainingBatch(tokens, tokens >= 0, *target.read(tokens, [0, 2, 3]), tokens)
         first = drafter(text)[0]
         return (first.head(first.hidden).argmax(-1) == text.ahead(2))[0, 30:58].float().mean()
 

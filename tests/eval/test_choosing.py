@@ -13,21 +13,21 @@ import torch
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.config import EvalSettings, Sampling
-from draftsmith.decode.engine import Reply, Request
-from draftsmith.decode.strategy import parse_table
-from draftsmith.eval import costs
-from draftsmith.eval.comparison import comparison_text
-from draftsmith.eval.costs import Acceptance, Costs, Projection
-from draftsmith.eval.measure import PLAIN, Evaluation
-from draftsmith.eval.policy_search import projected_speedups, tuned_text
+from draftsmith.commands.compare import comparison_text
+from draftsmith.commands.plan import decide, plan_text
+from draftsmith.config.recipe import EvalSettings, SamplingParams
+from draftsmith.engine.engine import Request, RequestOutput
+from draftsmith.engine.speculative_config import parse_schedule
+from draftsmith.eval.evaluation import PLAIN, Evaluation
 from draftsmith.eval.prompt_sets import calibration_prompts, evaluation_prompts
-from draftsmith.eval.report import verdict
 from draftsmith.eval.statistics import Timing, speed_ratio
 from draftsmith.eval.timing import Timed
-from draftsmith.eval.tuning import with_best_timed_again
-from draftsmith.planning import decide, plan_text
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.report.files import verdict
+from draftsmith.tune import cost_model as costs
+from draftsmith.tune.calibration import with_best_timed_again
+from draftsmith.tune.cost_model import Acceptance, CostModel, Projection
+from draftsmith.tune.policy_search import projected_speedups, tuned_text
 
 CPU = {"device": "cpu", "dtype": "float32", "max_new_tokens": 12}
 
@@ -54,7 +54,7 @@ def test_the_model_recovers_the_costs_of_a_machine_whose_clock_is_scripted(monke
 
     monkeypatch.setattr(LanguageModel, "step", ticking)
     monkeypatch.setattr(costs, "seconds", seconds)
-    model = Costs(target, [Reply(0, Request([5, 6, 7, 8], 41), [9] * 41)], Sampling())
+    model = CostModel(target, [RequestOutput(0, Request([5, 6, 7, 8], 41), [9] * 41)], SamplingParams())
     found = model.project(tiny.engine(target, draft, "chain:3").strategy, draft, 1, Acceptance(2.0, Counter([4])))
     assert (found.verification, found.drafting) == pytest.approx((13, 3 * 2))  # two guesses and a reading
     assert found.prefill == pytest.approx((9 + 24 + 2) * 4 / 24)
@@ -135,7 +135,7 @@ def test_tune_drops_a_choice_that_loses_when_timed_and_the_engine_follows_the_re
         scripted.prompts = [trial.chat.decode(reply.request.prompt) for reply in trial.replies]
         return {"none": 1.0, best[rows]: 1.3}
 
-    monkeypatch.setattr("draftsmith.eval.policy_search.projected_speedups", scripted)
+    monkeypatch.setattr("draftsmith.tune.policy_search.projected_speedups", scripted)
     monkeypatch.setattr(Evaluation, "time", time)
     tuned = draftsmith.tune(drafter=drafter, prompts=others, batch_sizes=list(best), **CPU)
     assert tuned["policy"] == "tree:5,depth=2+chain:1@3+none@9" and "serve without a drafter" in tuned_text(tuned)
@@ -173,7 +173,7 @@ def test_tune_for_real_gives_a_table_that_can_be_passed_as_a_policy(models):
     tuned = draftsmith.tune(models["target"], models["draft"], rows=2, timed_rows=2, batch_sizes=[2, 1], **CPU)
     assert [row["batch_size"] for row in tuned["by_batch_size"]] == [1, 2] and not tuned["is_stored"]
     assert all(row["speedup"] > 1 or row["policy"] == "none" for row in tuned["by_batch_size"])
-    assert 1 in parse_table(tuned["policy"])
+    assert 1 in parse_schedule(tuned["policy"])
 
 
 def test_a_timed_batch_may_narrow_for_a_later_turn(models, tmp_path):
@@ -221,7 +221,7 @@ def test_plan_measures_every_family_and_suggests_a_command_that_runs(models, job
     assert "you gave 20, so expect less" in few and "expect less" not in many
     _, *words = shlex.split(plan["families"]["medusa"]["command"])
     monkeypatch.setattr("sys.argv", ["draftsmith", *words, "--dry-run", "--out", str(tmp_path / "suggested")])
-    from draftsmith.cli import main
+    from draftsmith.cli.app import main
 
     with pytest.raises(SystemExit) as ended:
         main()

@@ -8,18 +8,18 @@ import torch
 from scripted import Scripted
 
 import draftsmith
-from draftsmith.config import EvalSettings, Template
-from draftsmith.decode.engine import Reply, Request
-from draftsmith.eval.lossless import check_lossless
-from draftsmith.eval.measure import Evaluation
-from draftsmith.eval.report import verdict
+from draftsmith.config.recipe import EvalSettings, TemplateSettings
+from draftsmith.engine.engine import Request, RequestOutput
+from draftsmith.eval.evaluation import Evaluation
+from draftsmith.eval.exactness import check_exactness
 from draftsmith.eval.statistics import PromptCounts, Timing, length_gain, summarise
 from draftsmith.eval.timing import time_engines, timed_batches
-from draftsmith.eval.tree_search import acceptance_by_rank, best_tree
-from draftsmith.eval.tuning import Trial
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.model_spec import ModelSpec
 from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat
-from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.report.files import verdict
+from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tune.tree_search import acceptance_by_rank, best_tree
 
 HELLO = Conversation([{"role": "user", "content": "hello"}])
 CPU = {"device": "cpu", "dtype": "float32"}
@@ -27,7 +27,7 @@ CPU = {"device": "cpu", "dtype": "float32"}
 
 @pytest.fixture
 def chat(models):
-    chat = Chat(Checkpoint(models["target"], tiny.hardware()), Template())
+    chat = ChatTokenizer(ModelSpec(models["target"], tiny.hardware()), TemplateSettings())
     chat.stop_ids = frozenset()
     return chat
 
@@ -107,8 +107,8 @@ def test_a_paired_interval_sees_a_small_steady_gain_between_unlike_prompts():
 def test_ties_are_told_from_bugs_by_the_logit_gap(dtype, gap, kind):
     target = tiny.wrap(tiny.model().to(dtype))
     target.plain_logits = lambda tokens, last: torch.tensor([[20.0, 20 - gap, 0]] * last)
-    replies = [Reply(0, Request([5], 3), tokens) for tokens in ([0, 0, 0], [0, 1, 0], [1, 0, 2])]
-    result = check_lossless(target, replies)
+    replies = [RequestOutput(0, Request([5], 3), tokens) for tokens in ([0, 0, 0], [0, 1, 0], [1, 0, 2])]
+    result = check_exactness(target, replies)
     expected = {"checked": 3, "identical": 1, "ties": 0, "mismatches": 1}
     expected[kind] += 1
     assert expected.items() <= result.items()
@@ -119,7 +119,7 @@ def test_a_verifier_that_accepts_anything_is_caught(chat, monkeypatch):
     def lenient(proposal, logits, round):
         return torch.full((len(logits),), proposal.tree.size - 1), logits[:, -1].argmax(-1)
 
-    monkeypatch.setattr("draftsmith.decode.verifiers.greedy", lenient)
+    monkeypatch.setattr("draftsmith.engine.verifiers.greedy", lenient)
     report = measure(chat, rank=1)
     assert report["lossless"]["mismatches"] == 3 and "CHANGED" in verdict(report)[2]
 
@@ -137,7 +137,7 @@ def test_timing_takes_turns_within_a_reply_so_that_a_slow_spell_hits_all_alike(m
     engines = {"plain": tiny.engine(target), "drafter": tiny.engine(target)}
 
     def decode(engine, rows, limit):
-        reply = Reply(0, Request([1], limit))
+        reply = RequestOutput(0, Request([1], limit))
         while len(reply.token_ids) < limit:
             clock[0] += 0.09 if 3 < clock[0] < 6 else 0.03
             reply.token_ids += [7] * (2 if engine is engines["drafter"] else 1)
@@ -166,7 +166,7 @@ def test_the_search_goes_deep_for_a_good_drafter_and_wide_for_a_poor_one(chat):
     target = tiny.wrap(tiny.model())
 
     def search(draft):
-        found = Trial(target, chat, EvalSettings()).strategy(tiny.standalone(draft), "searched:4")
+        found = CalibrationSet(target, chat, EvalSettings()).strategy(tiny.standalone(draft), "searched:4")
         return found.name.removeprefix("paths:")
 
     assert search(target.model) == "0/0.0/0.0.0/0.0.0.0"

@@ -9,11 +9,11 @@ import pytest
 import tiny
 
 import draftsmith
-from draftsmith.cli import main
-from draftsmith.decode.engine import Reply, Request, RoundCounts
+from draftsmith.cli.app import main
+from draftsmith.engine.engine import Request, RequestOutput, RoundStats
 from draftsmith.eval.samples import sample_replies
+from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat
 
 OPTIONS = {"device": "cpu", "dtype": "float32", "max_new_tokens": 9, "timed_rows": 0}
 PROMPTS = ["=HYPERLINK(1);+2", "  @SUM(A1)", "<script>alert(1)</script> **secret**"]
@@ -48,10 +48,10 @@ def test_the_reports_command_repeats_it_and_a_flag_leaves_the_text_out(models, p
 
 
 def test_a_reply_is_cut_where_the_target_stepped_in():
-    chat = Chat.__new__(Chat)
+    chat = ChatTokenizer.__new__(ChatTokenizer)
     chat.stop_ids, chat.tokenizer = (), SimpleNamespace(decode=lambda ids, **_: bytes(ids).decode(errors="replace"))
-    rounds = [RoundCounts(2, 3, 4, 0), RoundCounts(0, 1, 4, 0), RoundCounts(2, 2, 2, 0), RoundCounts(1, 1, 4, 0)]
-    reply = Reply(0, Request([1], 9), list("abcdé".encode()) + list(b"fgh"), rounds)
+    rounds = [RoundStats(2, 3, 4, 0), RoundStats(0, 1, 4, 0), RoundStats(2, 2, 2, 0), RoundStats(1, 1, 4, 0)]
+    reply = RequestOutput(0, Request([1], 9), list("abcdé".encode()) + list(b"fgh"), rounds)
     (sample,) = sample_replies(chat, [Conversation([{"role": "user", "content": "hi"}])], [[reply]])
     kinds = ["target", "accepted", "corrected", "accepted", "target", "accepted"]
     assert sample == {"prompt": "hi", "pieces": list(zip(kinds, ["a", "bc", "d", "éf", "g", "h"], strict=True))}

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import draftsmith
 from draftsmith import DraftsmithError
+from draftsmith.export.converters import base as engine_folder
 from draftsmith.export.engines import FORMATS
-from draftsmith.formats import engine_folder
 
 HI = {"prompt": "hi", "max_new_tokens": 8, "dtype": "float32", "threads": 1}
 SERVED_BY = {

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.decode.engine import Request
-from draftsmith.drafters import dflash, eagle3
-from draftsmith.drafters.base import Text
-from draftsmith.formats.drafter import load_drafter
+from draftsmith.drafters.base import TrainingBatch
+from draftsmith.drafters.families import dflash, eagle3
+from draftsmith.engine.engine import Request
+from draftsmith.export.loading import load_drafter
 
 CPU = {"device": "cpu", "dtype": "float32", "threads": 1, "max_new_tokens": 10}
 
@@ -70,7 +70,7 @@ def test_with_other_tools_options_decoding_drafts_as_training_does(tmp_path, tar
     monkeypatch.setattr(session, "guess", spy)
     tiny.engine(model, drafter, "chain:3").generate([Request(prompt, 5)])
     tokens = torch.tensor([prompt + seen[2][0] + [0]])
-    text = Text(tokens, tokens >= 0, *model.read(tokens, drafter.feature_layers), torch.zeros(tokens.shape))
+    text = TrainingBatch(tokens, tokens >= 0, *model.read(tokens, drafter.feature_layers), torch.zeros(tokens.shape))
     for depth, prediction in enumerate(drafter(text)):
         hidden = prediction.hidden[prediction.teacher_rows == len(prompt) + depth][0]
         torch.testing.assert_close(seen[depth][1], prediction.head(hidden), atol=2e-3, rtol=1e-3)

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from draftsmith.recipe_book import load_recipe
+from draftsmith.config.loader import load_recipe
 
 IS_SIMULATED = "cuda_sim.runtime" in sys.modules
 

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from accelerate import dispatch_model
 from transformers.integrations import moe
 
-from draftsmith.config import Sampling
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.strategy import Strategy
-from draftsmith.drafters import FAMILIES, TRAINING_FREE
+from draftsmith.config.recipe import SamplingParams
+from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.speculative_config import SpeculativeConfig
 
 PROMPTS = tiny.ragged_prompts((2, 9, 4, 120, 5, 3, 8))
 REQUESTS = [Request(prompt, 10 + 2 * seed, seed) for seed, prompt in enumerate(PROMPTS)]
-SAMPLED = Sampling(temperature=0.8, top_p=0.9)
+SAMPLED = SamplingParams(temperature=0.8, top_p=0.9)
 BOTH_SAMPLINGS = pytest.mark.parametrize("sampling", [tiny.GREEDY, SAMPLED], ids=["greedy", "sampled"])
 
 
@@ -103,7 +103,7 @@ def test_a_draft_that_was_skipped_at_a_large_batch_catches_up_over_padded_chunks
     stock = tiny.model().cuda()
     target, draft = tiny.wrap(stock, device="cuda"), tiny.standalone(stock, device="cuda")
     table = {1: tiny.engine(target, draft, "chain:2").strategy, 3: tiny.engine(target).strategy}
-    replies = Engine(target, (), Strategy.following(table), draft, batch_size=7).generate(REQUESTS)
+    replies = Engine(target, (), SpeculativeConfig.following(table), draft, batch_size=7).generate(REQUESTS)
     drafted = [counts for reply in replies for counts in reply.rounds[:-1] if counts.drafted]
     assert drafted and all(counts.accepted == 2 for counts in drafted)  # the target drafts for itself
 

@@ -8,13 +8,13 @@ import torch
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.drafters.lookup import LookupSession
-from draftsmith.eval.comparison import comparison_text
-from draftsmith.eval.policy_search import tuned_text
-from draftsmith.eval.report import verdict
-from draftsmith.target.execution import Execution, FallbackError
-from draftsmith.target.graphs import Graphs
+from draftsmith.commands.compare import comparison_text
+from draftsmith.drafters.families.lookup import LookupSession
+from draftsmith.engine.cuda_graphs import CUDAGraphRunner
+from draftsmith.models.execution import Execution, FallbackError
+from draftsmith.report.files import verdict
 from draftsmith.train import loss
+from draftsmith.tune.policy_search import tuned_text
 
 SMALL = {"rows": 2, "timed_rows": 2, "max_new_tokens": 8, "dtype": "float32"}
 
@@ -40,7 +40,7 @@ def syncing_lookup(monkeypatch):
 
 @torch.inference_mode()
 def run_three_times(function):
-    graphs = Graphs(True)
+    graphs = CUDAGraphRunner(True)
     return [graphs.run("key", function, torch.full((2,), value, device="cuda"))[0].tolist() for value in (1, 2, 3)]
 
 
@@ -124,7 +124,7 @@ def test_a_speedup_of_an_eager_engine_over_a_graphed_one_is_flagged(
 
 def test_tune_stores_nothing_that_it_timed_after_a_fallback(gpu_job, fallbacks_allowed, syncing_lookup, monkeypatch):
     drafter = draftsmith.train_drafter("medusa", **gpu_job("medusa")) / "drafter"
-    monkeypatch.setattr("draftsmith.eval.policy_search.projected_speedups", lambda *_: {"chain:1,lookup=2": 1.5})
+    monkeypatch.setattr("draftsmith.tune.policy_search.projected_speedups", lambda *_: {"chain:1,lookup=2": 1.5})
     tuned = draftsmith.tune(drafter=drafter, prompts=gpu_job("medusa")["eval_prompts"], batch_sizes=[1], **SMALL)
     assert "the table is not stored" in tuned_text(tuned)
     assert json.loads((drafter / "draftsmith.json").read_text())["tuned"] == []

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith import DraftsmithError
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.model import LanguageModel
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.model_spec import ModelSpec
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ def not_asked_for(monkeypatch):
 
 def load(folder, **config):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    checkpoint = Checkpoint(str(folder), tiny.hardware(device="cuda", dtype="bfloat16"))
+    checkpoint = ModelSpec(str(folder), tiny.hardware(device="cuda", dtype="bfloat16"))
     assert checkpoint.parameter_count
     return LanguageModel.load(checkpoint).model
 

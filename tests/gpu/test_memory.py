@@ -12,8 +12,8 @@ import tiny
 import torch
 
 import draftsmith
-from draftsmith import planning
-from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.commands import plan as planning
+from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.train import loss
 
 pytestmark = pytest.mark.simulated_gpu  # a real allocator's rounding and workspaces do not scale
@@ -60,8 +60,8 @@ def qwen3(tmp_path_factory):
 def scaled_constants(monkeypatch):
     monkeypatch.setitem(loss._CHUNK_LOGITS, "cuda", loss._CHUNK_LOGITS["cuda"] // SCALE**2)
     monkeypatch.setattr(loss, "_CHUNK_MULTIPLE", loss._CHUNK_MULTIPLE // SCALE)
-    monkeypatch.setattr("draftsmith.drafters.fastdraft._HEAD_WIDTH", 16)
-    for module in ("train.task", "drafters.dflash"):  # the recipes' longest sequences need no padding
+    monkeypatch.setattr("draftsmith.drafters.families.fastdraft._HEAD_WIDTH", 16)
+    for module in ("train.task", "drafters.families.dflash"):  # the recipes' longest sequences need no padding
         monkeypatch.setattr(f"draftsmith.{module}.length_bucket", lambda length: length)
 
 
@@ -100,7 +100,7 @@ def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monk
     under_ddp = peak + weights.stat().st_size * SCALE**2  # its buckets are as large as the float32 weights
 
     # Timing a model of 36 layers on the simulated device would take minutes, and tell nothing.
-    monkeypatch.setattr("draftsmith.eval.costs._patiently", lambda *args, **kwargs: iter([0]))
+    monkeypatch.setattr("draftsmith.tune.cost_model._patiently", lambda *args, **kwargs: iter([0]))
     monkeypatch.setattr(planning.Planning, "_passes", lambda self: [])
     monkeypatch.setattr(planning.Planning, "_untrained", lambda *_: {"policy": "chain:2", "speedup": 1})
     monkeypatch.setattr(planning.Planning, "_recipes", lambda self: [name])
@@ -123,10 +123,10 @@ def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp
     gc.collect()
     held_before = torch.cuda.memory_allocated()
     card = held_before + H100 // SCALE**2
-    monkeypatch.setattr("draftsmith.decode.engine.free_memory", lambda device: card - torch.cuda.memory_allocated())
-    for module in ("batch", "engine"):
-        monkeypatch.setattr(f"draftsmith.decode.{module}.PREFILL_TOKENS", 1024 // SCALE)
-    monkeypatch.setattr("draftsmith.decode.engine.span_bucket", lambda span: -(-span // 8) * 8)
+    monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: card - torch.cuda.memory_allocated())
+    for module in ("model_runner", "engine"):
+        monkeypatch.setattr(f"draftsmith.engine.{module}.PREFILL_TOKENS", 1024 // SCALE)
+    monkeypatch.setattr("draftsmith.engine.engine.kv_len_bucket", lambda span: -(-span // 8) * 8)
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}".ljust(250, "?")} for n in range(128)])
     overrides = {"corpus.max_prompt_tokens": 250, "corpus.max_new_tokens": 5}
     torch.cuda.reset_peak_memory_stats()

@@ -10,11 +10,11 @@ from run_folder import result
 from safetensors.torch import load_file
 
 import draftsmith
-from draftsmith import planning
-from draftsmith.cli import app, main
-from draftsmith.drafters import FAMILIES
-from draftsmith.recipe_book import built_in_recipes, load_recipe
-from draftsmith.train.trainer import DistillationTrainer
+from draftsmith.cli.app import app, main
+from draftsmith.commands import plan as planning
+from draftsmith.config.loader import built_in_recipes, load_recipe
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.train.loop import DistillationTrainer
 
 RECIPES = [name for name in built_in_recipes() if not name.startswith("large/")]  # test_memory.py has the others
 COMMANDS = typer.main.get_command(app).commands

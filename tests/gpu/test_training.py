@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 
 import draftsmith
-from draftsmith.config import TrainSettings
-from draftsmith.drafters import FAMILIES
-from draftsmith.formats.corpus import Row
-from draftsmith.target.hardware import tf32_matmuls
-from draftsmith.target.head import Head
-from draftsmith.train.batches import collate
-from draftsmith.train.distillation import Distillation
-from draftsmith.train.loss import States, distillation_loss
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.models.hardware import tf32_matmuls
+from draftsmith.models.lm_head import LMHead
+from draftsmith.train.dataset import collate
+from draftsmith.train.distillation import DistillationTask
+from draftsmith.train.loss import HiddenAndHead, distillation_loss
 from draftsmith.train.objectives import forward_kl
 
 
@@ -25,7 +25,7 @@ def test_the_compiled_loss_gives_the_cpus_gradients():
         hidden, weight, *teacher = (tensor.to(device, copy=True).requires_grad_() for tensor in tensors)
         labels = torch.zeros(300, dtype=torch.long, device=device)
         total, _ = distillation_loss(
-            States(hidden, Head(weight)), States(teacher[0], Head(teacher[1])), labels, forward_kl
+            HiddenAndHead(hidden, LMHead(weight)), HiddenAndHead(teacher[0], LMHead(teacher[1])), labels, forward_kl
         )
         return [gradient.cpu() for gradient in torch.autograd.grad(total, (hidden, weight))]
 
@@ -38,11 +38,11 @@ def task_on(device, family, architecture="llama", **settings):
         drafter = tiny.grown(family, target, layers=1, prefix_attention=True, wired=False)
     else:
         drafter = tiny.standalone(tiny.model(seed=1).to(device), device=device).requires_grad_()
-    return Distillation(drafter, target, TrainSettings()).eval()
+    return DistillationTask(drafter, target, TrainSettings()).eval()
 
 
 def batch_on(device, *lengths):
-    rows = [Row(ids, [place >= len(ids) // 3 for place in range(len(ids))]) for ids in tiny.ragged_prompts(lengths)]
+    rows = [Example(ids, [place >= len(ids) // 3 for place in range(len(ids))]) for ids in tiny.ragged_prompts(lengths)]
     return {name: tensor.to(device) for name, tensor in collate(rows).items()}
 
 
@@ -77,13 +77,13 @@ def test_sequence_lengths_fall_into_few_shapes(family, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "is_tf32"), [("float16", True), ("float32", False)])
 def test_float32_weights_train_in_tf32_unless_float32_is_asked_for(gpu_job, monkeypatch, dtype, is_tf32):
-    seen, forward = set(), Distillation.forward
+    seen, forward = set(), DistillationTask.forward
 
     def recorded(*args, **kwargs):
         seen.add(torch.backends.cuda.matmul.allow_tf32)
         return forward(*args, **kwargs)
 
-    monkeypatch.setattr(Distillation, "forward", recorded)
+    monkeypatch.setattr(DistillationTask, "forward", recorded)
     draftsmith.train_drafter("adaspec", **gpu_job("adaspec", overrides={"runtime.dtype": dtype}))
     assert seen == {is_tf32} and torch.get_float32_matmul_precision() == "highest"
 

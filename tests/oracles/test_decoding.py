@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import draftsmith
-from draftsmith.formats.gguf import write_gguf
+from draftsmith.export.converters.gguf import write_gguf
 from draftsmith.prompts import Conversation
 
 PROMPTS, LIMIT = ["What is 2+2?", "Name a fruit.", "Go on"], 41

@@ -8,7 +8,7 @@ from speculators import SpeculatorModel, SpeculatorModelConfig, SpeculatorsConfi
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import AutoConfig
 
-from draftsmith.formats.drafter import load_drafter
+from draftsmith.export.loading import load_drafter
 
 ANCHORS = LENGTH - DEPTH - 1  # they take none whose block would pass the end
 

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Source, read_prompts
+from draftsmith.prompts import PromptSource, read_prompts
 
 
 class Files:
@@ -22,7 +22,7 @@ class Files:
         return str(path)
 
     def read(self, name, content, **settings):
-        return list(read_prompts(Source(path=self.save(name, content), **settings)))
+        return list(read_prompts(PromptSource(path=self.save(name, content), **settings)))
 
     def texts(self, name, content, **settings):
         return [[turn["content"] for turn in each.messages] for each in self.read(name, content, **settings)]

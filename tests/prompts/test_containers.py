@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Source, json_rows, read_prompts
+from draftsmith.prompts import PromptSource, json_rows, read_prompts
 
 ROWS = [{"prompt": "One, café?", "response": "007"}, {"prompt": "NA", "response": "1.10"}]
 EXPECTED = [["One, café?", "007"], ["NA", "1.10"]]
@@ -222,7 +222,7 @@ def test_folders_and_globs(files, caplog):
         files.save(f"set [1]/{name}", content)
 
     def prompts(path):
-        return [each.messages[0]["content"] for each in read_prompts(Source(path=f"{files.folder}/{path}"))]
+        return [each.messages[0]["content"] for each in read_prompts(PromptSource(path=f"{files.folder}/{path}"))]
 
     assert prompts("set [1]") == ["a", "b"]
     assert "'README.txt', 'c.log'" in caplog.text

@@ -3,7 +3,7 @@
 import pytest
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Source, read_prompts
+from draftsmith.prompts import PromptSource, read_prompts
 
 CARD = """---
 configs:
@@ -24,7 +24,7 @@ def read(files, monkeypatch):
         files.save(f"set/{name}.csv", f"prompt\n{rows}\n")
 
     def prompts(choice):
-        source = Source(path=f"hf:{files.folder}/set{choice}")
+        source = PromptSource(path=f"hf:{files.folder}/set{choice}")
         return [each.messages[0]["content"] for each in read_prompts(source)]
 
     return prompts

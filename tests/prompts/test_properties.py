@@ -14,9 +14,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from draftsmith.config.yaml_file import read_recipe_file
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import COMPANIONS, RANKS
-from draftsmith.recipe_file import read_recipe_file
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 AWKWARD = ["007", "1.10", "NA", "null", "prompt", "\u2028", "\x85", "\r\n", "\r", "\n", '"', ",", ";", "\t", " "]

@@ -1,7 +1,7 @@
 import pytest
 
+from draftsmith.config.yaml_file import parse_value, read_recipe_file
 from draftsmith.errors import DraftsmithError
-from draftsmith.recipe_file import parse_value, read_recipe_file
 
 RECIPE = 'seed: 1  # note\ntrain:\n  rate: 1e-4\n  system: "café\tnoir"\n'
 EXPECTED = {"seed": 1, "train": {"rate": 0.0001, "system": "café\tnoir"}}

@@ -5,11 +5,11 @@ import pytest
 from pydantic import ValidationError
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Conversation, Source, select_prompts
+from draftsmith.prompts import Conversation, PromptSource, select_prompts
 
 
 def numbered(files, letter, count, **settings):
-    return Source(path=files.save(f"{letter}.txt", "\n".join(f"{letter} {n}" for n in range(count))), **settings)
+    return PromptSource(path=files.save(f"{letter}.txt", "\n".join(f"{letter} {n}" for n in range(count))), **settings)
 
 
 def prompts(selection):
@@ -37,7 +37,7 @@ def test_duplicates_and_evaluation_prompts_are_dropped_and_counted(files):
         {"prompt": "held  out", "system": "S"},
         {"prompt": ""},
     ]
-    source = Source(path=files.save("a.jsonl", rows), skip_bad_rows=True)
+    source = PromptSource(path=files.save("a.jsonl", rows), skip_bad_rows=True)
     selection = select_prompts([source], None, 0, exclude=[asking("held out").key])
     assert selection.counts == {"read": 5, "skipped": 1, "duplicates": 1, "evaluation_prompts": 1}
     kept = {each.origin[-1]: (each.category, len(each.messages), bool(each.tools)) for each in selection}
@@ -73,7 +73,7 @@ def test_weights(files, caplog, weights, rows, expected):
 
 def test_digest_follows_content_and_weights_only(files):
     def digest(name, content, rows=None, seed=0, exclude=(), weight=None):
-        source = Source(path=files.save(name, content), weight=weight)
+        source = PromptSource(path=files.save(name, content), weight=weight)
         return select_prompts([source], rows, seed, exclude).digest
 
     plain = digest("a.txt", "a\nb")
@@ -109,4 +109,4 @@ def test_memory_stays_within_35_bytes_a_row(files):
 @pytest.mark.parametrize("settings", [{"weight": 0}, {"weight": float("inf")}, {"colum": "a"}])
 def test_source_is_strict(settings):
     with pytest.raises(ValidationError):
-        Source(path="a", **settings)
+        PromptSource(path="a", **settings)

@@ -10,8 +10,8 @@ import typer
 from released.record import CPU, RECORD
 
 import draftsmith
-from draftsmith.cli import app
-from draftsmith.recipe_book import load_recipe
+from draftsmith.cli.app import app
+from draftsmith.config.loader import load_recipe
 
 ROOT = Path(__file__).parents[2]
 INTERFACE = RECORD["interface"]

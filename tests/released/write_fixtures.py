@@ -22,13 +22,13 @@ from unittest.mock import patch
 import llama_cpp
 import tiny
 import typer
+from draftsmith.corpus.answering import Answering
+from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.train.trainer import DistillationTrainer
 
 import draftsmith
 from draftsmith.cli import app
-from draftsmith.corpus.answering import Answering
 from draftsmith.drafters import FAMILIES
-from draftsmith.recipe_book import built_in_recipes, load_recipe
-from draftsmith.train.trainer import DistillationTrainer
 
 ARCHIVE = Path(__file__).resolve().with_name("v1.tar.xz")
 FOLDER = Path("/tmp/draftsmith-v1")  # drafters record their target's absolute path

@@ -7,13 +7,13 @@ import torch
 from scripted import Scripted
 
 import draftsmith
-from draftsmith.config import TrainSettings
-from draftsmith.decode.engine import Reply, Request, RoundCounts
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.shards import Example
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.eval.forecasts import judge_forecasts
-from draftsmith.formats.corpus import Row
-from draftsmith.train.batches import collate
-from draftsmith.train.forecasting import Forecasting
+from draftsmith.engine.engine import Request, RequestOutput, RoundStats
+from draftsmith.eval.acceptance_head import judge_forecasts
+from draftsmith.train.acceptance_head_task import AcceptanceHeadTask
+from draftsmith.train.dataset import collate
 
 
 def constant_head(chance, looks_ahead=False, weight=1.0):
@@ -37,8 +37,8 @@ def test_the_state_that_has_read_a_draft_is_labelled_with_that_drafts_acceptance
     draft, tokens = tiny.noisy_copy(stock), tiny.ragged_prompts([200])[0]
     drafter, read = tiny.standalone(draft), []
     drafter.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].tokens[0]))
-    task = Forecasting(drafter, tiny.wrap(stock), TrainSettings(forecast=forecast, true_tokens=0.3))
-    states, labels = task.examples(**collate([Row(tokens, [False] * 20 + [True] * 180)]))
+    task = AcceptanceHeadTask(drafter, tiny.wrap(stock), TrainSettings(forecast=forecast, true_tokens=0.3))
+    states, labels = task.examples(**collate([Example(tokens, [False] * 20 + [True] * 180)]))
     clean, mixed = read
     assert torch.equal(mixed[:20], clean[:20]) and len(labels) == pytest.approx(0.7 * 180, abs=20)
 
@@ -72,11 +72,11 @@ def test_a_chain_stops_once_a_rejection_is_likelier_than_the_threshold(looks_ahe
 
 def test_auc_and_calibration_by_hand():
     rounds = [
-        RoundCounts(2, 3, 3, 2, (0.9, 0.5, 0.7)),
-        RoundCounts(0, 1, 2, 0, (0.1,)),
-        RoundCounts(1, 2, 2, 1, (0.9,)),
+        RoundStats(2, 3, 3, 2, (0.9, 0.5, 0.7)),
+        RoundStats(0, 1, 2, 0, (0.1,)),
+        RoundStats(1, 2, 2, 1, (0.9,)),
     ]
-    figures = judge_forecasts([Reply(0, Request([1], 9), rounds=rounds)])
+    figures = judge_forecasts([RequestOutput(0, Request([1], 9), rounds=rounds)])
     # Accepted: 0.9, 0.5, 0.9. Rejected: 0.7, 0.1. Five of the six pairs are in order.
     assert (figures["drafts"], figures["auc"]) == (5, pytest.approx(5 / 6))
     assert figures["calibration_error"] == pytest.approx((0.1 + 0.5 + 0.7 + 2 * 0.1) / 5)

@@ -14,17 +14,17 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
 import draftsmith
-from draftsmith.config import Recipe, Sampling, TrainSettings
-from draftsmith.decode.engine import Request
-from draftsmith.decode.replay import Replay, Transcript
-from draftsmith.drafters import FAMILIES
-from draftsmith.formats.corpus import Row
-from draftsmith.formats.drafter import load_drafter, load_target
-from draftsmith.pipeline import Run
-from draftsmith.recipe_book import built_in_recipes, load_recipe
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.train.batches import collate
-from draftsmith.train.distillation import Distillation
+from draftsmith.config.loader import built_in_recipes, load_recipe
+from draftsmith.config.recipe import Recipe, SamplingParams, TrainSettings
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.families import FAMILIES
+from draftsmith.engine.engine import Request
+from draftsmith.engine.replay import ReplayEngine, TargetTrace
+from draftsmith.export.loading import load_drafter, load_target
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.pipeline.run import Run
+from draftsmith.train.dataset import collate
+from draftsmith.train.distillation import DistillationTask
 
 DEPTH, CPU = 3, {"device": "cpu", "dtype": "float32"}
 PROMPTS = ("one", "two?", "and three")
@@ -79,7 +79,7 @@ def trained(request, models, tmp_path_factory):
     folder, stock = run.out / "drafter", AutoModelForCausalLM.from_pretrained(models["target"])
     for adapter in folder.glob("*/adapter_config.json"):
         stock = PeftModel.from_pretrained(stock, adapter.parent)
-    target = load_target(Checkpoint(models["target"], tiny.hardware()), str(folder))
+    target = load_target(ModelSpec(models["target"], tiny.hardware()), str(folder))
     return Trained(run, folder, prompts, target, stock, load_drafter(str(folder), target))
 
 
@@ -102,8 +102,8 @@ def test_the_training_forward_replays_the_engines_rounds_on_unseen_prompts(train
     replies = tiny.engine(target, drafter, f"chain:{DEPTH}", batch_size=5).generate(requests)
     for reply in replies:
         prompt, count = reply.request.prompt, len(reply.token_ids)
-        row = Row(prompt + reply.token_ids, [False] * len(prompt) + [True] * count)
-        scores = Distillation(drafter, target, TrainSettings()).score(**collate([row]))
+        row = Example(prompt + reply.token_ids, [False] * len(prompt) + [True] * count)
+        scores = DistillationTask(drafter, target, TrainSettings()).score(**collate([row]))
         # Each depth's scores end at the reply's last token. A family with one depth uses it at every step.
         agrees = [scores[min(depth, len(scores) - 1)].agreement.tolist() for depth in range(DEPTH)]
         emitted, replayed = 1, []
@@ -140,8 +140,8 @@ def test_a_trees_guesses_are_those_of_the_training_forward_along_each_path(train
     for policy in ("tree:6,depth=3", "dyspec:4,depth=3"):
         tiny.engine(target, drafter, policy).generate([Request(prompt, 5)])
     for before, path, scores in (entry for entry in seen if len(entry[1]) <= DEPTH):
-        row = Row([*before, *path, 0], [False] * len(before) + [True] * (len(path) + 1))
-        predictions = drafter(Distillation(drafter, target, TrainSettings()).read(**collate([row])))
+        row = Example([*before, *path, 0], [False] * len(before) + [True] * (len(path) + 1))
+        predictions = drafter(DistillationTask(drafter, target, TrainSettings()).read(**collate([row])))
         prediction = predictions[min(len(path), len(predictions)) - 1]
         hidden = prediction.hidden[prediction.teacher_rows == len(before) + len(path) - 1][0]
         torch.testing.assert_close(scores, prediction.head(hidden), atol=2e-3, rtol=1e-3)
@@ -167,17 +167,17 @@ def test_its_rounds_are_the_same_alone_in_a_batch_and_replayed(trained):
     for policy in ("chain:3", "tree:8"):
         alone = tiny.engine(target, drafter, policy)
         expected = [alone.generate([request])[0] for request in requests]
-        transcript = Transcript(target, expected, drafter.feature_layers)
+        transcript = TargetTrace(target, expected, drafter.feature_layers)
         for replies in (
             tiny.engine(target, drafter, policy, batch_size=4).generate(requests),
-            Replay(target, transcript, alone.strategy, drafter, 4).run(),
+            ReplayEngine(target, transcript, alone.strategy, drafter, 4).run(),
         ):
             assert [[c[:3] for c in r.rounds] for r in replies] == [[c[:3] for c in r.rounds] for r in expected]
 
 
 @pytest.mark.parametrize("policy", ["chain:3", "fixed:2x2", "tree:4"])
 def test_sampled_output_fits_the_targets_distribution_trained_or_not(trained, policy):
-    samples, length, sampling = 1000, 4, Sampling(temperature=0.7, top_k=3)
+    samples, length, sampling = 1000, 4, SamplingParams(temperature=0.7, top_k=3)
     prompt, exact = trained.run.corpus.shard(0)["token_ids"][0].as_py()[:-21], {(): 1.0}
     for _ in range(length):
         with torch.no_grad():

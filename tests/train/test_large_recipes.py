@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 import draftsmith
-from draftsmith.recipe_book import built_in_recipes, load_recipe
+from draftsmith.config.loader import built_in_recipes, load_recipe
 
 LARGE = [name for name in built_in_recipes() if name.startswith("large/")]
 
@@ -20,7 +20,7 @@ def qwen3(tmp_path_factory):
 @pytest.mark.parametrize("name", LARGE)
 def test_it_prints_its_plan_and_trains_two_steps(name, qwen3, job, caplog, monkeypatch):
     caplog.set_level("INFO", "draftsmith")
-    monkeypatch.setattr("draftsmith.itinerary.free_disk", lambda path: 10**13)
+    monkeypatch.setattr("draftsmith.pipeline.summary.free_disk", lambda path: 10**13)
     recipe = load_recipe(name, {})
     models = {"target": qwen3[0], "draft": recipe.draft and qwen3[1]}
     text = {f"stages.{stage}.text": job()["prompts"] for stage in recipe.stages if recipe.stage(stage).text}

@@ -6,10 +6,10 @@ import torch
 from memory import PeakMemory
 from torch._subclasses import FakeTensorMode
 
-from draftsmith.target.head import Head, Vocabulary
+from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.train import loss, objectives
 from draftsmith.train.distillation import largest_share
-from draftsmith.train.loss import States, distillation_loss, score_tokens
+from draftsmith.train.loss import HiddenAndHead, distillation_loss, score_tokens
 
 ALL = {
     "forward_kl": objectives.forward_kl,
@@ -23,7 +23,7 @@ ALL = {
 
 
 def as_states(logits):
-    return States(logits, Head(torch.eye(logits.shape[-1])))
+    return HiddenAndHead(logits, LMHead(torch.eye(logits.shape[-1])))
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,9 @@ def test_lks_blend_passes_no_gradient():
 
 def test_with_a_reduced_vocabulary_kl_renormalises_the_target_and_acceptance_does_not():
     target = as_states(torch.tensor([[0.3, 0.6, 0.1]]).log())
-    draft = States(torch.tensor([[0.8, 0.2]]).log(), Head(torch.eye(2), vocabulary=Vocabulary(torch.tensor([0, 2]), 3)))
+    draft = HiddenAndHead(
+        torch.tensor([[0.8, 0.2]]).log(), LMHead(torch.eye(2), vocabulary=DraftVocab(torch.tensor([0, 2]), 3))
+    )
 
     def scores(name):
         return [score.item() for score in distillation_loss(draft, target, torch.tensor([2]), ALL[name])[1]]
@@ -88,8 +90,13 @@ def problem():
     """Unlike widths, a bias, scaling and soft-capping; 150 tokens make three chunks."""
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((150, 6), (40, 6), (40,))]
-    teacher = States(torch.randn(150, 10), Head(torch.randn(40, 10), softcap=4.0))
-    return leaves, States(leaves[0], Head(*leaves[1:], scale=0.5, softcap=3.0)), teacher, torch.randint(40, (150,))
+    teacher = HiddenAndHead(torch.randn(150, 10), LMHead(torch.randn(40, 10), softcap=4.0))
+    return (
+        leaves,
+        HiddenAndHead(leaves[0], LMHead(*leaves[1:], scale=0.5, softcap=3.0)),
+        teacher,
+        torch.randint(40, (150,)),
+    )
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -146,10 +153,10 @@ def test_memory_at_a_vocabulary_of_152k_does_not_grow_with_the_logits():
 
     def peak(tokens):
         with FakeTensorMode(), PeakMemory() as tracker:
-            student = States(
-                torch.empty(tokens, 64, requires_grad=True), Head(torch.empty(152_000, 64).requires_grad_())
+            student = HiddenAndHead(
+                torch.empty(tokens, 64, requires_grad=True), LMHead(torch.empty(152_000, 64).requires_grad_())
             )
-            teacher = States(torch.empty(tokens, 64), Head(torch.empty(152_000, 64)))
+            teacher = HiddenAndHead(torch.empty(tokens, 64), LMHead(torch.empty(152_000, 64)))
             distillation_loss(student, teacher, torch.zeros(tokens, dtype=torch.long), objectives.forward_kl)[
                 0
             ].backward()

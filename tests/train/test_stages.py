@@ -13,17 +13,17 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftsmith
-from draftsmith.config import TrainSettings
+from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.plain_text import pack_text
 from draftsmith.corpus.reader import Corpus
-from draftsmith.decode.engine import Reply, Request, RoundCounts
-from draftsmith.formats.drafter import load_drafter, load_target
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.train import stages
-from draftsmith.train.batches import Batches
+from draftsmith.engine.engine import Request, RequestOutput, RoundStats
+from draftsmith.export.loading import load_drafter, load_target
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.pipeline import training_stage as stages
+from draftsmith.train.dataset import CorpusDataset
+from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.online_dataset import corrections
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.stream import corrections
-from draftsmith.train.trainer import DistillationTrainer
 
 
 def exported(run):
@@ -40,13 +40,13 @@ def test_medusa2_says_that_it_changes_the_target_and_by_how_much(job, models, ca
 
     original, base = (AutoModelForCausalLM.from_pretrained(models["target"]) for _ in range(2))
     adapted, divergences = PeftModel.from_pretrained(base, run / "drafter/target_adapter"), []
-    for ids, mask, *_ in Batches(Corpus(run), 4, 32, seed=0).heldout():
+    for ids, mask, *_ in CorpusDataset(Corpus(run), 4, 32, seed=0).heldout():
         log_p, log_q = (model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for model in (original, adapted))
         divergences.append((log_p.exp() * (log_p - log_q)).sum(-1)[mask[1:]])
     assert 0.01 < report["target_change"]["divergence"] == pytest.approx(torch.cat(divergences).mean().item(), rel=0.03)
 
     prompt = Corpus(run).shard(0)["token_ids"][0].as_py()[:18]
-    target = load_target(Checkpoint(models["target"], tiny.hardware()), str(run / "drafter"))
+    target = load_target(ModelSpec(models["target"], tiny.hardware()), str(run / "drafter"))
     (reply,) = tiny.engine(target, load_drafter(str(run / "drafter"), target), "tree:5").generate([Request(prompt, 30)])
     assert reply.token_ids == tiny.stock_greedy(adapted, prompt, 30) != tiny.stock_greedy(original, prompt, 30)
 
@@ -148,8 +148,8 @@ def test_muons_update_is_torchs():
 
 def test_only_a_token_that_replaced_a_rejected_draft_is_a_correction():
     # After the prefill's token: two accepted and a correction; three and a bonus; a correction; one, and the end.
-    rounds = [RoundCounts(2, 3, 3, 2), RoundCounts(3, 3, 3, 3), RoundCounts(0, 1, 3, 0), RoundCounts(1, 1, 3, 1)]
-    mask = corrections(Reply(0, Request([7, 7], 10), list(range(10)), rounds))
+    rounds = [RoundStats(2, 3, 3, 2), RoundStats(3, 3, 3, 3), RoundStats(0, 1, 3, 0), RoundStats(1, 1, 3, 1)]
+    mask = corrections(RequestOutput(0, Request([7, 7], 10), list(range(10)), rounds))
     assert (len(mask), [place - 2 for place, is_set in enumerate(mask) if is_set]) == (12, [3, 8])
 
 
@@ -192,7 +192,7 @@ def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job,
 
 def test_checkpoints_are_not_reused_on_a_corpus_that_its_time_budget_sized_otherwise(job, monkeypatch):
     def train(rows):
-        monkeypatch.setattr("draftsmith.corpus.build.rows_within", lambda *_: rows)
+        monkeypatch.setattr("draftsmith.corpus.builder.rows_within", lambda *_: rows)
         return draftsmith.train_drafter("eagle3", **job(draft=None, corpus__minutes=1))
 
     run = train(12)

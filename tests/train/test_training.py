@@ -12,17 +12,18 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.config import TrainSettings
+from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.reader import Corpus
-from draftsmith.drafters.standalone import Standalone
-from draftsmith.formats.corpus import Row
-from draftsmith.ranks import ALONE
-from draftsmith.target.model import LanguageModel
-from draftsmith.train import batches, trainer
-from draftsmith.train.batches import Batches, collate
-from draftsmith.train.distillation import Distillation
+from draftsmith.corpus.shards import Example
+from draftsmith.distributed.process_group import SINGLE_PROCESS
+from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.train import dataset as batches
+from draftsmith.train import loop as trainer
+from draftsmith.train.dataset import CorpusDataset, collate
+from draftsmith.train.distillation import DistillationTask
+from draftsmith.train.loop import DistillationTrainer
 from draftsmith.train.on_policy import OnPolicy
-from draftsmith.train.trainer import DistillationTrainer
 
 
 def weights(run, step=3):
@@ -30,13 +31,14 @@ def weights(run, step=3):
 
 
 def trainable(stock):
-    return Standalone(LanguageModel(stock, tiny.hardware(), frozen=False))
+    return DraftModel(LanguageModel(stock, tiny.hardware(), frozen=False))
 
 
 def uneven_rows():
     prompts = tiny.ragged_prompts((5, 12, 9))
     return [
-        Row(ids, [place >= first for place in range(len(ids))]) for ids, first in zip(prompts, (4, 3, 2), strict=True)
+        Example(ids, [place >= first for place in range(len(ids))])
+        for ids, first in zip(prompts, (4, 3, 2), strict=True)
     ]
 
 
@@ -51,7 +53,7 @@ def token_losses(target, draft, rows):
 
 def test_the_loss_covers_the_tokens_of_replies_and_no_padding():
     target, draft = tiny.model(), tiny.model(seed=1, hidden_size=24)
-    loss = Distillation(trainable(draft), tiny.wrap(target), TrainSettings())(**collate(uneven_rows()))
+    loss = DistillationTask(trainable(draft), tiny.wrap(target), TrainSettings())(**collate(uneven_rows()))
     torch.testing.assert_close(loss, token_losses(target, draft, uneven_rows()).sum())
 
 
@@ -59,7 +61,7 @@ def test_adaspec_learns_the_tokens_where_it_trails_the_reference_most():
     target, draft, reference = tiny.model(), tiny.model(seed=1), tiny.model(seed=2)
     ours, theirs = (token_losses(target, model, uneven_rows()) for model in (draft, reference))
     assert len(ours) == 17
-    distillation = Distillation(trainable(draft), tiny.wrap(target), TrainSettings(keep=0.4), trainable(reference))
+    distillation = DistillationTask(trainable(draft), tiny.wrap(target), TrainSettings(keep=0.4), trainable(reference))
     torch.testing.assert_close(
         distillation(**collate(uneven_rows())), ours[(ours - theirs).topk(7).indices].sum() / 0.4
     )
@@ -130,9 +132,11 @@ def test_lora_trains_only_adapters_and_exports_them_merged(job, models):
 def test_on_policy_rows_hold_the_drafts_own_samples():
     draft = tiny.model(seed=3)
     draft.lm_head.weight.data *= 1e4  # so sharp that sampling is greedy
-    rows = [Row([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
-    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, ALONE).rewrite(rows, step=0)
-    own = Row([4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True])
+    rows = [Example([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
+    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, SINGLE_PROCESS).rewrite(rows, step=0)
+    own = Example(
+        [4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True]
+    )
     assert 10 < rewritten.count(own) < 30
     assert rewritten.count(own) + rewritten.count(rows[0]) == 40
 
@@ -141,7 +145,7 @@ def test_an_epoch_visits_every_row_once_but_the_held_out_ones(job, monkeypatch):
     monkeypatch.setattr(batches, "_WINDOW_ROWS", 8)
     corpus = Corpus(draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=3)))
     every = sorted(key for index in range(7) for key in corpus.shard(index)["prompt_key"].to_pylist())
-    plan = Batches(corpus, batch_rows=4, heldout_rows=99, seed=0)
+    plan = CorpusDataset(corpus, batch_rows=4, heldout_rows=99, seed=0)
     held_out, steps = [row.prompt_key for row in plan.heldout()], plan.steps_per_epoch
     first, second = (
         [row.prompt_key for s in range(e * steps, (e + 1) * steps) for row in plan.rows(s)] for e in (0, 1)
@@ -153,7 +157,7 @@ def test_an_epoch_visits_every_row_once_but_the_held_out_ones(job, monkeypatch):
 
 def test_rows_of_like_length_share_a_step(job, tmp_path):
     prompts = tiny.write_rows(tmp_path / "uneven.jsonl", [{"prompt": "x" * n} for n in range(1, 257, 2)])
-    plan = Batches(Corpus(draftsmith.build_corpus("distillspec", **job(prompts=prompts))), 4, 0, seed=0)
+    plan = CorpusDataset(Corpus(draftsmith.build_corpus("distillspec", **job(prompts=prompts))), 4, 0, seed=0)
     steps = [plan.rows(step) for step in range(plan.steps_per_epoch)]
     assert sum(len(row.token_ids) for rows in steps for row in rows) > 0.95 * sum(
         collate(r)["tokens"].numel() for r in steps
@@ -203,8 +207,10 @@ def test_a_step_with_an_infinite_feature_is_skipped_and_counted(job, monkeypatch
 
 
 def test_a_step_with_an_empty_mask_is_skipped_and_counted(job, monkeypatch):
-    rows = Batches.rows
-    monkeypatch.setattr(Batches, "rows", lambda self, step: rows(self, step) if step else [Row([4, 5], [False] * 2)])
+    rows = CorpusDataset.rows
+    monkeypatch.setattr(
+        CorpusDataset, "rows", lambda self, step: rows(self, step) if step else [Example([4, 5], [False] * 2)]
+    )
     run = draftsmith.train_drafter("adaspec", **job())
     assert result(run)["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
@@ -221,7 +227,7 @@ def test_repeated_failure_stops_the_run_and_names_the_rows(job, tmp_path, monkey
     poison(monkeypatch, range(2, 99))
     with pytest.raises(DraftsmithError, match="2 steps in a row") as caught:
         draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0, train__max_steps=9, train__save_steps=2))
-    for row in Batches(Corpus(tmp_path / "run"), 4, 0, seed=0).rows(2):
+    for row in CorpusDataset(Corpus(tmp_path / "run"), 4, 0, seed=0).rows(2):
         assert str(row.prompt_key) in str(caught.value)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run", 2).values())
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from draftsmith.config import TrainSettings
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.shards import MANIFEST, Example, Manifest, shard_path, write_shard
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.corpus import MANIFEST, Manifest, Row, shard_path, write_shard
-from draftsmith.progress import progress
 from draftsmith.prompts.encoding import detect_encoding
 from draftsmith.prompts.rows import BadFile
+from draftsmith.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def pack_text(folder: Path, settings: TrainSettings, tokenizer: Any, separator: 
         while len(shard := list(itertools.islice(tokens, max(1, _SHARD_TOKENS // width) * width))) > 1:
             cut = [shard[first : first + width] for first in range(0, len(shard) - 1, width)]
             write_shard(
-                shard_path(folder, len(sizes)), [Row(ids, [False] + [True] * (len(ids) - 1)) for ids in cut], {}
+                shard_path(folder, len(sizes)), [Example(ids, [False] + [True] * (len(ids) - 1)) for ids in cut], {}
             )
             sizes.append(len(cut))
             total += len(shard)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.corpus import MANIFEST, Manifest, read_shard, shard_path
 
 
 class Corpus:

@@ -9,10 +9,10 @@ from typing import Any
 
 import openai
 
-from draftsmith.config import Sampling, Server
-from draftsmith.decode.engine import Reply, Request
+from draftsmith.config.recipe import SamplingParams, ServerSettings
+from draftsmith.engine.engine import Request, RequestOutput
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.chat import Chat
+from draftsmith.models.chat_tokenizer import ChatTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError, openai.Not
 class Connection:
     """Making one checks that the server has the target's tokenizer, and finds out whether it speaks token ids."""
 
-    def __init__(self, settings: Server, chat: Chat) -> None:
+    def __init__(self, settings: ServerSettings, chat: ChatTokenizer) -> None:
         self.settings, self.chat, self._root = settings, chat, settings.url.removesuffix("/v1")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -53,7 +53,7 @@ class Connection:
         forms = {True: "token ids", False: "re-tokenised text"}
         return {"model": self.model, "prompts": forms[self._sends_ids], "replies": forms[self._receives_ids]}
 
-    def reply(self, index: int, request: Request, sampling: Sampling) -> Reply:
+    def reply(self, index: int, request: Request, sampling: SamplingParams) -> RequestOutput:
         with self._explained():
             choice = self._complete(request, sampling)
         stop_ids, limit = self.chat.stop_ids, min(request.max_new_tokens, self.chat.context - len(request.prompt))
@@ -66,9 +66,9 @@ class Connection:
             tokens = [*tokens, self.chat.end_of_turn]
         ends = (place for place, token in enumerate(tokens, 1) if token in stop_ids)
         tokens = tokens[: min(limit, next(ends, limit))]
-        return Reply(index, request, tokens, finish="stop" if tokens[-1] in stop_ids else "length")
+        return RequestOutput(index, request, tokens, finish="stop" if tokens[-1] in stop_ids else "length")
 
-    def _complete(self, request: Request, sampling: Sampling) -> dict[str, Any]:
+    def _complete(self, request: Request, sampling: SamplingParams) -> dict[str, Any]:
         text = self.chat.tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False)
         body = {
             "prompt": request.prompt if self._sends_ids else text,
@@ -101,7 +101,7 @@ class Connection:
         for self._sends_ids in (True, False):
             for self._extras in extras:
                 try:
-                    if self._complete(request, Sampling()).get("token_ids") is not None:
+                    if self._complete(request, SamplingParams()).get("token_ids") is not None:
                         return True
                     working.append((self._sends_ids, self._extras))
                 except _REFUSALS as error:
@@ -155,10 +155,10 @@ class Connection:
 class ServerEngine:
     """Has the part of `Engine` that a corpus needs."""
 
-    def __init__(self, connection: Connection, sampling: Sampling) -> None:
+    def __init__(self, connection: Connection, sampling: SamplingParams) -> None:
         self.connection, self.sampling = connection, sampling
 
-    def stream(self, requests: Sequence[Request]) -> Iterator[Reply]:
+    def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]:
         # This pool's threads do not hold up the exit, as a stalled request in those of `concurrent.futures` would.
         with ThreadPool(self.connection.settings.concurrency) as pool:
             yield from pool.imap_unordered(

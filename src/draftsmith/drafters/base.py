@@ -8,31 +8,31 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from draftsmith.config import DrafterSettings
+from draftsmith.config.recipe import DrafterSettings
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.stored import Stored
+from draftsmith.drafters.target_lora import TargetLoRA
 from draftsmith.drafters.tree import Tree
-from draftsmith.drafters.tuned_target import TunedTarget
-from draftsmith.target.cache import Cache
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.head import Head, Vocabulary
-from draftsmith.target.model import LanguageModel
+from draftsmith.drafters.weights import DrafterWeights
+from draftsmith.models.kv_cache import KVCache
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.lm_head import DraftVocab, LMHead
+from draftsmith.models.model_spec import ModelSpec
 
 DEFAULT_CHAIN = 4  # drafts a round, where nothing says otherwise
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheConfig:
     """What a session is made for."""
 
     rows: int
     capacity: int  # slots in a row
     nodes: int  # the most that it is shown in a round
-    target_cache: Cache  # for a drafter that runs the target's first layers itself
+    target_cache: KVCache  # for a drafter that runs the target's first layers itself
 
 
 @dataclass(frozen=True)
-class Context:
+class DecodeBatch:
     """The rows being decoded, as a round begins."""
 
     rows: slice
@@ -46,7 +46,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Reading:
+class AcceptedTokens:
     """Text that the target has just read for good: a piece of the prompt, or a round's accepted path."""
 
     rows: slice
@@ -61,12 +61,12 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Guesses:
+class DraftOutput:
     """A drafter's view of what follows each node of a frontier."""
 
     scores: Tensor  # [rows, width, choices]: logits over the vocabulary, or log-probabilities of `tokens`
     tokens: Tensor | None = None  # [rows, width, choices]; a score of -inf marks an empty place
-    vocabulary: Vocabulary | None = None  # the part of it that the logits cover, if not all
+    vocabulary: DraftVocab | None = None  # the part of it that the logits cover, if not all
     states: Tensor | None = None  # [rows, width, any]: what the logits were made from, for an acceptance head
 
     def best(self, count: int) -> tuple[Tensor, Tensor]:
@@ -85,17 +85,17 @@ class Guesses:
         return tokens.expand(-1, self.scores.shape[1], -1), scores.expand(-1, self.scores.shape[1], -1)
 
 
-class Session(ABC):
+class DrafterState(ABC):
     """A drafter's state for one batch. It lives in tensors updated in place, so that rounds can be graphed."""
 
     @abstractmethod
-    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
         """Guesses for the last `width` nodes, which all lie at `depth` if that is given.
 
         A round asks for the root alone, then for each node that it adds to this tree.
         """
 
-    def read(self, reading: Reading) -> None:  # noqa: B027
+    def read(self, reading: AcceptedTokens) -> None:  # noqa: B027
         """Takes in accepted text, and forgets whatever was drafted."""
 
     def observe(self, tree: Tree, logits: Tensor) -> None:  # noqa: B027
@@ -104,13 +104,13 @@ class Session(ABC):
     def copy(self, source: int, destination: int, length: int) -> None:  # noqa: B027
         """Gives `destination` the state of `source`, of whose tokens only the first `length` matter."""
 
-    def shared_states(self, context: Context, chain: Tree) -> Tensor:
+    def shared_states(self, context: DecodeBatch, chain: Tree) -> Tensor:
         """For a drafter with `shared_layers`: their output at each node of the chain it has just drafted."""
         raise NotImplementedError
 
 
-class Silent(Session):
-    def guess(self, context: Context, tree: Tree, width: int, depth: int | None) -> Guesses:
+class Silent(DrafterState):
+    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
         raise AssertionError("plain decoding proposes nothing")
 
 
@@ -130,7 +130,7 @@ class Drafter(nn.Module, ABC):
         self.acceptance_head: AcceptanceHead | None = None
 
     @abstractmethod
-    def session(self, room: Room) -> Session: ...
+    def session(self, room: CacheConfig) -> DrafterState: ...
 
     def default_policy(self, on_gpu: bool) -> str:
         return f"chain:{DEFAULT_CHAIN}"
@@ -140,7 +140,7 @@ class Drafter(nn.Module, ABC):
 
 
 @dataclass(frozen=True)
-class Text:
+class TrainingBatch:
     """Right-padded rows to learn from, with the target's states for them."""
 
     tokens: Tensor  # [rows, length]
@@ -164,11 +164,11 @@ class Prediction:
     """One depth of a drafter's training pass."""
 
     hidden: Tensor  # [rows, positions, width]
-    head: Head
+    head: LMHead
     teacher_rows: Tensor  # [rows, positions]: the target position whose next-token distribution is the lesson
 
 
-class Outline(NamedTuple):
+class DrafterInfo(NamedTuple):
     """What is known of a drafter before any weights are loaded."""
 
     parameters: int
@@ -177,17 +177,17 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Origin:
+class DrafterInitArgs:
     """What a drafter is made from."""
 
     settings: DrafterSettings
-    target: Checkpoint
+    target: ModelSpec
     draft: str | None  # a small model, or a trained drafter of the family
     token_counts: Callable[[], Tensor]  # [vocab]: how often the corpus's replies hold each
-    stored: Stored | None = None  # what `draft` holds, if it grew on the target
+    stored: DrafterWeights | None = None  # what `draft` holds, if it grew on the target
 
 
-class TrainedDrafter(Drafter):
+class TrainableDrafter(Drafter):
     """A drafter with weights. Its parameters are its own: the target's are never among them."""
 
     options: ClassVar[frozenset[str]]  # the `drafter` keys of a recipe that apply to it
@@ -196,24 +196,24 @@ class TrainedDrafter(Drafter):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tuned_target: TunedTarget | None = None
+        self.tuned_target: TargetLoRA | None = None
 
     @classmethod
     @abstractmethod
-    def outline(cls, origin: Origin) -> Outline:
+    def outline(cls, origin: DrafterInitArgs) -> DrafterInfo:
         """Refuses settings that do not fit the target."""
 
     @classmethod
     @abstractmethod
-    def create(cls, target: LanguageModel, origin: Origin) -> Self:
+    def create(cls, target: LanguageModel, origin: DrafterInitArgs) -> Self:
         """The drafter before training, with float32 weights."""
 
     @abstractmethod
-    def save(self, folder: Path, target: Checkpoint, depth: int) -> None:
+    def save(self, folder: Path, target: ModelSpec, depth: int) -> None:
         """Writes the weights for serving with drafts of `depth` tokens. Training ends here."""
 
     @abstractmethod
-    def forward(self, text: Text) -> list[Prediction]:
+    def forward(self, text: TrainingBatch) -> list[Prediction]:
         """A teacher-forced pass. A single prediction stands for every depth."""
 
     @property

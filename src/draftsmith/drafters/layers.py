@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from draftsmith.drafters.architecture import Architecture
+from draftsmith.drafters.config import DrafterConfig
 
 _SPARE_COLUMNS = 8  # fused attention kernels want a head width that is a multiple of this
 
 
 class Norm(nn.RMSNorm):
-    def __init__(self, sizes: Architecture, width: int | None = None) -> None:
+    def __init__(self, sizes: DrafterConfig, width: int | None = None) -> None:
         super().__init__(width or sizes.width, sizes.rms_norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class ResidualBlock(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, sizes: Architecture) -> None:
+    def __init__(self, sizes: DrafterConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(sizes.width, sizes.mlp_width, bias=False)
         self.up_proj = nn.Linear(sizes.width, sizes.mlp_width, bias=False)
@@ -49,7 +49,7 @@ class Attention(nn.Module):
     Inputs are [rows, tokens, width], and queries, keys and values [rows, heads, tokens, head width].
     """
 
-    def __init__(self, sizes: Architecture, input_width: int | None = None, normed: bool = False) -> None:
+    def __init__(self, sizes: DrafterConfig, input_width: int | None = None, normed: bool = False) -> None:
         super().__init__()
         inputs, self.head_width = input_width or sizes.width, sizes.head_width
         self.q_proj = nn.Linear(inputs, sizes.attention_heads * sizes.head_width, bias=False)
@@ -78,7 +78,7 @@ class Attention(nn.Module):
 class DecoderLayer(nn.Module):
     """Each family feeds the attention in its own way, and then calls `finish`."""
 
-    def __init__(self, sizes: Architecture, input_width: int | None = None, normed: bool = False) -> None:
+    def __init__(self, sizes: DrafterConfig, input_width: int | None = None, normed: bool = False) -> None:
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = Norm(sizes), Norm(sizes)
         self.self_attn, self.mlp = Attention(sizes, input_width, normed), MLP(sizes)
@@ -88,7 +88,7 @@ class DecoderLayer(nn.Module):
         return residual + self.mlp(self.post_attention_layernorm(residual))
 
 
-def rotary_angles(sizes: Architecture, length: int, like: Tensor) -> Tensor:
+def rotary_cos_sin(sizes: DrafterConfig, length: int, like: Tensor) -> Tensor:
     """[length, 2 * head width]: for each position its cosines, then its sines with the first half negated."""
     config = LlamaConfig(head_dim=sizes.head_width, rope_parameters=sizes.rope, max_position_embeddings=sizes.context)
     cos, sin = LlamaRotaryEmbedding(config).to(like.device)(like, torch.arange(length, device=like.device)[None])

@@ -33,7 +33,7 @@ class Tree:
         """Adds nodes [rows, width] under existing ones."""
         rows, width = tokens.shape
         itself = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(rows, -1, -1)
-        lineage = torch.cat([pick(self.ancestors, parents), itself], 2)
+        lineage = torch.cat([batched_index(self.ancestors, parents), itself], 2)
         return Tree(
             torch.cat([self.tokens, tokens], 1),
             torch.cat([self.parents, parents], 1),
@@ -49,22 +49,22 @@ class Tree:
         return Tree(
             self.tokens.gather(1, nodes),
             renumbered.gather(1, self.parents.gather(1, nodes)),
-            pick(self.ancestors, nodes).gather(2, nodes[:, None].expand(-1, count, -1)),
+            batched_index(self.ancestors, nodes).gather(2, nodes[:, None].expand(-1, count, -1)),
             self.live.gather(1, nodes),
         )
 
     def path_to(self, node: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The nodes from the root to `node` [rows], padded to [rows, length], and how many they are."""
-        on_path = pick(self.ancestors, node)
-        return trues_first(on_path)[:, :length], on_path.sum(-1)
+        on_path = batched_index(self.ancestors, node)
+        return argsort_true_first(on_path)[:, :length], on_path.sum(-1)
 
 
-def pick(values: Tensor, index: Tensor) -> Tensor:
+def batched_index(values: Tensor, index: Tensor) -> Tensor:
     """`values[row, index[row]]` for every row."""
     rows = torch.arange(len(index), device=index.device)
     return values[rows if index.ndim == 1 else rows[:, None], index]
 
 
-def trues_first(mask: Tensor) -> Tensor:
+def argsort_true_first(mask: Tensor) -> Tensor:
     """The columns of `mask` that are true, in order, then the rest."""
     return (~mask).byte().argsort(dim=-1, stable=True)

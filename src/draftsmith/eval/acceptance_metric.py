@@ -9,7 +9,7 @@ import datasets
 import evaluate
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.statistics import PromptCounts, RoundCounts, acceptance_figures, by_position
+from draftsmith.eval.statistics import PromptCounts, RoundStats, acceptance_figures, by_position
 
 _INPUTS = """
 Args:
@@ -38,6 +38,6 @@ class Acceptance(evaluate.Metric):
             pairs = list(zip(kept, offered, strict=False))
             if len(kept) != len(offered) or not all(0 <= some <= every for some, every in pairs):
                 raise DraftsmithError(f"Reply {number}: give each round both counts, with 0 <= accepted <= drafted.")
-            replies.append([RoundCounts(some, min(some + 1, every), every, 0) for some, every in pairs])
+            replies.append([RoundStats(some, min(some + 1, every), every, 0) for some, every in pairs])
         counts = [PromptCounts.of_rounds(0, "", 1, *reply) for reply in zip(lengths, replies, strict=True)]
         return acceptance_figures(counts) | {"by_position": by_position([one for rounds in replies for one in rounds])}

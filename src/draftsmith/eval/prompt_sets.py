@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftsmith.config import EvalSettings
+from draftsmith.config.recipe import EvalSettings
 from draftsmith.prompts import Conversation, select_prompts
 
 BUILT_IN = "built-in (model-written)"  # in a report, in place of a path

@@ -4,21 +4,23 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from draftsmith.decode.engine import Reply
-from draftsmith.decode.turns import first_history
+from draftsmith.engine.engine import RequestOutput
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.models.chat_tokenizer import ChatTokenizer, message_text
 from draftsmith.prompts import Conversation
-from draftsmith.target.chat import Chat, message_text
 
 
-def sample_replies(chat: Chat, prompts: Sequence[Conversation], answers: Sequence[list[Reply]]) -> list[dict[str, Any]]:
+def sample_replies(
+    chat: ChatTokenizer, prompts: Sequence[Conversation], answers: Sequence[list[RequestOutput]]
+) -> list[dict[str, Any]]:
     """The first turn of each conversation."""
     return [
-        {"prompt": message_text(first_history(prompt)[-1]), "pieces": _pieces(chat, replies[0])}
+        {"prompt": message_text(first_prompt_messages(prompt)[-1]), "pieces": _pieces(chat, replies[0])}
         for prompt, replies in zip(prompts, answers, strict=True)
     ]
 
 
-def _pieces(chat: Chat, reply: Reply) -> list[tuple[str, str]]:
+def _pieces(chat: ChatTokenizer, reply: RequestOutput) -> list[tuple[str, str]]:
     """Each is `accepted`, `corrected` in place of a rejected draft, or the `target`'s own after all were accepted."""
     kinds = ["target"]
     for counts in reply.rounds:

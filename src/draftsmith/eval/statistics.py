@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
-from draftsmith.decode.engine import Reply, RoundCounts
+from draftsmith.engine.engine import RequestOutput, RoundStats
 
 _FEWEST_FOR_AN_INTERVAL = 5  # with fewer, even the whole range of the samples is far short of 95%
 
@@ -38,13 +38,13 @@ class PromptCounts:
     drafted: int
 
     @classmethod
-    def of(cls, prompt_key: int, category: str, replies: Sequence[Reply]) -> "PromptCounts":
+    def of(cls, prompt_key: int, category: str, replies: Sequence[RequestOutput]) -> "PromptCounts":
         new_tokens = sum(len(reply.token_ids) for reply in replies)
         return cls.of_rounds(prompt_key, category, len(replies), new_tokens, rounds_of(replies))
 
     @classmethod
     def of_rounds(
-        cls, prompt_key: int, category: str, replies: int, new_tokens: int, rounds: Sequence[RoundCounts]
+        cls, prompt_key: int, category: str, replies: int, new_tokens: int, rounds: Sequence[RoundStats]
     ) -> "PromptCounts":
         totals = (sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted"))
         return cls(prompt_key, category, replies, new_tokens, len(rounds), *totals)
@@ -60,7 +60,7 @@ class Timing:
     seconds: float
 
 
-def rounds_of(replies: Sequence[Reply]) -> list[RoundCounts]:
+def rounds_of(replies: Sequence[RequestOutput]) -> list[RoundStats]:
     return [counts for reply in replies for counts in reply.rounds]
 
 
@@ -112,7 +112,7 @@ def speed_ratio(*timings: Sequence[Timing]) -> dict[str, Any]:
     return {"speed_ratio": ratio, "speed_ratio_ci": interval}
 
 
-def by_position(rounds: Sequence[RoundCounts]) -> list[dict[str, Any]]:
+def by_position(rounds: Sequence[RoundStats]) -> list[dict[str, Any]]:
     """Acceptance at each depth, among the rounds that got that far."""
     positions = []
     for position in range(1, max((counts.judged for counts in rounds), default=0) + 1):

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from draftsmith.decode.engine import Engine, Reply
+from draftsmith.engine.engine import Engine, RequestOutput
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.statistics import Timing
-from draftsmith.progress import progress
-from draftsmith.target.hardware import synchronize
+from draftsmith.models.hardware import synchronize
+from draftsmith.utils.progress import progress
 
 # Decodes these rows of the evaluation, to at most this many tokens a reply, and yields each reply as it grows.
-Decode = Callable[[Engine, Sequence[int], int], Iterable[Reply]]
+Decode = Callable[[Engine, Sequence[int], int], Iterable[RequestOutput]]
 
 Result = TypeVar("Result")
 
@@ -27,7 +27,7 @@ _WARM_UP_TOKENS = 8
 _TURN_SECONDS = 0.1
 
 
-class NoRoomError(DraftsmithError):
+class BatchTooLargeError(DraftsmithError):
     """A batch of this size does not fit in memory."""
 
 
@@ -36,7 +36,7 @@ class Timed(NamedTuple):
 
     timings: dict[str, list[Timing]]
     warm_up: dict[str, float]  # seconds, compilation included, which the timings leave out
-    replies: dict[str, list[Reply]]
+    replies: dict[str, list[RequestOutput]]
     executions: Mapping[str, dict[str, Any]] = {}  # what it ran with, if it ran at all
 
 
@@ -72,7 +72,7 @@ def time_engines(
         while running := [lap for lap in laps.values() if not lap.is_over]:
             min(running, key=lambda lap: lap.new_tokens).take_turn()
         if any(engines[name].was_short_of_memory for name in names):
-            raise NoRoomError(f"A timed batch of {len(rows)} does not fit in memory. Lower the batch size.")
+            raise BatchTooLargeError(f"A timed batch of {len(rows)} does not fit in memory. Lower the batch size.")
         return laps
 
     found = Timed({name: [] for name in engines}, {}, {name: [] for name in engines})
@@ -100,9 +100,9 @@ def time_engines(
 class _Lap:
     """One engine's work on one batch. Its clock runs only during its turns."""
 
-    def __init__(self, stream: Iterator[Reply], device: torch.device) -> None:
+    def __init__(self, stream: Iterator[RequestOutput], device: torch.device) -> None:
         self._stream, self._device = stream, device
-        self.replies: dict[int, Reply] = {}
+        self.replies: dict[int, RequestOutput] = {}
         self.seconds, self.is_over = 0.0, False
 
     @property

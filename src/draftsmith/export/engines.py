@@ -7,13 +7,13 @@ from typing import Any, get_args
 
 from torch import nn
 
-from draftsmith.config import ExportFormat
-from draftsmith.decode.strategy import PolicySpec
-from draftsmith.drafters.base import TrainedDrafter
+from draftsmith.config.recipe import ExportFormat
+from draftsmith.drafters.base import TrainableDrafter
+from draftsmith.engine.speculative_config import PolicySpec
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.drafter import DrafterRecord, family_of, read_stored
-from draftsmith.formats.gguf import GGUF, gguf_obstacle
-from draftsmith.target.checkpoint import Checkpoint
+from draftsmith.export.converters.gguf import GGUF, gguf_obstacle
+from draftsmith.export.loading import DrafterRecord, family_of, read_stored
+from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
 
@@ -28,23 +28,23 @@ _PROMPT = "Why is the sky blue?"
 
 
 @dataclass(frozen=True)
-class Servable:
+class EngineSupport:
     """All that decides which engines can run a drafter. It is known before training."""
 
-    family: type[TrainedDrafter]
+    family: type[TrainableDrafter]
     sizes: Any  # as in `Outline`
-    target: Checkpoint
+    target: ModelSpec
     changes_target: bool = False
     policy: str | None = None
 
     @classmethod
-    def of(cls, name: str, record: DrafterRecord, target: Checkpoint) -> "Servable":
+    def of(cls, name: str, record: DrafterRecord, target: ModelSpec) -> "EngineSupport":
         family, hardware = family_of(name), target.hardware
         if family.reads_target:
             sizes = read_stored(name, target.config, hardware.runtime.allow_pickle).sizes
             sizes = sizes.model_copy(update=record.export.sizes) if record.export else sizes
         else:
-            sizes = Checkpoint(name, hardware).config
+            sizes = ModelSpec(name, hardware).config
         return cls(family, sizes, target, record.target_change is not None, record.policy)
 
     @property

@@ -10,16 +10,16 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCa
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from draftsmith.config import Runtime, Template
+from draftsmith.config.recipe import RuntimeSettings, TemplateSettings
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.rendering import render
-from draftsmith.export.card import card, find_measured
-from draftsmith.formats import drafter as disk
-from draftsmith.formats.corpus import MANIFEST, Manifest, read_shard, shard_path
-from draftsmith.formats.engine_folder import read_json
-from draftsmith.target.checkpoint import Checkpoint
-from draftsmith.target.hardware import choose_hardware
+from draftsmith.export import loading as disk
+from draftsmith.export.converters.base import read_json
+from draftsmith.export.model_card import card, find_measured
+from draftsmith.models.hardware import choose_hardware
+from draftsmith.models.model_spec import ModelSpec
+from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,13 @@ _CORPUS_DIGESTS = {"target", "tokenizer", "template", "stop_ids", "corpus.prompt
 
 
 def publish_folder(
-    folder: Path, repo: str, public: bool, report: Path | None, as_dataset: bool, dry_run: bool, runtime: Runtime
+    folder: Path,
+    repo: str,
+    public: bool,
+    report: Path | None,
+    as_dataset: bool,
+    dry_run: bool,
+    runtime: RuntimeSettings,
 ) -> str:
     """Returns the repository's address. A dry run returns the files and the card."""
     try:
@@ -56,7 +62,7 @@ def publish_folder(
     return f"Would upload to the {'public' if public else 'private'} repository {repo} (bytes):\n{listing}\n{page}"
 
 
-def _drafter_files(folder: Path, repo: str, report: Path | None, runtime: Runtime) -> tuple[Files, str]:
+def _drafter_files(folder: Path, repo: str, report: Path | None, runtime: RuntimeSettings) -> tuple[Files, str]:
     disk.refuse_run_folder(name := str(folder))
     if (folder / MANIFEST).is_file():
         raise DraftsmithError(f"{folder} is a corpus. To upload its prompts and replies, pass --as-dataset.")
@@ -64,12 +70,12 @@ def _drafter_files(folder: Path, repo: str, report: Path | None, runtime: Runtim
         raise DraftsmithError(f"{folder} holds no {disk.RECORD}. Give a run's drafter, or an export.")
     if not record.target:
         raise DraftsmithError(f"{folder} does not record its target. Export it with --target, and publish that.")
-    target = Checkpoint(record.target, choose_hardware(runtime))
+    target = ModelSpec(record.target, choose_hardware(runtime))
     # Nothing that is damaged goes out. A grown drafter is read for its card.
     for file in record.side_files:
         disk.required_file(name, file)
     if not disk.family_of(name).reads_target:
-        disk.read_model(Checkpoint(name, target.hardware))
+        disk.read_model(ModelSpec(name, target.hardware))
     measured = find_measured(name, record.target_revision, report)
     if not measured:
         logger.warning("No report measured these weights, so the card has no figures. Pass --report to quote one.")
@@ -145,8 +151,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _without_text(template: Template) -> Template:
-    public = Template(options={key: value for key, value in template.options.items() if _is_number(value)})
+def _without_text(template: TemplateSettings) -> TemplateSettings:
+    public = TemplateSettings(options={key: value for key, value in template.options.items() if _is_number(value)})
     if public != template:
         logger.warning("The system prompt and the template's text options are not uploaded.")
     return public

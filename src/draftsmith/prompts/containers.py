@@ -5,13 +5,13 @@ import logging
 import re
 from typing import IO, TextIO
 
+from draftsmith.config.prompt_source import PromptSource
 from draftsmith.prompts.columnar import columnar_rows
 from draftsmith.prompts.delimited import DELIMITERS, delimited_rows, looks_like_table, tell_delimited
 from draftsmith.prompts.encoding import detect_encoding, refuse_binary
 from draftsmith.prompts.files import suffix
 from draftsmith.prompts.json_rows import BLANK, json_document_rows, json_lines_rows
 from draftsmith.prompts.rows import BadFile, BadRow, Rows, bounded_lines, parse_json
-from draftsmith.prompts.source import Source
 from draftsmith.prompts.workbook import workbook_rows
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ NOT_PROMPTS = {
 }
 
 
-def read_rows(name: str, file: IO[bytes], source: Source) -> Rows:
+def read_rows(name: str, file: IO[bytes], source: PromptSource) -> Rows:
     if source.container not in (None, *CONTAINERS):
         raise BadFile(f"unknown container {source.container!r}: use one of {', '.join(CONTAINERS)}")
     magic = file.read(4)
@@ -55,7 +55,7 @@ def _binary_rows(name: str, file: IO[bytes], container: str, column: str | None)
         raise BadFile(f"not a readable {container} file ({error!s:.200}): save or copy it again") from None
 
 
-def _text_rows(name: str, text: io.TextIOWrapper, source: Source) -> Rows:
+def _text_rows(name: str, text: io.TextIOWrapper, source: PromptSource) -> Rows:
     try:
         head = text.read(HEAD_CHARACTERS)
         text.seek(0)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import Columns, list_names
 from draftsmith.prompts.containers import read_rows
@@ -14,7 +15,6 @@ from draftsmith.prompts.conversation import Conversation
 from draftsmith.prompts.files import open_files
 from draftsmith.prompts.rows import BadFile, BadRow, Rows, too_deep
 from draftsmith.prompts.shapes import to_conversation
-from draftsmith.prompts.source import Source
 
 logger = logging.getLogger(__name__)
 MAX_UNUSED_KEPT = 20
@@ -39,7 +39,7 @@ class Summary:
             logger.warning(f"  {count:,} skipped for {reason}; the first is {self.first_skipped[reason]}")
 
 
-def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Conversation]:
+def read_prompts(source: PromptSource, summary: Summary | None = None) -> Iterator[Conversation]:
     """Streams the conversations in order, duplicates kept, and logs the summary at the end."""
     summary = summary or Summary()
     for name, opened in open_files(source.path):
@@ -55,7 +55,7 @@ def read_prompts(source: Source, summary: Summary | None = None) -> Iterator[Con
     summary.log(source.path)
 
 
-def _read_file(name: str, rows: Rows, source: Source, summary: Summary) -> Iterator[Conversation]:
+def _read_file(name: str, rows: Rows, source: PromptSource, summary: Summary) -> Iterator[Conversation]:
     place: int | str | None = None
     first: Columns | None = None
     for place, row in rows:
@@ -86,7 +86,7 @@ def _read_file(name: str, rows: Rows, source: Source, summary: Summary) -> Itera
         raise BadFile("it holds no rows: add prompts, or leave the file out")
 
 
-def print_prompts(source: Source) -> None:
+def print_prompts(source: PromptSource) -> None:
     """Writes a JSON line for each conversation to standard output, as UTF-8 whatever the locale."""
     encode = json.JSONEncoder(ensure_ascii=False).encode
     for conversation in read_prompts(source):

@@ -15,10 +15,10 @@ from typing import IO, TYPE_CHECKING, overload
 
 from pydantic_core import to_json
 
+from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.conversation import Conversation
 from draftsmith.prompts.reader import Summary, read_prompts
-from draftsmith.prompts.source import Source
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,7 +55,9 @@ class Selection(Sequence[Conversation]):
         return Conversation(messages, category, tools, origin.decode(errors="surrogatepass"))
 
 
-def select_prompts(sources: Sequence[Source], rows: int | None, seed: int, exclude: Collection[int] = ()) -> Selection:
+def select_prompts(
+    sources: Sequence[PromptSource], rows: int | None, seed: int, exclude: Collection[int] = ()
+) -> Selection:
     """Reads every source to its end, drops duplicates and keys in `exclude`, then samples and shuffles."""
     import numpy as np
 
@@ -130,7 +132,7 @@ def _first_occurrences(values: np.ndarray) -> np.ndarray:
     return first
 
 
-def _quotas(sources: Sequence[Source], sizes: list[int], rows: int) -> list[int]:
+def _quotas(sources: Sequence[PromptSource], sizes: list[int], rows: int) -> list[int]:
     """Rows by weight. A source that runs short gives all it has, and the others make up the rest."""
     weights = [source.weight or 1.0 for source in sources]
     quotas = [0] * len(sources)

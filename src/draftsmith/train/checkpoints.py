@@ -9,9 +9,9 @@ from pydantic import Field
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from draftsmith.distributed.data_parallel import LAUNCHES, Backend
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.files import NewerFormatError, Record
-from draftsmith.train.parallel import LAUNCHES, Backend
+from draftsmith.utils.files import NewerFormatError, Record
 
 logger = logging.getLogger(__name__)
 

@@ -8,28 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.config import TrainSettings
-from draftsmith.drafters.base import Prediction, Text, TrainedDrafter
-from draftsmith.target.head import Head
-from draftsmith.target.model import LanguageModel
-from draftsmith.train.loss import States, TokenScores, distillation_loss, score_tokens
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.drafters.base import Prediction, TrainableDrafter, TrainingBatch
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.lm_head import LMHead
+from draftsmith.train.loss import HiddenAndHead, TokenScores, distillation_loss, score_tokens
 from draftsmith.train.objectives import choose_objective, forward_kl
-from draftsmith.train.task import Lesson, Task
+from draftsmith.train.task import LossInputs, Task
 
 
-class Distillation(Task):
+class DistillationTask(Task):
     def __init__(
         self,
-        drafter: TrainedDrafter,
+        drafter: TrainableDrafter,
         target: LanguageModel,
         settings: TrainSettings,
-        reference: TrainedDrafter | None = None,
+        reference: TrainableDrafter | None = None,
     ) -> None:
         super().__init__(drafter, target, settings)
         self.objective = choose_objective(settings)
         # A list keeps it out of the module's parameters, and so out of the optimizer and checkpoints.
         self._references = [reference.eval()] if reference else []
-        self._teacher: Head | None = None
+        self._teacher: LMHead | None = None
 
     def forward(self, first_depth_only: bool = False, **batch: Tensor) -> Tensor:
         """With a reference, the loss is summed over the tokens kept, and divided by the share kept."""
@@ -72,24 +72,24 @@ class Distillation(Task):
             figures["target_divergence"], _, figures["target_agreement"] = torch.cat(drift, 1).mean(1).tolist()
         return figures
 
-    def _as_the_drafter_sees_it(self, text: Text) -> Text:
+    def _as_the_drafter_sees_it(self, text: TrainingBatch) -> TrainingBatch:
         if not self.drafter.tuned_target:
             return text
         hidden, features = self.drafter.tuned_target(text.tokens, self.drafter.feature_layers)
         return replace(text, hidden=hidden, features=features)
 
-    def _self_distillation(self, tuned: Text, original: Text) -> Lesson:
+    def _self_distillation(self, tuned: TrainingBatch, original: TrainingBatch) -> LossInputs:
         return self.lesson(Prediction(tuned.hidden, self.target.head, tuned.positions()), original)
 
-    def _scores(self, lesson: Lesson) -> TokenScores:
+    def _scores(self, lesson: LossInputs) -> TokenScores:
         teacher = None if self.settings.text else lesson.teacher
         return score_tokens([lesson.student], teacher, lesson.labels, self.objective)[0]
 
-    def _where_it_trails(self, lesson: Lesson, reference: States) -> Lesson:
+    def _where_it_trails(self, lesson: LossInputs, reference: HiddenAndHead) -> LossInputs:
         ours, theirs = score_tokens([lesson.student, reference], lesson.teacher, lesson.labels, self.objective)
         return lesson.where(largest_share(ours.loss - theirs.loss, self.settings.keep))
 
-    def _loss(self, lessons: dict[int, Lesson]) -> Tensor:
+    def _loss(self, lessons: dict[int, LossInputs]) -> Tensor:
         """`lessons` are by depth, and share a head."""
         settings, head = self.settings, next(iter(lessons.values())).student.head
         hidden, states, labels = (
@@ -104,14 +104,16 @@ class Distillation(Task):
         )
         # Where the text goes on with a token that the drafter cannot propose, it has nothing to learn.
         reachable = head.vocabulary.places(labels)[1] if head.vocabulary else torch.ones_like(labels)
-        teacher = None if settings.text else States(states, self._teacher_head(head))
-        loss, scores = distillation_loss(States(hidden, head), teacher, labels, self.objective, by_depth * reachable)
+        teacher = None if settings.text else HiddenAndHead(states, self._teacher_head(head))
+        loss, scores = distillation_loss(
+            HiddenAndHead(hidden, head), teacher, labels, self.objective, by_depth * reachable
+        )
         if (forecaster := self.drafter.acceptance_head) and forecaster.looks_ahead:
             accepted = scores.agreement if settings.forecast == "greedy" else scores.acceptance
             loss = loss + (by_depth * forecaster.loss(hidden, accepted * reachable)).sum()
         return loss
 
-    def _teacher_head(self, student: Head) -> Head:
+    def _teacher_head(self, student: LMHead) -> LMHead:
         """Only the draft vocabulary's rows, unless the objective counts what lies outside: that is much cheaper."""
         if not self._teacher:
             objectives = (

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from draftsmith.target.compilation import Compiler
-from draftsmith.target.head import Head
-from draftsmith.train.objectives import Objective, Tokens
+from draftsmith.models.compilation import Compiler
+from draftsmith.models.lm_head import LMHead
+from draftsmith.train.objectives import LogProbs, Objective
 
 # Logits in a chunk. A GPU needs large matmuls; a CPU holds several float32 copies between its kernels.
 _CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**23}
 _CHUNK_MULTIPLE = 64  # tokens
 
 
-class States(NamedTuple):
+class HiddenAndHead(NamedTuple):
     hidden: Tensor  # [tokens, width]
-    head: Head
+    head: LMHead
 
-    def where(self, mask: Tensor) -> "States":
-        return States(self.hidden[mask], self.head)
+    def where(self, mask: Tensor) -> "HiddenAndHead":
+        return HiddenAndHead(self.hidden[mask], self.head)
 
 
 class TokenScores(NamedTuple):
@@ -37,7 +37,11 @@ class TokenScores(NamedTuple):
 
 
 def distillation_loss(
-    student: States, teacher: States | None, labels: Tensor, objective: Objective, weights: Tensor | None = None
+    student: HiddenAndHead,
+    teacher: HiddenAndHead | None,
+    labels: Tensor,
+    objective: Objective,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, TokenScores]:
     """The weighted loss summed over tokens, and each token's scores. Gradients reach the student alone.
 
@@ -51,7 +55,7 @@ def distillation_loss(
 
 @torch.no_grad()
 def score_tokens(
-    students: Sequence[States], teacher: States | None, labels: Tensor, objective: Objective
+    students: Sequence[HiddenAndHead], teacher: HiddenAndHead | None, labels: Tensor, objective: Objective
 ) -> list[TokenScores]:
     """Scores without gradients. The students share each chunk of the teacher's logits."""
     heads = [_in_compute_dtype(student.head) for student in students]
@@ -75,8 +79,8 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        head: Head,
-        teacher: States | None,
+        head: LMHead,
+        teacher: HiddenAndHead | None,
         labels: Tensor,
         weights: Tensor,
         objective: Objective,
@@ -115,9 +119,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _score_chunk(
     projected: Tensor,
-    head: Head,
+    head: LMHead,
     lesson: Tensor | None,
-    teacher_head: Head | None,
+    teacher_head: LMHead | None,
     labels: Tensor,
     weights: Tensor,
     objective: Objective,
@@ -126,15 +130,15 @@ def _score_chunk(
     labels = vocabulary.places(labels)[0] if vocabulary else labels
     guess = log_q.detach().max(-1).indices
     if lesson is None or teacher_head is None:
-        tokens = Tokens(torch.full_like(log_q, -torch.inf).scatter(1, labels[:, None], 0.0), log_q, labels)
+        tokens = LogProbs(torch.full_like(log_q, -torch.inf).scatter(1, labels[:, None], 0.0), log_q, labels)
         best = labels
     else:
-        tokens = Tokens(teacher_head.finish(lesson).log_softmax(-1), log_q, labels)
+        tokens = LogProbs(teacher_head.finish(lesson).log_softmax(-1), log_q, labels)
         best = tokens.log_p.max(-1).indices
         if vocabulary and not teacher_head.vocabulary:
             log_p, guess = tokens.log_p[:, vocabulary.tokens], vocabulary.tokens[guess]
             log_mass = log_p.logsumexp(-1, keepdim=True)
-            tokens = Tokens(log_p - log_mass, log_q, labels, log_mass)
+            tokens = LogProbs(log_p - log_mass, log_q, labels, log_mass)
     losses = objective(tokens)
     acceptance = torch.minimum(tokens.log_p + tokens.log_mass, log_q.detach()).exp().sum(-1)
     return (losses * weights).sum(), torch.stack([losses.detach(), acceptance, guess == best])
@@ -172,19 +176,21 @@ def _has_widening_matmul(device: torch.device) -> bool:
     return bool((total == 9).all())
 
 
-def chunks(labels: Tensor, head: Head) -> list[slice]:
+def chunks(labels: Tensor, head: LMHead) -> list[slice]:
     size = _CHUNK_MULTIPLE * max(1, _CHUNK_LOGITS[labels.device.type] // len(head.weight) // _CHUNK_MULTIPLE)
     return [slice(first, first + size) for first in range(0, max(len(labels), 1), size)]
 
 
-def _project_teacher(teacher: States | None, chunk: slice, device: torch.device) -> tuple[Tensor | None, Head | None]:
+def _project_teacher(
+    teacher: HiddenAndHead | None, chunk: slice, device: torch.device
+) -> tuple[Tensor | None, LMHead | None]:
     if teacher is None:
         return None, None
     with torch.autocast(device.type, enabled=False):
         return teacher.head.project(teacher.hidden[chunk]).to(device), teacher.head
 
 
-def _in_compute_dtype(head: Head) -> Head:
+def _in_compute_dtype(head: LMHead) -> LMHead:
     """Under autocast, casts the weight once for all chunks."""
     device = head.weight.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from draftsmith.config import TrainSettings
-from draftsmith.drafters.base import TrainedDrafter
-from draftsmith.formats.corpus import Row
-from draftsmith.target.model import LanguageModel
-from draftsmith.train.budget import Rehearsal
-from draftsmith.train.distillation import Distillation
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.base import TrainableDrafter
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.train.distillation import DistillationTask
+from draftsmith.train.time_budget import Rehearsal
 
 _STATE_BYTES = 16  # for each parameter: its float32 value, its gradient and AdamW's two moments
 _BUCKET_BYTES = 4  # DDP's buckets, which lie beside the gradients while those accumulate
@@ -25,7 +25,7 @@ class TrainingMemory(NamedTuple):
 
 
 def training_memory(
-    target: LanguageModel, create: Callable[[], TrainedDrafter], settings: TrainSettings, longest: Row
+    target: LanguageModel, create: Callable[[], TrainableDrafter], settings: TrainSettings, longest: Example
 ) -> TrainingMemory:
     """On a GPU, the peak of a step on copies of `longest`. A CPU keeps no such count, so activations are left out."""
     on_gpu = target.device.type == "cuda"
@@ -39,7 +39,7 @@ def training_memory(
     if on_gpu:
         # The peak comes once the optimizer has its state, and one micro-batch has left its gradients for the next.
         rows = [longest] * min(settings.batch_rows, 2 * settings.micro_batch_rows)
-        rehearsal = Rehearsal(Distillation(drafter, target, settings.model_copy(update={"batch_rows": len(rows)})))
+        rehearsal = Rehearsal(DistillationTask(drafter, target, settings.model_copy(update={"batch_rows": len(rows)})))
         rehearsal.step(rows[:1])
         torch.cuda.reset_peak_memory_stats(target.device)
         rehearsal.step(rows)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftsmith.config import TrainSettings
+from draftsmith.config.recipe import TrainSettings
 
 
-class Tokens(NamedTuple):
+class LogProbs(NamedTuple):
     """Over the draft vocabulary."""
 
     log_p: Tensor  # [tokens, vocab], normalised over it
@@ -24,37 +24,37 @@ class Tokens(NamedTuple):
         return torch.minimum(self.log_p + self.log_mass, self.log_q).logsumexp(-1)
 
 
-Objective = Callable[[Tokens], Tensor]
+Objective = Callable[[LogProbs], Tensor]
 
 
-def forward_kl(tokens: Tokens) -> Tensor:
+def forward_kl(tokens: LogProbs) -> Tensor:
     return _kl(tokens.log_p, tokens.log_q)
 
 
-def reverse_kl(tokens: Tokens) -> Tensor:
+def reverse_kl(tokens: LogProbs) -> Tensor:
     return _kl(tokens.log_q, tokens.log_p)
 
 
-def jsd(tokens: Tokens, weight: float) -> Tensor:
+def jsd(tokens: LogProbs, weight: float) -> Tensor:
     """`weight` is the target's share of the mixture: near 0 this acts as forward KL, near 1 as reverse."""
     log_m = torch.logaddexp(tokens.log_p + math.log(weight), tokens.log_q + math.log(1 - weight))
     return weight * _kl(tokens.log_p, log_m) + (1 - weight) * _kl(tokens.log_q, log_m)
 
 
-def tvd(tokens: Tokens) -> Tensor:
+def tvd(tokens: LogProbs) -> Tensor:
     return (tokens.log_p.exp() - tokens.log_q.exp()).abs().sum(-1) / 2
 
 
-def hard_labels(tokens: Tokens) -> Tensor:
+def hard_labels(tokens: LogProbs) -> Tensor:
     return -tokens.log_q.gather(-1, tokens.labels[:, None])[:, 0]
 
 
-def lk_likelihood(tokens: Tokens) -> Tensor:
+def lk_likelihood(tokens: LogProbs) -> Tensor:
     """TVD's gradient, scaled up where little is accepted (arXiv 2602.23881)."""
     return -tokens.log_acceptance()
 
 
-def lk_hybrid(tokens: Tokens, decay: float) -> Tensor:
+def lk_hybrid(tokens: LogProbs, decay: float) -> Tensor:
     """KL while little is accepted, and then TVD. Each token has its own blend, so no batch affects another's."""
     acceptance = tokens.log_acceptance().exp()
     blend = (-decay * acceptance.detach()).exp()

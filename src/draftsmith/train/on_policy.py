@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from draftsmith.config import Sampling
-from draftsmith.decode.engine import Engine, Request
-from draftsmith.decode.sampling import derive_seed
-from draftsmith.decode.strategy import plain_strategy
-from draftsmith.formats.corpus import Row
-from draftsmith.ranks import Team
-from draftsmith.target.model import LanguageModel
+from draftsmith.config.recipe import SamplingParams
+from draftsmith.corpus.shards import Example
+from draftsmith.distributed.process_group import ProcessGroup
+from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.sampling import derive_seed
+from draftsmith.engine.speculative_config import autoregressive_config
+from draftsmith.models.language_model import LanguageModel
 
 _BATCH_SIZE = 128
 
@@ -22,14 +22,14 @@ class OnPolicy:
     max_new_tokens: int
     context: int  # the target's, which must read what the draft writes
     seed: int
-    team: Team
+    team: ProcessGroup
 
     def __post_init__(self) -> None:
         # DistillSpec samples at temperature 1. One engine serves every step, so its graphs are captured once.
-        strategy = plain_strategy(Sampling(temperature=1))
+        strategy = autoregressive_config(SamplingParams(temperature=1))
         self.engine = Engine(self.draft, self.stop_ids, strategy, batch_size=_BATCH_SIZE)
 
-    def rewrite(self, rows: list[Row], step: int) -> list[Row]:
+    def rewrite(self, rows: list[Example], step: int) -> list[Example]:
         requests = {}
         for index, row in enumerate(rows):
             start = _last_reply_start(row)
@@ -44,5 +44,5 @@ class OnPolicy:
         return sorted(rows, key=lambda row: len(row.token_ids))
 
 
-def _last_reply_start(row: Row) -> int:
+def _last_reply_start(row: Example) -> int:
     return len(row.reply_mask) - row.reply_mask[::-1].index(False)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.config import TrainSettings
-from draftsmith.target.hardware import has_native_bfloat16
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.models.hardware import has_native_bfloat16
 
 _ADAPTER_RATE = 0.25  # Medusa-2 trains the heads four times as fast as the target
 _MOMENTUM = 0.9

@@ -8,31 +8,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.config import TrainSettings
-from draftsmith.decode.sampling import Dice
-from draftsmith.drafters.base import Prediction, Text, TrainedDrafter
-from draftsmith.drafters.tree import pick
-from draftsmith.target.buckets import length_bucket
-from draftsmith.target.model import LanguageModel
-from draftsmith.train.loss import States
+from draftsmith.config.recipe import TrainSettings
+from draftsmith.drafters.base import Prediction, TrainableDrafter, TrainingBatch
+from draftsmith.drafters.tree import batched_index
+from draftsmith.engine.sampling import CounterRNG
+from draftsmith.models.buckets import length_bucket
+from draftsmith.models.language_model import LanguageModel
+from draftsmith.train.loss import HiddenAndHead
 
 
-class Lesson(NamedTuple):
+class LossInputs(NamedTuple):
     """The positions of a prediction that count, flattened."""
 
-    student: States
-    teacher: States
+    student: HiddenAndHead
+    teacher: HiddenAndHead
     labels: Tensor
     mask: Tensor  # [rows, positions]: which those are
 
-    def where(self, kept: Tensor) -> "Lesson":
-        return Lesson(self.student.where(kept), self.teacher.where(kept), self.labels[kept], self.mask)
+    def where(self, kept: Tensor) -> "LossInputs":
+        return LossInputs(self.student.where(kept), self.teacher.where(kept), self.labels[kept], self.mask)
 
 
 class Task(nn.Module, ABC):
     """Its `forward` takes a collated batch, and returns the loss summed over the batch's tokens."""
 
-    def __init__(self, drafter: TrainedDrafter, target: LanguageModel, settings: TrainSettings) -> None:
+    def __init__(self, drafter: TrainableDrafter, target: LanguageModel, settings: TrainSettings) -> None:
         super().__init__()
         self.drafter, self.target, self.settings = drafter, target, settings
 
@@ -43,7 +43,7 @@ class Task(nn.Module, ABC):
     def autocast(self) -> torch.autocast:
         return self.target.hardware.autocast()
 
-    def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> Text:
+    def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> TrainingBatch:
         """The rows with the original target's states: those that were kept, or else new ones."""
         if padding := self._padding(tokens.shape[1]):
             tokens = F.pad(tokens, (0, padding))
@@ -58,16 +58,16 @@ class Task(nn.Module, ABC):
             # The target runs in its own dtype, as it does when it verifies.
             with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
                 hidden, features = self.target.read(tokens, self.drafter.feature_layers)
-        noise = Dice(seeds, torch.zeros_like(seeds)).for_target(tokens.shape[1])
-        return Text(tokens, reply_mask, hidden, features, noise)
+        noise = CounterRNG(seeds, torch.zeros_like(seeds)).for_target(tokens.shape[1])
+        return TrainingBatch(tokens, reply_mask, hidden, features, noise)
 
-    def lesson(self, prediction: Prediction, text: Text) -> Lesson:
+    def lesson(self, prediction: Prediction, text: TrainingBatch) -> LossInputs:
         # A position counts if the token it predicts is in a reply. Past the row's end nothing is.
         rows = prediction.teacher_rows.clamp(max=text.tokens.shape[1] - 1)
         mask = F.pad(text.reply_mask, (0, 1)).gather(1, rows + 1)
-        return Lesson(
-            States(prediction.hidden[mask], prediction.head),
-            States(pick(text.hidden, rows)[mask], self.target.head),
+        return LossInputs(
+            HiddenAndHead(prediction.hidden[mask], prediction.head),
+            HiddenAndHead(batched_index(text.hidden, rows)[mask], self.target.head),
             text.ahead(1).gather(1, rows)[mask],
             mask,
         )

@@ -1,0 +1,1 @@
+"""The recipe schema, its loader, and the options of each command."""

@@ -1,0 +1,238 @@
+"""The recipe schema. Every key is declared here, with its range; an unknown key is an error."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.prompts import PromptSource
+
+Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
+ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf"]
+Positive = Annotated[float, Field(gt=0)]
+
+
+def _as_sources(value: Any) -> Any:
+    """Lets a recipe write a bare path where it needs no options."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+
+
+Sources = Annotated[list[PromptSource], BeforeValidator(_as_sources)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, content: Any) -> Any:
+        """In YAML, a section whose keys are all commented out is null."""
+        return {} if content is None else content
+
+
+class RuntimeSettings(Section):
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    threads: int | None = Field(default=None, ge=1)
+    compile: bool | None = None
+    graphs: bool = True
+    shard_target: bool | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+
+class SamplingParams(Section):
+    temperature: float = Field(default=0.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+
+class TemplateSettings(Section):
+    system: str | None = None
+    options: dict[str, Any] = {}
+
+
+class DecodingSettings(SamplingParams):
+    max_new_tokens: int = Field(default=128, ge=1)
+    batch_size: int = Field(default=1, ge=1)
+    policy: str | None = None
+
+
+class ServerSettings(Section):
+    url: str
+    model: str | None = None
+    concurrency: int = Field(default=64, ge=1)
+    timeout: Positive = 600
+    retries: int = Field(default=8, ge=0)
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            # Not a ValueError, whose message would repeat the secret.
+            raise DraftsmithError("corpus.server.url must hold no key. Put that in DRAFTSMITH_SERVER_KEY.")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it should look like http://localhost:8000/v1")
+        return url.rstrip("/") + "/v1" * (not parts.path.strip("/"))
+
+
+class CorpusSettings(SamplingParams):
+    prompts: Sources = []
+    rows: int = Field(default=1024, ge=1)
+    temperature: float = Field(default=1.0, ge=0)
+    max_new_tokens: int = Field(default=256, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    given_answers: float = Field(default=0.0, ge=0, le=1)
+    batch_size: int = Field(default=128, ge=1)
+    shard_rows: int = Field(default=512, ge=1)
+    minutes: Positive | None = None
+    keep_states_gb: float = Field(default=0.0, ge=0)
+    server: ServerSettings | None = None
+
+
+class LoraSettings(Section):
+    rank: int = Field(default=16, ge=1)
+    alpha: int = Field(default=32, ge=1)
+    modules: list[str] | Literal["all-linear"] = "all-linear"
+
+
+class DrafterSettings(Section):
+    """A key that is not set takes the family's default."""
+
+    family: str | None = None
+    lora: LoraSettings | None = None
+    depth: int | None = Field(default=None, ge=1, le=64)
+    layers: int | None = Field(default=None, ge=1, le=256)
+    vocab_size: int | None = Field(default=None, ge=2)
+    train_head: bool | None = None
+    feature_layers: list[int] | None = Field(default=None, min_length=1)
+    exit_layer: int | None = None
+    prefix_attention: bool | None = None
+    wired: bool | None = None
+    width: int | None = Field(default=None, ge=1)
+    mlp_width: int | None = Field(default=None, ge=1)
+    key_value_heads: int | None = Field(default=None, ge=1)
+    anchors: int | None = Field(default=None, ge=1)
+    markov_rank: int | None = Field(default=None, ge=1)
+
+
+class TrainSettings(Section):
+    part: Literal["drafter", "drafter_and_target", "acceptance_head"] = "drafter"
+    start_from: str | None = None
+    objective: Objective | Annotated[dict[Objective, Positive], Field(min_length=1)] = "forward_kl"
+    jsd_weight: float = Field(default=0.5, gt=0, lt=1)
+    lk_decay: Positive = 3.0
+    depth_decay: float = Field(default=0.8, gt=0, le=1)
+    unroll_after: float = Field(default=0.0, ge=0, lt=1)
+    self_distillation: Positive = 5.0
+    forecast: Literal["sampled", "greedy"] = "sampled"
+    rejection_weight: Positive = 6.0
+    true_tokens: float = Field(default=0.15, ge=0, lt=1)
+    online: bool = False
+    text: str | None = None
+    text_column: str = "text"
+    text_tokens: int = Field(default=1_000_000, ge=2)
+    text_row_tokens: int = Field(default=512, ge=2)
+    on_policy: float = Field(default=0.0, ge=0, le=1)
+    reference: str | None = None
+    keep: float = Field(default=0.4, gt=0, le=1)
+    epochs: float = Field(default=1.0, gt=0)
+    max_steps: int | None = Field(default=None, ge=1)
+    minutes: Positive | None = None
+    batch_rows: int = Field(default=8, ge=1)
+    micro_batch_rows: int = Field(default=8, ge=1)
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: float = Field(default=1e-4, gt=0)
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    gradient_checkpointing: bool = False
+    heldout_rows: int = Field(default=32, ge=0)
+    eval_steps: int = Field(default=100, ge=1)
+    log_steps: int = Field(default=10, ge=1)
+    save_steps: int = Field(default=100, ge=1)
+    trackers: list[str] = []
+
+
+class EvalSettings(DecodingSettings):
+    prompts: Sources = []
+    rows: int | None = Field(default=None, ge=1)
+    timed_rows: int = Field(default=12, ge=0)
+    untimed_batch_size: int = Field(default=32, ge=1)
+    candidates: list[str] = []
+    rivals: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
+    tuning_rows: int = Field(default=12, ge=1)
+    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] = [1, 4, 16]
+    keep_text: bool = True
+
+    @property
+    def policies(self) -> list[str]:
+        """Those that the drafter's own is chosen from."""
+        return [self.policy] if self.policy else self.candidates
+
+
+class Recipe(Section):
+    format_version: Literal[1] = 1
+    name: str = Field(pattern=r"^\w[\w+.-]*$")
+    description: str | None = None
+    target: str
+    draft: str | None = None
+    engine: ExportFormat = "draftsmith"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    runtime: RuntimeSettings = RuntimeSettings()
+    template: TemplateSettings = TemplateSettings()
+    drafter: DrafterSettings = DrafterSettings()
+    corpus: CorpusSettings = CorpusSettings()
+    train: TrainSettings = TrainSettings()
+    stages: dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], TrainSettings] = Field(
+        default={"draft": TrainSettings()}, min_length=1
+    )
+    eval: EvalSettings = EvalSettings()
+
+    def stage(self, name: str) -> TrainSettings:
+        """`train`, with the keys that this stage states on top."""
+        return self.train.model_copy(update=self.stages[name].model_dump(exclude_unset=True))
+
+    @property
+    def is_online(self) -> bool:
+        return any(self.stage(name).online for name in self.stages)
+
+    @model_validator(mode="after")
+    def _stages_lead_to_the_last(self) -> Self:
+        names, used = list(self.stages), set()
+        for index, name in enumerate(names):
+            for key in ("reference", "start_from"):
+                used.add(earlier := getattr(self.stage(name), key))
+                if earlier not in (None, *names[:index]):
+                    raise ValueError(f"stages.{name}.{key} is {earlier!r}, which is not an earlier stage")
+        if unused := set(names[:-1]) - used:
+            raise ValueError(f"stages.{min(unused)} would go unused: no later stage starts from it or refers to it")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for name in self.stages:
+            stage = self.stage(name)
+            before = self.stage(stage.start_from).part if stage.start_from else None
+            is_plain = stage.part == "drafter" and not (stage.reference or stage.on_policy)
+            if stage.text and not (is_plain and stage.objective == "hard_labels"):
+                raise ValueError(
+                    f"stages.{name} reads plain text, which has no teacher: set only objective: hard_labels"
+                )
+            if stage.online and not (is_plain and len(self.stages) == 1 and not stage.text):
+                raise ValueError(f"stages.{name} is online, so it must be the only stage, and train just the drafter")
+            if before == "acceptance_head" or (before == "drafter_and_target" and stage.part != before):
+                raise ValueError(f"stages.{name} cannot start from a stage whose part is {before}")
+        if self.corpus.server and (self.corpus.minutes or self.is_online):
+            raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
+        if taken := set(self.eval.rivals) & {"", "drafter", "lookup", "untrained", "undistilled", "frozen"}:
+            raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")
+        return self

@@ -1,0 +1,70 @@
+"""A corpus on disk: Parquet shards of token ids, and a manifest."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.utils.files import Record, atomic_write
+
+MANIFEST = "manifest.json"
+
+SCHEMA = pa.schema(
+    [
+        ("token_ids", pa.list_(pa.int32())),
+        ("reply_mask", pa.list_(pa.bool_())),
+        ("prompt_key", pa.int64()),
+        ("category", pa.string()),
+    ]
+)
+
+
+class Example(NamedTuple):
+    token_ids: list[int]
+    reply_mask: list[bool]  # true on the tokens of a reply, its stop token included
+    prompt_key: int = 0
+    category: str | None = None
+    states: Any = None  # in memory only: the target's, as in `KeptStates`, where they are at hand
+
+
+class Manifest(Record):
+    target: str
+    sources: list[str]
+    inputs: dict[str, Any]  # all that the shards depend on
+    excluded: str  # a digest of the evaluation prompts that were kept out
+    budget_rows: int | None = None  # what `corpus.minutes` came to, measured once
+    server: dict[str, str] | None = None  # if one wrote it: its model, and whether text was re-tokenised
+    # Both are set when the last shard is written.
+    shard_sizes: list[int] | None = None
+    counts: dict[str, int] = Field(default_factory=dict)
+
+
+def shard_path(folder: Path, index: int) -> Path:
+    return folder / f"shard-{index:05d}.parquet"
+
+
+def write_shard(path: Path, rows: Sequence[Example], counts: Mapping[str, int]) -> None:
+    """A shard carries its own counts, so a build can go on from the shards alone."""
+    columns = {name: [row[index] for row in rows] for index, name in enumerate(SCHEMA.names)}
+    table = pa.table(columns, SCHEMA.with_metadata({"counts": json.dumps(counts)}))
+    with atomic_write(path) as partial:
+        pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
+
+
+def read_shard(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise DraftsmithError(
+            f"{path} is missing or damaged. Delete it, and run the command that wrote the corpus again."
+        ) from error
+
+
+def shard_counts(path: Path) -> dict[str, int]:
+    return json.loads(read_shard(path, []).schema.metadata[b"counts"])

@@ -1,1 +1,0 @@
-"""Draft policies, verification, and the one engine."""

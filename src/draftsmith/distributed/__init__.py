@@ -1,0 +1,1 @@
+"""Process groups, the placement of the target, and DDP, ZeRO and FSDP."""

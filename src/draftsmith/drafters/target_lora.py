@@ -1,0 +1,47 @@
+"""Medusa-2's second stage (arXiv 2401.10774): LoRA on the target, trained with the drafter. It changes the target."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from draftsmith.config.recipe import LoraSettings
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.language_model import LanguageModel
+
+
+def with_lora(model: Any, lora: LoraSettings) -> Any:
+    from peft import LoraConfig, get_peft_model  # slow to import
+
+    try:
+        adapted = get_peft_model(model, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules))
+    except ValueError as error:
+        raise DraftsmithError(f"drafter.lora.modules: {error}") from error
+    if any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
+        raise DraftsmithError("drafter.lora.modules: LoRA cannot adapt the embeddings or the head. Leave them out.")
+    return adapted
+
+
+class TargetLoRA(nn.Module):
+    """Its parameters are the adapter's alone. The original stays as it is, to be the teacher."""
+
+    def __init__(self, target: LanguageModel, lora: LoraSettings) -> None:
+        super().__init__()
+        # New modules round the same weights, so the copy takes no memory.
+        twin = copy.deepcopy(target.model, {id(weight): weight for weight in target.model.parameters()})
+        self._save = with_lora(twin, lora).save_pretrained
+        self.twin = LanguageModel(twin, target.hardware, target.name, frozen=False)
+        self.adapter = nn.ParameterList(weight for weight in twin.parameters() if weight.requires_grad)
+
+    def forward(self, tokens: Tensor, feature_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return self.twin.read(tokens, feature_layers)
+
+    def checkpoint_activations(self) -> None:
+        self.twin.model.train().activation_checkpointing_enable()
+
+    def save(self, folder: Path) -> None:
+        """In peft's own layout."""
+        self._save(folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form

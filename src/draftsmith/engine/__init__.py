@@ -1,0 +1,1 @@
+"""The inference engine: scheduler, model runner, proposers and verifiers."""

@@ -1,0 +1,1 @@
+"""One converter for each family that a serving engine can run."""

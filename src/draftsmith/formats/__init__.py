@@ -1,1 +1,0 @@
-"""Each layout on disk, in both directions. Every one carries a format version."""

@@ -1,0 +1,162 @@
+"""Device, dtype and threads, chosen by what the machine does well."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from draftsmith.config.recipe import RuntimeSettings
+from draftsmith.distributed.process_group import place_on_machine
+from draftsmith.errors import DraftsmithError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    runtime: RuntimeSettings
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def spread(self) -> bool:
+        return self.runtime.device == "spread"
+
+    @property
+    def graphs(self) -> bool:
+        """A CUDA graph cannot span devices."""
+        return self.runtime.graphs and self.device.type == "cuda" and not self.spread
+
+    @property
+    def compile(self) -> bool:
+        return self.graphs if self.runtime.compile is None else self.runtime.compile
+
+    @property
+    def static(self) -> bool:
+        """Whether shapes must not depend on values. Looking at one is free on a CPU; on a GPU it stalls the queue."""
+        return self.device.type != "cpu" or self.graphs or self.compile
+
+    def autocast(self) -> torch.autocast:
+        """For training float32 weights. It does nothing unless the dtype is bfloat16."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def describe(self) -> dict[str, str | int]:
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _cpu_name(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+        }
+
+
+def uses_gpus(runtime: RuntimeSettings) -> bool:
+    return runtime.device != "cpu" and torch.cuda.is_available()
+
+
+def choose_hardware(runtime: RuntimeSettings) -> Hardware:
+    """Resolves the `auto` settings, and sets this process's thread count and attention backends."""
+    name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
+    device = torch.device(name.get(runtime.device, runtime.device))
+    if device.type == "cuda":
+        place, neighbours = place_on_machine()
+        if neighbours > 1 and runtime.device not in ("auto", "cuda"):
+            raise DraftsmithError(
+                f"--device {runtime.device} is for one process on a machine, and {neighbours} were started. "
+                "Leave it out: each takes a GPU, and a target that needs several is sharded."
+            )
+        device = torch.device("cuda", device.index or place)
+        if neighbours > (count := torch.cuda.device_count()) > 0:
+            raise DraftsmithError(f"{neighbours} processes share {count} GPU(s). Lower --num_processes.")
+        if device.index >= count:
+            raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
+        torch.cuda.set_device(device)
+        # cuDNN builds a plan for each new shape, and has returned wrong results under a mask (pytorch#193893).
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if not torch.cuda.is_available():  # accelerate imports any DeepSpeed, which would print this guess to stdout
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    torch.set_num_threads(runtime.threads or _default_threads())
+    native = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    return Hardware(runtime, device, native if runtime.dtype == "auto" else getattr(torch, runtime.dtype))
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Many devices accept bfloat16 but emulate it, several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def has_native_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Elsewhere torch loops over the experts and syncs with the host, which no CUDA graph can hold."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+@contextmanager
+def tf32_matmuls(hardware: Hardware) -> Iterator[None]:
+    """Lets float32 weights use a GPU's tensor cores, unless the run as a whole asks for float32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if hardware.device.type != "cuda" or hardware.dtype == torch.float32 or before == "tf32":
+        yield
+        return
+    # Of torch's two settings the older sets both. Reading that one raises where only the newer was set.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+@contextmanager
+def explained_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DraftsmithError(
+            "The GPU ran out of memory. For a large target, pass --device spread. In training, set "
+            "train.gradient_checkpointing=true, or lower train.micro_batch_rows or drafter.vocab_size. "
+            "In decoding, lower the batch size."
+        ) from error
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _default_threads() -> int:
+    # `accelerate launch` sets OMP_NUM_THREADS=1 even for a lone process, so there 1 is not the user's wish.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
+        return int(asked)
+    return max(1, _usable_cores() // place_on_machine()[1])
+
+
+def _usable_cores() -> int:
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
+        limits.append(int(granted))
+    if (container := Path("/sys/fs/cgroup/cpu.max")).exists():
+        quota, period = container.read_text().split()
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _cpu_name() -> str:
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"

@@ -1,0 +1,1 @@
+"""A run: its checks, its stages in order, and what it hands over."""

@@ -1,1 +1,0 @@
-"""The only code that knows transformers' internals: loading, templates, the cache and attention."""

@@ -1,0 +1,1 @@
+"""The cost model, and the search for the fastest policy."""

@@ -1,0 +1,164 @@
+"""Whole sampled sequences follow the target's own distribution, worked out with transformers' warpers."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import tiny
+import torch
+from scipy.stats import chisquare, kstest
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from draftsmith.config.recipe import SamplingParams
+from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.drafters.families.recycling import Recycling
+from draftsmith.engine import verifiers
+from draftsmith.engine.engine import Request
+from draftsmith.engine.sampling import CounterRNG, derive_seed, probs_from_logits, sample
+
+VOCAB, LENGTH, SAMPLES = 4, 5, 6000
+PROMPT = [0, 1, 2, 3, 1, 0, 2]
+SAMPLINGS = [
+    SamplingParams(temperature=1),
+    SamplingParams(temperature=1.4, top_k=3),
+    SamplingParams(temperature=0.8, top_p=0.85),
+]
+PLAUSIBLE = 1e-4
+
+
+def warped(logits, sampling):
+    logits = TemperatureLogitsWarper(float(sampling.temperature))(None, logits)
+    logits = TopKLogitsWarper(sampling.top_k)(None, logits) if sampling.top_k else logits
+    return TopPLogitsWarper(sampling.top_p)(None, logits).softmax(-1)
+
+
+@cache
+def models():
+    small = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    stock = tiny.model(initializer_range=0.25, **small)
+    return tiny.wrap(stock), tiny.standalone(tiny.noisy_copy(stock, 0.15))
+
+
+@cache
+def exact(sampling):
+    sequences = list(itertools.product(range(VOCAB), repeat=LENGTH))
+    ids = torch.tensor([[*PROMPT, *sequence] for sequence in sequences])
+    logits = models()[0].model(ids).logits[:, len(PROMPT) - 1 : -1]
+    steps = warped(logits.flatten(0, 1), sampling).view_as(logits).gather(2, ids[:, len(PROMPT) :, None])
+    return dict(zip(sequences, steps.double().prod(1)[:, 0].tolist(), strict=True))
+
+
+def decode_many(decoder):
+    return decoder.generate([Request(PROMPT, LENGTH, derive_seed(row)) for row in range(SAMPLES)])
+
+
+def p_value(replies, sampling):
+    counts, probabilities = Counter(tuple(reply.token_ids) for reply in replies), exact(sampling)
+    if any(probabilities[sequence] == 0 for sequence in counts):
+        return 0.0
+    # Rare sequences are pooled, rarest first, until a pool is large enough for the test.
+    observed, expected = [0], [0.0]
+    for sequence in sorted(probabilities, key=probabilities.get):
+        if expected[-1] >= 40:
+            observed.append(0)
+            expected.append(0.0)
+        observed[-1] += counts[sequence]
+        expected[-1] += probabilities[sequence] * SAMPLES
+    assert len(observed) > 15
+    return chisquare(observed, expected, sum_check=False).pvalue
+
+
+def decoder_for(policy, sampling, drafter=None):
+    target, draft = models()
+    return tiny.engine(target, drafter or draft, policy, sampling, batch_size=SAMPLES)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS, ids=["temperature", "top-k", "top-p"])
+@pytest.mark.parametrize(
+    ("policy", "verifier"),
+    [
+        ("chain:3", "block"),
+        ("chain:3,confidence=0.55", "block"),
+        ("chain:2,verifier=standard", "standard"),
+        ("chain:3,verifier=match", "match"),
+        ("chains:3x2", "kseq"),
+        ("chains:2x2,verifier=match", "match"),
+        ("fixed:4x2", "rsd"),
+        ("fixed:2x2,verifier=match", "match"),
+        ("dyspec:5", "rsd"),
+        ("tree:6", "match"),
+        ("tree:3,lookup=2", "match"),
+    ],
+)
+def test_sampled_sequences_fit_the_target(policy, verifier, sampling):
+    decoder = decoder_for(policy, sampling)
+    replies = decode_many(decoder)
+    assert decoder.strategy.verifier_name == verifier
+    assert p_value(replies, sampling) > PLAUSIBLE
+    rounds = [counts for reply in replies for counts in reply.rounds]
+    assert 0.2 < sum(c.accepted for c in rounds) / sum(c.judged for c in rounds) < 0.99
+
+
+@pytest.mark.parametrize("make", [lambda target: Lookup(), Recycling], ids=["lookup", "recycling"])
+def test_drafters_without_probabilities_fit_the_target(make):
+    assert p_value(decode_many(decoder_for("tree:4", SAMPLINGS[0], make(models()[0]))), SAMPLINGS[0]) > PLAUSIBLE
+
+
+def test_the_fit_rejects_a_verifier_that_forgets_the_residual(monkeypatch):
+    monkeypatch.setattr(verifiers, "residual", lambda target, draft: target)
+    for policy in ("chain:3", "chain:3,verifier=standard", "chains:3x2", "fixed:2x2"):
+        assert p_value(decode_many(decoder_for(policy, SAMPLINGS[0])), SAMPLINGS[0]) < PLAUSIBLE**2, policy
+
+
+def test_the_fit_rejects_the_standard_rule_on_independent_chains():
+    decoder = decoder_for("chains:3x2", SAMPLINGS[0])
+    decoder.strategy = replace(decoder.strategy, verify=verifiers.recursive_rejection)
+    assert p_value(decode_many(decoder), SAMPLINGS[0]) < PLAUSIBLE**2
+
+
+def test_the_default_verifiers_accept_more_than_the_others():
+    def accepted(policy):
+        return sum(reply.rounds[0].accepted for reply in decode_many(decoder_for(policy, SAMPLINGS[0])))
+
+    standard = accepted("chain:3,verifier=standard")
+    assert accepted("chain:3") > standard > accepted("chain:3,verifier=match")
+    assert accepted("chains:3x3") > standard
+
+
+def test_matching_emits_the_very_tokens_of_plain_sampling_in_any_batch():
+    stock, sampling = tiny.model(), SamplingParams(temperature=0.9, top_p=0.9)
+    target, requests = tiny.wrap(stock), [Request(p, 15, seed) for seed, p in enumerate(tiny.ragged_prompts())]
+    plain = tiny.engine(target, sampling=sampling).generate(requests)
+    drafted = tiny.engine(target, tiny.standalone(stock), "tree:12", sampling, batch_size=3).generate(requests)
+    assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
+
+
+@pytest.mark.parametrize("spread", [0.1, 5.0], ids=["wide nucleus", "narrow nucleus"])
+@pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"top_k": 50, "top_p": 0.5}, {"top_k": 5000}])
+def test_truncation_is_transformers(spread, settings):
+    logits = spread * torch.randn(4, 3000, generator=torch.Generator().manual_seed(0))
+    sampling = SamplingParams(temperature=0.7, **settings)
+    torch.testing.assert_close(probs_from_logits(logits, sampling), warped(logits, sampling))
+
+
+def test_dice_are_uniform_and_unrelated_even_for_neighbouring_seeds():
+    dice = CounterRNG(torch.arange(4000), torch.full((4000,), 7))
+    later = CounterRNG(torch.arange(4000), torch.full((4000,), 8))
+    numbers = torch.cat(
+        [dice.for_target(2), dice.for_drafts(1), dice.for_drafts(1), dice.for_verifier(1), later.for_drafts(1)], 1
+    )
+    assert kstest(numbers.flatten(), "uniform").pvalue > PLAUSIBLE
+    assert (numbers.T.corrcoef() - torch.eye(6)).abs().max() < 0.06
+
+
+def test_a_draw_inverts_the_running_sum_and_never_gives_an_impossible_token():
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(8, (1000,), generator=generator) * (torch.rand(1000, generator=generator) < 0.05).float()
+    uniforms = torch.cat(
+        [torch.rand(5000, generator=generator).double(), torch.tensor([0, 1 - 2**-53], dtype=torch.float64)]
+    )
+    tokens = sample(weights.expand(len(uniforms), -1), uniforms)
+    assert torch.equal(tokens, torch.searchsorted(weights.double().cumsum(0), uniforms * weights.sum(), right=True))
+    assert weights[tokens].all()
