@@ -110,14 +110,14 @@ class ModelPair:
     @explained_out_of_memory()
     def evaluate(self, conversations: list[Conversation], seed: int, out: Path, team: ProcessGroup) -> dict[str, Any]:
         settings = self.checked(conversations)
-        with run_lock(out) if team.is_first else nullcontext():
-            content = self.identity(conversations) if team.is_first else {}  # which reads all of the drafter's weights
+        with run_lock(out) if team.is_main else nullcontext():
+            content = self.identity(conversations) if team.is_main else {}  # which reads all of the drafter's weights
             if decoders := Placement(self.checkpoint, team).decoders:
                 target = self.load_target()
                 evaluation = Evaluation(target, self.chat, conversations, settings, seed, decoders)
                 content |= evaluation.measure(self.load_drafter(target), {})
                 content["command"] = self._command(content["policy_table"] or content["policy"], seed, out)
-            report = team.first_does(lambda: write_report(out, content))
+            report = team.run_on_main(lambda: write_report(out, content))
         logger.info("The report is in %s.", out / "report.html")
         return report
 

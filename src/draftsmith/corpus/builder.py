@@ -80,7 +80,7 @@ class CorpusBuilder:
             del writer  # and its cache
         wanted = min(wanted, len(prompts))
         shards = [range(wanted)[first : first + settings.shard_rows] for first in range(0, wanted, settings.shard_rows)]
-        own = {index: shards[index] for index in part.share(range(len(shards)))}
+        own = {index: shards[index] for index in part.shard(range(len(shards)))}
         missing = {index: rows for index, rows in own.items() if not shard_path(self.folder, index).exists()}
         recorder = None
         # A shard's states wait in memory until it is written, so they are recorded only if they may well fit.
@@ -99,7 +99,7 @@ class CorpusBuilder:
                     drop_states(self.folder, index)  # of a shard that was lost, and may come out otherwise now
                     if kept and recorder:
                         states, tokens = recorder.take(rows), tokens + counts["tokens"]
-                        if kept.fits(tokens * min(part.count, len(shards))):
+                        if kept.fits(tokens * min(part.world_size, len(shards))):
                             kept.write(index, states)
                     write_shard(path, rows, counts)
         self._finish(len(shards), {**prompts.counts, "conversations": wanted})
@@ -111,12 +111,12 @@ class CorpusBuilder:
         settings = self.settings
         server = self._connection.describe() if settings.server and settings.given_answers < 1 else None
         with file_lock(path := self.folder / MANIFEST):
-            if part.count > 1 and path.exists():
+            if part.world_size > 1 and path.exists():
                 self._continue_from(Manifest.read(path))
             if self.manifest.server and server and any(self.folder.glob("shard-*")):
                 refuse_if_stale(self.folder, self.manifest.server, server | {"model": self.manifest.server["model"]})
             if settings.minutes and settings.given_answers < 1 and not self.manifest.budget_rows:
-                minutes = settings.minutes * part.count
+                minutes = settings.minutes * part.world_size
                 self.manifest.budget_rows = rows_within(minutes, load_target(), self.chat, settings, self.prompts)
             if not self.is_finished:
                 self.manifest.shard_sizes, self.manifest.server = None, server

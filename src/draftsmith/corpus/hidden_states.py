@@ -18,7 +18,7 @@ from draftsmith.utils.progress import progress
 
 @torch.no_grad()
 def fill_states(corpus: Corpus, kept: HiddenStateCache, target: LanguageModel, team: ProcessGroup) -> None:
-    missing = [shard for shard in team.share(range(len(corpus.shard_sizes))) if not kept.has(shard)]
+    missing = [shard for shard in team.shard(range(len(corpus.shard_sizes))) if not kept.has(shard)]
     with progress("Keeping the target's states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
         for shard in missing:
             rows = []
@@ -27,7 +27,7 @@ def fill_states(corpus: Corpus, kept: HiddenStateCache, target: LanguageModel, t
                 rows.append(torch.cat([features, hidden], -1)[0].to("cpu", DTYPE))
                 advance(1)
             kept.write(shard, rows)
-    team.meet()
+    team.barrier()
 
 
 class Recorder(Drafter, Silent):

@@ -50,7 +50,7 @@ def write_own_prompts(
     keys: set[int] = set()
     with progress("Writing prompts", rows) as advance:
         # These are needed whatever they hold, so processes can divide them.
-        for number in part.share(range(rows // _FILE_ROWS)) if part.count > 1 else ():
+        for number in part.shard(range(rows // _FILE_ROWS)) if part.world_size > 1 else ():
             file(number, _FILE_ROWS)
         while (known := len(keys)) < rows:
             with (path := file(len(files), min(_FILE_ROWS, (rows - known) * 5 // 4 + 4))).open() as lines:

@@ -6,10 +6,11 @@ from dataclasses import replace
 import psutil
 import torch
 
-from draftsmith.distributed.process_group import ProcessGroup, place_on_machine
+from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.models import introspection as anatomy
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
+from draftsmith.utils import launcher
 
 _MOST_OF_MEMORY = 0.6  # the rest is for the cache, or for the drafter and its optimizer
 
@@ -20,9 +21,9 @@ class Placement:
     def __init__(self, checkpoint: ModelSpec, team: ProcessGroup) -> None:
         self.checkpoint, self.team, self._hardware = checkpoint, team, checkpoint.hardware
         asked = self._hardware.runtime.shard_target
-        fits = team.count == 1 or asked is False or all(team.gather(self._fits()))
-        self.is_sharded = team.count > 1 and bool(asked or not fits)
-        self.decoders = team.among(fits or place_on_machine()[0] == 0)
+        fits = team.world_size == 1 or asked is False or all(team.all_gather_object(self._fits()))
+        self.is_sharded = team.world_size > 1 and bool(asked or not fits)
+        self.decoders = team.new_group(fits or launcher.local_rank() == 0)
         if not fits and self._hardware.device.type == "cuda":
             spread = self._hardware.runtime.model_copy(update={"device": "spread"})
             checkpoint.hardware = replace(self._hardware, runtime=spread)
@@ -39,14 +40,14 @@ class Placement:
             return self.whole()
         if not self._sharded:
             self.release()
-            self.team.meet()  # a spread target has left the other processes' GPUs
+            self.team.barrier()  # a spread target has left the other processes' GPUs
             self._sharded = self._load_sharded()
         return self._sharded
 
     def end_training(self) -> None:
         if self.is_sharded:
             self.release()
-            self.team.meet()
+            self.team.barrier()
 
     def release(self) -> None:
         self._whole = self._sharded = None
@@ -58,7 +59,7 @@ class Placement:
         if device.type == "cuda":
             memory = torch.cuda.get_device_properties(device).total_memory
         else:
-            memory = psutil.virtual_memory().total // place_on_machine()[1]
+            memory = psutil.virtual_memory().total // launcher.local_world_size()
         size = self.checkpoint.parameter_count * self._hardware.dtype.itemsize
         return self._hardware.spread or size <= _MOST_OF_MEMORY * memory
 
@@ -76,7 +77,7 @@ class Placement:
         outside = {weight for weight in model.parameters() if weight not in inside}
         for tensor in [*outside, *model.buffers()]:
             tensor.data = tensor.data.to(device)
-        mesh = init_device_mesh(device.type, (self.team.count,))
+        mesh = init_device_mesh(device.type, (self.team.world_size,))
         for layer in layers:
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
         # With a common root, each layer is fetched while the one before it runs.

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.utils import launcher
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -34,72 +35,67 @@ _SILENCE_SECONDS = 600
 class ProcessGroup:
     """Every member must make the same calls, in the same order. By default, a process on its own."""
 
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
     store: Any = None
     _calls: Iterator[int] = field(default_factory=itertools.count, compare=False)
 
     @property
-    def is_first(self) -> bool:
-        return self.index == 0
+    def is_main(self) -> bool:
+        return self.rank == 0
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        return items[self.index :: self.count]
+    def shard(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.world_size]
 
-    def gather(self, value: Item) -> list[Item]:
+    def all_gather_object(self, value: Item) -> list[Item]:
         """Waits for every member, and returns their values in order."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
         store: Any = dist.PrefixStore(str(next(self._calls)), self.store)
         content = pickle.dumps(value)
         pieces = [content[first : first + _PIECE_BYTES] for first in range(0, len(content), _PIECE_BYTES)]
         for number, piece in enumerate(pieces):
-            store.set(f"{self.index}/{number}", piece)
-        store.set(str(self.index), str(len(pieces)))
-        members, pause = list(map(str, range(self.count))), 0.001
+            store.set(f"{self.rank}/{number}", piece)
+        store.set(str(self.rank), str(len(pieces)))
+        members, pause = list(map(str, range(self.world_size))), 0.001
         while not store.check(members):
             time.sleep(pause := min(1.5 * pause, _WATCH_SECONDS))
         keys = [[f"{member}/{n}" for n in range(int(store.get(member)))] for member in members]
         values = [pickle.loads(b"".join(map(store.get, own))) for own in keys]
-        if store.add("readers", 1) == self.count:
+        if store.add("readers", 1) == self.world_size:
             for key in [*members, *itertools.chain(*keys), "readers"]:
                 store.delete_key(key)
         return values
 
-    def meet(self) -> None:
-        self.gather(None)
+    def barrier(self) -> None:
+        self.all_gather_object(None)
 
-    def first_does(self, work: Callable[[], Result]) -> Result:
+    def run_on_main(self, work: Callable[[], Result]) -> Result:
         """The others wait, and get its result."""
-        return self.gather(work() if self.is_first else None)[0]  # type: ignore[return-value]
+        return self.all_gather_object(work() if self.is_main else None)[0]  # type: ignore[return-value]
 
-    def divide(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
+    def map(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
         """A result for each item, in order. Each member works on its own share."""
-        shares = self.gather(list(work(self.share(items))))
-        return [shares[place % self.count][place // self.count] for place in range(len(items))]
+        shares = self.all_gather_object(list(work(self.shard(items))))
+        return [shares[place % self.world_size][place // self.world_size] for place in range(len(items))]
 
-    def among(self, takes_part: bool) -> "ProcessGroup | None":
+    def new_group(self, takes_part: bool) -> "ProcessGroup | None":
         """A team of those members that take part. The rest get None."""
-        members = [index for index, takes in enumerate(self.gather(takes_part)) if takes]
+        members = [index for index, takes in enumerate(self.all_gather_object(takes_part)) if takes]
         store = self.store and dist.PrefixStore(f"team-{next(self._calls)}", self.store)
-        return ProcessGroup(members.index(self.index), len(members), store) if takes_part else None
+        return ProcessGroup(members.index(self.rank), len(members), store) if takes_part else None
 
 
 SINGLE_PROCESS = ProcessGroup()
-
-
-def place_on_machine() -> tuple[int, int]:
-    """This process's number among those on its machine, and their count."""
-    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager
 def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
     """All processes of this launch. If one of them fails inside this block, each ends with its message."""
     if "LOCAL_RANK" not in os.environ:
-        if int(count := os.environ.get("WORLD_SIZE", "1")) > 1:
+        if launcher.world_size() > 1:
             raise DraftsmithError(
-                f"{count} processes were started without a launcher, so each would do all the work. "
+                f"{launcher.world_size()} processes were started without a launcher, so each would do all the work. "
                 "Start them with `accelerate launch --config_file recipes/accelerate/ddp.yaml`."
             )
         yield SINGLE_PROCESS
@@ -111,11 +107,11 @@ def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
     atexit.unregister(dist.destroy_process_group)  # after a failure, it could wait on the others
     try:
         yield team
-        team.meet()
+        team.barrier()
     except BaseException as error:
         finished.set()
         watcher.join()
-        if team.count > 1:
+        if team.world_size > 1:
             _tell_the_others(team, error)
         raise
     finished.set()
@@ -141,7 +137,7 @@ def _tell_the_others(team: ProcessGroup, error: BaseException) -> None:
         status, message = int(getattr(error, "code", 130)), "was stopped."
     else:
         status, message = 1, "failed:\n" + "".join(traceback.format_exception(error))
-    notice = f"{status} Process {team.index} {message}"
+    notice = f"{status} Process {team.rank} {message}"
     # A collective also fails on those that are left behind, and only the first failure is the cause.
     if (first := team.store.compare_set("failure", "", notice).decode()) != notice:
         _end(first)
@@ -149,12 +145,12 @@ def _tell_the_others(team: ProcessGroup, error: BaseException) -> None:
 
 def _watch(team: ProcessGroup, finished: threading.Event) -> None:
     """A thread of its own, because the main one may be stuck in a collective with a process that is gone."""
-    neighbour, heard, heard_at = (team.index + 1) % team.count, 0, time.monotonic()
+    neighbour, heard, heard_at = (team.rank + 1) % team.world_size, 0, time.monotonic()
     while not finished.wait(_WATCH_SECONDS):
         try:
             if team.store.check(["failure"]):
                 _end(team.store.get("failure").decode())
-            team.store.add(f"pulse/{team.index}", 1)
+            team.store.add(f"pulse/{team.rank}", 1)
             if (pulse := team.store.add(f"pulse/{neighbour}", 0)) != heard:
                 heard, heard_at = pulse, time.monotonic()
             elif time.monotonic() - heard_at > _SILENCE_SECONDS:

@@ -75,8 +75,8 @@ class Evaluation:
     def _measure(self, drafter: Drafter, rivals: Mapping[str, Baseline]) -> dict[str, Any]:
         target, settings = self.target, self.settings
         # The first process settles the policy, which may depend on its hardware or on a search.
-        settled = strategy_for(drafter, settings, target, self.chat) if self.team.is_first else None
-        policy = self.team.gather(settled and settled.name)[0]
+        settled = strategy_for(drafter, settings, target, self.chat) if self.team.is_main else None
+        policy = self.team.all_gather_object(settled and settled.name)[0]
         table = settled or strategy_for(drafter, settings.model_copy(update={"policy": policy}), target, self.chat)
         # Acceptance is counted in large batches, but with the policy of the batch size that is timed.
         strategy = table.at(settings.batch_size)
@@ -105,7 +105,7 @@ class Evaluation:
             "rivals": {
                 name: length_gain(self._counts(ours), self._counts(answers[name])) | results[name] for name in others
             },
-            **self.team.first_does(partial(self._project, strategy, drafter, _flat(ours))),
+            **self.team.run_on_main(partial(self._project, strategy, drafter, _flat(ours))),
             "samples": sample_replies(self.chat, self.prompts, ours) if settings.keep_text else [],
             **self._conditions(timed),
         }
@@ -131,13 +131,13 @@ class Evaluation:
             name: Engine(self.target, self.chat.stop_ids, *entrant, batch_size=settings.batch_size)
             for name, entrant in {PLAIN: (autoregressive_config(settings), None), **entrants}.items()
         }
-        self.team.meet()
+        self.team.barrier()
         batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
 
         def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[RequestOutput]:
             return (step.reply for step in self._stream(engine, rows, limit))
 
-        return self.team.first_does(partial(time_engines, engines, batches, decode, settings.max_new_tokens))
+        return self.team.run_on_main(partial(time_engines, engines, batches, decode, settings.max_new_tokens))
 
     @property
     def _categories(self) -> list[str]:
@@ -181,7 +181,7 @@ class Evaluation:
             "baseline_execution": timed.executions.get(PLAIN),
             "settings": {**settings.model_dump(exclude={"prompts"}), "seed": self.seed},
             "hardware": self.target.hardware.describe(),
-            "processes": self.team.count,
+            "processes": self.team.world_size,
             "versions": {"draftsmith": VERSION, "transformers": transformers.__version__},
             "definitions": DEFINITIONS,
         }
@@ -217,7 +217,7 @@ class Evaluation:
         replayed = {name: entrant for name, entrant in entrants.items() if can_replay(*entrant)}
         answers = {n: self._answer_all(f"Measuring {n}", *entrants[n]) for n in entrants if n not in replayed}
         if replayed:
-            by_prompt = self.team.divide(known, partial(self._replay, replayed))
+            by_prompt = self.team.map(known, partial(self._replay, replayed))
             answers |= {name: [replays[name] for replays in by_prompt] for name in replayed}
         return answers
 
@@ -242,8 +242,8 @@ class Evaluation:
             drafter.forget()
         engine = Engine(self.target, self.chat.stop_ids, strategy, drafter, self.settings.untimed_batch_size)
         rows, limit = range(len(self.prompts)), self.settings.max_new_tokens
-        with progress(title, len(self.team.share(rows))) as advance:
-            return self.team.divide(rows, lambda own: gather_answers(self._stream(engine, own, limit), advance=advance))
+        with progress(title, len(self.team.shard(rows))) as advance:
+            return self.team.map(rows, lambda own: gather_answers(self._stream(engine, own, limit), advance=advance))
 
     def _stream(self, engine: Engine, rows: Sequence[int], limit: int) -> Iterator[Step]:
         seeds = [derive_seed(self.seed, row) for row in rows]

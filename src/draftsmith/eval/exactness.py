@@ -20,7 +20,7 @@ def check_exactness(
     target: LanguageModel, replies: Sequence[RequestOutput], team: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, Any]:
     """Sorts greedy replies into identical ones, ties and mismatches. float32 allows no tie."""
-    verdicts = team.divide(replies, partial(_judge, target))
+    verdicts = team.map(replies, partial(_judge, target))
     counts = {kind: sum(kind == found for found, _ in verdicts) for kind in ("identical", "ties", "mismatches")}
     differences = [{"reply": index, **where} for index, (_, where) in enumerate(verdicts) if where]
     return {"checked": len(replies), **counts, "differences": differences}

@@ -43,7 +43,9 @@ class Execution:
 
     def fallbacks_of_all(self, team: ProcessGroup) -> list[str]:
         """The messages from every rank, each once. Every rank must call it."""
-        return list(dict.fromkeys(message for messages in team.gather(self.fallbacks) for message in messages))
+        return list(
+            dict.fromkeys(message for messages in team.all_gather_object(self.fallbacks) for message in messages)
+        )
 
     def describe(self) -> dict[str, Any]:
         """A feature counts only if it ran and never failed."""

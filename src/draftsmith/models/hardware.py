@@ -11,8 +11,8 @@ import psutil
 import torch
 
 from draftsmith.config.recipe import RuntimeSettings
-from draftsmith.distributed.process_group import place_on_machine
 from draftsmith.errors import DraftsmithError
+from draftsmith.utils import launcher
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def choose_hardware(runtime: RuntimeSettings) -> Hardware:
     name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
     device = torch.device(name.get(runtime.device, runtime.device))
     if device.type == "cuda":
-        place, neighbours = place_on_machine()
+        place, neighbours = launcher.local_rank(), launcher.local_world_size()
         if neighbours > 1 and runtime.device not in ("auto", "cuda"):
             raise DraftsmithError(
                 f"--device {runtime.device} is for one process on a machine, and {neighbours} were started. "
@@ -142,7 +142,7 @@ def _default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
         return int(asked)
-    return max(1, _usable_cores() // place_on_machine()[1])
+    return max(1, _usable_cores() // launcher.local_world_size())
 
 
 def _usable_cores() -> int:

@@ -73,7 +73,7 @@ class Finalizer:
         )
         policy = PolicySpec.parse(self.recipe.eval.policy) if self.recipe.eval.policy else None
         depth = int(policy.size) if policy and policy.kind == "chain" else DEFAULT_CHAIN
-        materials.team.first_does(lambda: save_drafter(drafter, self.folder, record, self.checkpoint, depth))
+        materials.team.run_on_main(lambda: save_drafter(drafter, self.folder, record, self.checkpoint, depth))
 
     def settle_policy(self, load_original: Loader, corpus: Corpus | None) -> None:
         """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
@@ -122,7 +122,7 @@ class Finalizer:
             "eval": recipe.eval.model_dump(exclude={"prompts"}),
             "runtime": recipe.runtime.model_dump() | self.checkpoint.hardware.describe(),
         }
-        if team.first_does(lambda: _fingerprint_of_report(folder) != fingerprint(inputs)):
+        if team.run_on_main(lambda: _fingerprint_of_report(folder) != fingerprint(inputs)):
             target = self._target(load_original)
             drafter = load_drafter(str(self.folder), target)
             rivals = {
@@ -148,7 +148,7 @@ class Finalizer:
                 "tuning": record.tuning,
                 "fingerprint": fingerprint(inputs),
             }
-            if team.is_first:
+            if team.is_main:
                 write_report(folder, content)
         logger.info("The report is in %s.", folder / "report.html")
 

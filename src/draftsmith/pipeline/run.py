@@ -95,13 +95,13 @@ class Run:
             self.outcome = Finalizer(recipe, out, self.checkpoint, self.chat, self.start, stages)
 
     def execute(self, dry_run: bool = False) -> None:
-        self.team.meet()  # all have looked at the folder before any writes to it
-        self.team.first_does(self._state_plan)
+        self.team.barrier()  # all have looked at the folder before any writes to it
+        self.team.run_on_main(self._state_plan)
         if dry_run:
             return
-        lock = run_lock(self.out, self.part.index if self.part else None)
-        with lock if self.team.is_first else nullcontext(), explained_out_of_memory():
-            self.team.first_does(self._write_recipe)
+        lock = run_lock(self.out, self.part.rank if self.part else None)
+        with lock if self.team.is_main else nullcontext(), explained_out_of_memory():
+            self.team.run_on_main(self._write_recipe)
             self._check_folder_is_shared()
             if self.goal == "download":
                 self._download()
@@ -116,9 +116,9 @@ class Run:
                 if self.start and not is_served:  # so that a drafter which cannot be made fails now, not hours on
                     self.start.create(self.placement.whole())
                 build.run(self.placement.whole, self._kept_states(), self.part or writers)
-            self.team.meet()
+            self.team.barrier()
             if self.part and not build.is_finished:
-                logger.info("Part %d is written. The corpus is whole once every part is.", self.part.index)
+                logger.info("Part %d is written. The corpus is whole once every part is.", self.part.rank)
                 return False
             build.is_finished = True  # whichever process wrote the last shard
         if self.corpus:
@@ -133,10 +133,10 @@ class Run:
             placement.end_training()
         if outcome.changes_target:
             placement.release()  # to make room for the adapted one
-        self.team.first_does(lambda: outcome.settle_policy(placement.whole, self.corpus))
+        self.team.run_on_main(lambda: outcome.settle_policy(placement.whole, self.corpus))
         if self.goal == "report" and placement.decoders:
             outcome.report(placement.whole, self.corpus, self.eval_prompts, placement.decoders)
-        self.team.meet()  # the first holds the lock for all
+        self.team.barrier()  # the first holds the lock for all
 
     def _download(self) -> None:
         """All that the run would fetch later, for machines without internet."""
@@ -153,7 +153,7 @@ class Run:
         while not (self.out / "recipe.yaml").exists():
             if time.monotonic() > deadline:
                 raise DraftsmithError(
-                    f"Process {self.team.index} does not see {self.out}. Pass an --out that every machine shares."
+                    f"Process {self.team.rank} does not see {self.out}. Pass an --out that every machine shares."
                 )
             time.sleep(1)
 

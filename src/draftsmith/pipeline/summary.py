@@ -33,11 +33,12 @@ class RunSummary:
         self._add(
             "target", "{0}, on {device} in {dtype}; threads: {threads}".format(recipe.target, **hardware.describe())
         )
-        self._writers = self.team.count if recipe.corpus.server else (placement.decoders or self.team).count
-        if self.team.count > 1:
+        self._writers = self.team.world_size if recipe.corpus.server else (placement.decoders or self.team).world_size
+        if self.team.world_size > 1:
             where = "sharded over them in training" if placement.is_sharded else "whole in each"
             self._add(
-                "launch", f"{self.team.count} processes, under {LAUNCHES[launched_backend()]}; the target is {where}"
+                "launch",
+                f"{self.team.world_size} processes, under {LAUNCHES[launched_backend()]}; the target is {where}",
             )
 
     def add_corpus(self, rows: int, folder: Path, is_finished: bool) -> None:
@@ -82,7 +83,7 @@ class RunSummary:
             text += f", on the target's corrections as {rows:,} prompts are decoded"
         if settings.part == "drafter_and_target":
             text += ". It tunes the target with LoRA, and so CHANGES THE TARGET"
-        if (busy := math.ceil(settings.batch_rows / micro_batch_rows(settings, self.team))) < self.team.count:
+        if (busy := math.ceil(settings.batch_rows / micro_batch_rows(settings, self.team))) < self.team.world_size:
             mend = "lower train.micro_batch_rows" if settings.reference else "raise train.batch_rows"
             text += f". Only {busy} of the processes have rows to train on: {mend}"
         # One more checkpoint than are kept exists while it is being written.

@@ -131,7 +131,7 @@ class TrainingStage:
         self.record.corpus_counts = counts
         drafter = self._initial(materials)
         feed = self._feed(drafter, materials)
-        last = materials.team.first_does(lambda: newest_whole_checkpoint(self.folder))
+        last = materials.team.run_on_main(lambda: newest_whole_checkpoint(self.folder))
         execution = Execution()
         if last and last.name == f"checkpoint-{self._steps(feed.steps_per_epoch)}":
             load_weights(drafter, last)
@@ -143,7 +143,7 @@ class TrainingStage:
         if not self.record.result:
             self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
             self.record.result["fallbacks"] = execution.fallbacks_of_all(materials.team)
-            materials.team.first_does(self._write_record)
+            materials.team.run_on_main(self._write_record)
         return drafter.eval()
 
     def _initial(self, materials: StageInputs) -> TrainableDrafter:
@@ -170,7 +170,7 @@ class TrainingStage:
             return OnlineDataset(engine, frozen, chat, materials.stream, recipe.corpus, recipe.seed, materials.team)
         corpus, states = materials.corpus, materials.states
         if settings.text:
-            materials.team.first_does(lambda: self.fetch_text(chat))
+            materials.team.run_on_main(lambda: self.fetch_text(chat))
             corpus, states = Corpus(self.folder / "text"), None
         assert corpus
         return CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, recipe.seed, states)
@@ -180,7 +180,7 @@ class TrainingStage:
     ) -> None:
         settings, target, team = self.settings, materials.target, materials.team
         if last:
-            check_can_continue(last, launched_backend(), team.count)
+            check_can_continue(last, launched_backend(), team.world_size)
         task: Task = AcceptanceHeadTask(drafter, target, settings)
         if settings.part != "acceptance_head":
             reference = self.reference.trained(materials) if self.reference else None
@@ -192,7 +192,7 @@ class TrainingStage:
         if settings.minutes and not (settings.max_steps or self.record.budget_steps):
             self.record.budget_steps = steps_within(settings.minutes, task, feed, team)
         self.record.result = None
-        team.first_does(self._write_record)
+        team.run_on_main(self._write_record)
         steps, on_policy = self._steps(feed.steps_per_epoch), self._on_policy(drafter, materials)
         DistillationTrainer(self.folder, task, feed, on_policy, steps, self.recipe.seed, team).fit(last)
 

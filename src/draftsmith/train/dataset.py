@@ -117,24 +117,24 @@ def collate(rows: list[Example], seeds: Sequence[int] = ()) -> dict[str, Tensor]
 
 def micro_batch_rows(settings: TrainSettings, team: ProcessGroup) -> int:
     """Smaller if a process would be idle, but not where tokens are selected within each: that would change the loss."""
-    even_share = math.ceil(settings.batch_rows / team.count)
+    even_share = math.ceil(settings.batch_rows / team.world_size)
     return settings.micro_batch_rows if settings.reference else min(settings.micro_batch_rows, even_share)
 
 
 def passes_per_step(settings: TrainSettings, team: ProcessGroup) -> int:
-    return math.ceil(settings.batch_rows / micro_batch_rows(settings, team) / team.count)
+    return math.ceil(settings.batch_rows / micro_batch_rows(settings, team) / team.world_size)
 
 
 def own_micro_batches(
     rows: list[Example], seeds: list[int], settings: TrainSettings, team: ProcessGroup
 ) -> list[dict[str, Tensor]]:
     """This process's parts of a step. Every process gets as many, since each pass is a collective."""
-    count = passes_per_step(settings, team) * team.count
+    count = passes_per_step(settings, team) * team.world_size
     # An online step has a row for each turn, and so may have more than `batch_rows`.
     size = max(micro_batch_rows(settings, team), math.ceil(len(rows) / count))
     states = rows[0].states
     idle = Example(rows[0].token_ids[:1], [False], states=None if states is None else states[:1])
-    parts = [slice(index * size, (index + 1) * size) for index in team.share(range(count))]
+    parts = [slice(index * size, (index + 1) * size) for index in team.shard(range(count))]
     return [collate(rows[part] or [idle], seeds[part]) for part in parts]
 
 

@@ -109,7 +109,7 @@ class DistillationTrainer(Trainer):
         ):
             self.add_callback(_Watcher(self, advance))
             self.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        if late := max(self.team.gather(max(self._signals, default=0))):
+        if late := max(self.team.all_gather_object(max(self._signals, default=0))):
             signals.stop(late)
         self.weights.hand_back()
         self.accelerator.free_memory()
@@ -125,7 +125,7 @@ class DistillationTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
         step, seed = self.state.global_step, self.args.seed
         self._step_began = time.perf_counter()
-        torch.manual_seed(derive_seed(seed, "step", step) + self.team.index)
+        torch.manual_seed(derive_seed(seed, "step", step) + self.team.rank)
         self._rows = rows = self._next_rows(step)
         self.totals.tokens += sum(len(row.token_ids) for row in rows)
         seeds = [derive_seed(seed, "row", step, row) for row in range(len(rows))]
@@ -153,7 +153,7 @@ class DistillationTrainer(Trainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
         """Every reply token of the step weighs the same, however it is split. The processes' gradients are averaged."""
-        return model(**inputs) * self.team.count / num_items_in_batch
+        return model(**inputs) * self.team.world_size / num_items_in_batch
 
     def _clip_grad_norm(self, model: nn.Module) -> Tensor | float:
         has_lessons = any(any(row.reply_mask) for row in self._rows)
@@ -189,7 +189,7 @@ class DistillationTrainer(Trainer):
         if step % self.settings.eval_steps == 0 or step == self.args.max_steps:
             self.log_heldout()
         received = torch.tensor(max(self._signals, default=0))
-        if self.team.count > 1:
+        if self.team.world_size > 1:
             torch.distributed.all_reduce(received, torch.distributed.ReduceOp.MAX)
         self._stop_signal = int(received)
         self.control.should_save |= bool(self._stop_signal)
@@ -214,17 +214,21 @@ class DistillationTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """The weights are stored whole. Each process adds its part of the rest before the folder takes its name."""
         team, path = self.team, self.folder / f"checkpoint-{self.state.global_step}"
-        with atomic_write(path) if team.is_first else nullcontext(partial_name(path)) as partial:
+        with atomic_write(path) if team.is_main else nullcontext(partial_name(path)) as partial:
             with self.weights.gathered():
-                team.first_does(lambda: checkpoints.save_weights(self.task.drafter, partial))
+                team.run_on_main(lambda: checkpoints.save_weights(self.task.drafter, partial))
             self._save_optimizer_and_scheduler(str(partial))
             self._save_rng_state(str(partial))
-            team.meet()
-            if team.is_first:
+            team.barrier()
+            if team.is_main:
                 self.state.save_to_json(str(partial / "trainer_state.json"))
-                stated = {"checksums": checkpoints.checksums(partial), "backend": self.backend, "processes": team.count}
+                stated = {
+                    "checksums": checkpoints.checksums(partial),
+                    "backend": self.backend,
+                    "processes": team.world_size,
+                }
                 self.totals.model_copy(update=stated).write(partial / checkpoints.RECORD)
-        team.first_does(lambda: checkpoints.drop_old_checkpoints(self.folder))
+        team.run_on_main(lambda: checkpoints.drop_old_checkpoints(self.folder))
         if self._stop_signal:
             signals.stop(self._stop_signal)
 

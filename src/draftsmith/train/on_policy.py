@@ -37,7 +37,7 @@ class OnPolicy:
                 limit = min(self.max_new_tokens, self.context - start)
                 requests[index] = Request(row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index))
         rows = list(rows)
-        for index, reply in zip(requests, self.team.divide(list(requests.values()), self.engine.generate), strict=True):
+        for index, reply in zip(requests, self.team.map(list(requests.values()), self.engine.generate), strict=True):
             prompt, row = reply.request.prompt, rows[index]
             mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
             rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask, states=None)

@@ -47,7 +47,7 @@ class OnlineDataset:
         first = step % self.steps_per_epoch * self.engine.batch_size
         prompts = self.prompts[first : first + self.engine.batch_size]
         seeded = [(prompt, derive_seed(self.seed, "stream", step, row)) for row, prompt in enumerate(prompts)]
-        lessons = [lesson for turns in self.team.divide(seeded, self._decode) for lesson in turns]
+        lessons = [lesson for turns in self.team.map(seeded, self._decode) for lesson in turns]
         totals = {name: sum(counts[name] for _, counts in lessons) for name in lessons[0][1]}
         self.facts = {"stream_prompts": len(prompts), **totals}
         return [row for row, _ in lessons]
@@ -74,7 +74,7 @@ class OnlineDataset:
         def lesson(reply: RequestOutput, key: int) -> tuple[Example, dict[str, int]]:
             place = next(places)
             # Another process may train on this row, and computes its states faster than they could be sent.
-            kept = states[place, : reply.length] if self.team.count == 1 else None
+            kept = states[place, : reply.length] if self.team.world_size == 1 else None
             return Example(reply.request.prompt + reply.token_ids, corrections(reply), key, states=kept), counts[place]
 
         return [[lesson(reply, prompt.key) for reply in turns] for prompt, turns in zip(prompts, answers, strict=True)]

@@ -23,7 +23,7 @@ _TIMED_STEPS = 3
 def steps_within(minutes: float, task: Task, feed: CorpusDataset | OnlineDataset, team: ProcessGroup) -> int:
     # A step's rows are of like length, so a few steps say little about the average one.
     tokens = feed.tokens_per_step or statistics.mean(_tokens(feed.rows(step)) for step in range(_TIMED_STEPS))
-    step_seconds = max(team.gather(tokens * seconds_per_token(task, feed.rows, team)))
+    step_seconds = max(team.all_gather_object(tokens * seconds_per_token(task, feed.rows, team)))
     steps = max(1, int(60 * minutes / step_seconds))
     logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
     return steps
