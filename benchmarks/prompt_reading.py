@@ -17,8 +17,8 @@ from pathlib import Path
 COMMAND = [sys.executable, "-m", "draftsmith"]
 SELECT = """
 import sys
-from draftsmith.prompts import Source, select_prompts
-assert len(select_prompts([Source(path=sys.argv[1])], None, 0)) == int(sys.argv[2])
+from draftsmith.prompts import PromptSource, select_prompts
+assert len(select_prompts([PromptSource(path=sys.argv[1])], None, 0)) == int(sys.argv[2])
 """
 
 

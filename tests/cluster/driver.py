@@ -1,6 +1,8 @@
-"""Runs many jobs in one launch, since starting the processes takes far longer than a tiny run.
+"""Runs many jobs in one launch, because starting the processes takes far longer than a tiny run.
 
-driver.py JOBS.json     each process writes what it saw of each job to FACTS-rank.json, beside the job's folder
+    driver.py JOBS.json
+
+Each rank writes what it observed of a job to OUT.RANK.json, beside the job's folder OUT.
 """
 
 import json
@@ -11,65 +13,72 @@ from pathlib import Path
 import torch
 
 import draftsmith
-from draftsmith.corpus import builder as build
-from draftsmith.distributed.placement import Placement
+from draftsmith.corpus import builder
+from draftsmith.distributed import placement
 from draftsmith.engine.engine import Engine
-from draftsmith.eval import evaluation as measure
+from draftsmith.eval import evaluation
 from draftsmith.train.distillation import DistillationTask
-from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.loop import TrainingLoop
+from draftsmith.utils import launcher
 
-RANK = int(os.environ.get("RANK", 0))
-facts, job = {}, {}
+job = {}
+facts = {}
 
 
-def spy(owner, name, note):
+def spy(owner, name, observe):
     original = getattr(owner, name)
 
-    def noted(*arguments, **keywords):
-        note(*arguments)
-        return original(*arguments, **keywords)
+    def observed(*args, **kwargs):
+        observe(*args)
+        return original(*args, **kwargs)
 
-    setattr(owner, name, noted)
-
-
-def local_size(weight):
-    return weight.to_local().numel() if hasattr(weight, "to_local") else weight.numel()
+    setattr(owner, name, observed)
 
 
-def note_step(trainer):
-    facts["wrapper"] = type(trainer.model_wrapped).__name__
-    facts["type"], facts["processes"] = trainer.accelerator.distributed_type.value, trainer.accelerator.num_processes
-    facts["bucket_views"] = getattr(trainer.model_wrapped, "gradient_as_bucket_view", None)
-    facts["held_weights"] = sum(map(local_size, trainer.weights.parameters()))
-    facts["held_target"] = sum(map(local_size, trainer.task.target.model.parameters()))
-    facts.setdefault("steps", []).append(trainer.state.global_step)
-    if trainer.state.global_step == job.get("signal_at") and int(os.environ["WORLD_SIZE"]) - 1 == RANK:
+def local_size(parameter):
+    return parameter.to_local().numel() if hasattr(parameter, "to_local") else parameter.numel()
+
+
+def observe_step(loop, metrics):
+    parallel = loop.parallel
+    facts["wrapper"] = type(parallel.model).__name__
+    facts["type"] = parallel.accelerator.distributed_type.value
+    facts["processes"] = parallel.accelerator.num_processes
+    facts["bucket_views"] = getattr(parallel.model, "gradient_as_bucket_view", None)
+    facts["held_weights"] = sum(map(local_size, parallel.params.parameters()))
+    facts["held_target"] = sum(map(local_size, loop.task.target.model.parameters()))
+    facts.setdefault("steps", []).append(loop.state.steps)
+    is_last_rank = launcher.rank() == launcher.world_size() - 1
+    if is_last_rank and loop.state.steps == job.get("signal_at"):
         os.kill(os.getpid(), job["signal"])
 
 
-def note_decoding(engine, requests):
-    weights = [*engine.target.model.parameters(), *(engine.drafter.parameters() if engine.drafter else ())]
-    assert all(0 < local_size(weight) == weight.numel() for weight in weights), "decoding on sharded weights"
+def check_weights_are_whole(engine, *_):
+    parameters = list(engine.target.model.parameters())
+    if engine.drafter:
+        parameters += engine.drafter.parameters()
+    assert all(0 < local_size(parameter) == parameter.numel() for parameter in parameters), "They are sharded."
 
 
 def poisoned(forward):
-    def maybe(task, **batch):
-        spoils = len(facts.get("steps", ())) + 1 == job.get("poison_at") and job["poison_rank"] == RANK
-        return forward(task, **batch) * (torch.nan if spoils else 1)
+    def forward_or_nan(*args, **kwargs):
+        step = len(facts.get("steps", ())) + 1
+        is_poisoned = step == job.get("poison_at") and launcher.rank() == job["poison_rank"]
+        return forward(*args, **kwargs) * (torch.nan if is_poisoned else 1)
 
-    return maybe
+    return forward_or_nan
 
 
-spy(DistillationTrainer, "finish_step", note_step)
-spy(Engine, "stream", note_decoding)
-spy(build, "write_shard", lambda path, *_: facts.setdefault("shards", []).append(path.name))
-spy(measure, "time_engines", lambda *_: facts.update(timed=True))
-spy(measure, "stream_answers", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
+spy(TrainingLoop, "finish_step", observe_step)
+spy(Engine, "stream", check_weights_are_whole)
+spy(builder, "write_shard", lambda path, *_: facts.setdefault("shards", []).append(path.name))
+spy(evaluation, "time_engines", lambda *_: facts.update(timed=True))
+spy(evaluation, "stream_answers", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
 DistillationTask.forward = poisoned(DistillationTask.forward)
-fits = Placement._fits
-Placement._fits = lambda self: fits(self) and not job.get("too_large")
+really_fits = placement.fits_one_process
+placement.fits_one_process = lambda spec: really_fits(spec) and not job.get("too_large")
 
 for job in json.loads(Path(sys.argv[1]).read_text()):
     facts = {}
     draftsmith.run(job["recipe"], **job["arguments"])
-    Path(f"{job['arguments']['out']}.{RANK}.json").write_text(json.dumps(facts))
+    Path(f"{job['arguments']['out']}.{launcher.rank()}.json").write_text(json.dumps(facts))

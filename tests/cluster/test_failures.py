@@ -13,8 +13,8 @@ SCRIPT = """
 import os, sys, time
 from draftsmith import DraftsmithError
 from draftsmith.cli import app as cli
-from draftsmith.corpus.responses import Answering
-from draftsmith.train.distillation import Distillation
+from draftsmith.corpus.responses import ResponseGenerator
+from draftsmith.train.distillation import DistillationTask
 
 def fail(*_, **__):
     raise {error}
@@ -44,8 +44,8 @@ def flags(models, tmp_path):
 @pytest.mark.parametrize(
     ("place", "error", "status", "message"),
     [
-        ("Answering.rows", "DraftsmithError('The disk is full.')", 2, "Process 1 error: The disk is full."),
-        ("Distillation.forward", "RuntimeError('a bug')", 1, "RuntimeError: a bug"),
+        ("ResponseGenerator.rows", "DraftsmithError('The disk is full.')", 2, "Process 1 error: The disk is full."),
+        ("DistillationTask.forward", "RuntimeError('a bug')", 1, "RuntimeError: a bug"),
     ],
 )
 def test_a_failure_ends_the_others_with_its_message_though_no_launcher_watches(

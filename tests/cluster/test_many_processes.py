@@ -38,7 +38,7 @@ WRAPPERS = {
     "ddp": ("MULTI_CPU", "DistributedDataParallel"),
     "zero2": ("DEEPSPEED", "DeepSpeedEngine"),
     "zero3": ("DEEPSPEED", "DeepSpeedEngine"),
-    "fsdp": ("FSDP", "FSDPTrainedWeights"),
+    "fsdp": ("FSDP", "FSDPTrainableParams"),
 }
 
 

@@ -13,16 +13,16 @@ import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.utils.files import run_lock
 
-TRAINER = "draftsmith.train.loop.DistillationTrainer"
+MICRO_BATCH = "draftsmith.distributed.data_parallel.DataParallel.forward_backward"
 SIGNALS = {
-    "between shards": ("SIGKILL", "draftsmith.corpus.responses.Answering.rows", 2),
+    "between shards": ("SIGKILL", "draftsmith.corpus.responses.ResponseGenerator.rows", 2),
     "a shard written, but not yet named": ("SIGKILL", "pathlib.Path.replace", 3),
-    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.responses.Answering.rows", 2),
-    "in an epoch": ("SIGKILL", f"{TRAINER}.compute_loss", 4),
-    "in a save": ("SIGKILL", f"{TRAINER}._save_rng_state", 1),
-    "stopped in a step": ("SIGUSR1", f"{TRAINER}.compute_loss", 1),
-    "between stages": ("SIGKILL", "draftsmith.pipeline.training_stage.Distillation", 2),
-    "Ctrl-C": ("SIGINT", f"{TRAINER}.compute_loss", 1),
+    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.responses.ResponseGenerator.rows", 2),
+    "in an epoch": ("SIGKILL", MICRO_BATCH, 4),
+    "in a save": ("SIGKILL", "torch.save", 1),
+    "stopped in a step": ("SIGUSR1", MICRO_BATCH, 1),
+    "between stages": ("SIGKILL", "draftsmith.pipeline.training_stage.DistillationTask", 2),
+    "Ctrl-C": ("SIGINT", MICRO_BATCH, 1),
     "in the export": ("SIGKILL", "draftsmith.drafters.families.draft_model.GenerationConfig", 1),
 }
 
@@ -38,7 +38,7 @@ def test_killed_and_stopped_at_every_stage_a_run_ends_with_the_same_bits(job, tm
     )
     assert json.loads(done.stdout) == [-9, -9, 75, -9, -9, 75, -9, 130, -9], done.stderr
     # The kills in an epoch and in a save both fall back on step 2. A signal that can be handled saves its own step.
-    resumed = [line.split("stages/")[1] for line in done.stderr.splitlines() if line.startswith("Going on")]
+    resumed = [line.split("stages/")[1] for line in done.stderr.splitlines() if line.startswith("Resuming")]
     assert resumed == [f"reference/checkpoint-{step}." for step in (2, 2, 3)] + ["draft/checkpoint-1."]
     assert done.stderr.count("Run the same command again to go on") == 3
 

@@ -14,7 +14,7 @@ from draftsmith.cli.app import app, main
 from draftsmith.commands import plan as planning
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.drafters.families import FAMILIES
-from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.loop import TrainingLoop
 
 RECIPES = [name for name in built_in_recipes() if not name.startswith("large/")]  # test_memory.py has the others
 COMMANDS = typer.main.get_command(app).commands
@@ -49,14 +49,14 @@ def test_a_whole_run_on_policy_and_sampled(gpu_job, dtype):
 def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "draftsmith")
     whole = draftsmith.train_drafter("eagle3", **gpu_job("eagle3", out=tmp_path / "whole"))
-    finish_step = DistillationTrainer.finish_step
+    finish_step = TrainingLoop.finish_step
 
-    def preempted(trainer):
+    def preempted(loop, metrics):
         signal.raise_signal(signal.SIGUSR1)
-        finish_step(trainer)
+        finish_step(loop, metrics)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
-        patch.setattr(DistillationTrainer, "finish_step", preempted)
+        patch.setattr(TrainingLoop, "finish_step", preempted)
         draftsmith.run("eagle3", **gpu_job("eagle3"))
     check_report(run := draftsmith.run("eagle3", **gpu_job("eagle3")))
     assert "checkpoint-1" in caplog.text and result(run)["tokens"] == result(whole)["tokens"]

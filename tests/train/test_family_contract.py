@@ -74,7 +74,7 @@ def trained(request, models, tmp_path_factory):
     prompts = tiny.write_rows(out / "prompts.jsonl", [{"prompt": text, "text": text} for text in PROMPTS])
     names = {"target": models["target"], "draft": recipe.draft and models["draft"]}
     run = Run(load_recipe(request.param, shrunk(recipe, prompts) | names), out / "run", "drafter")
-    run.teacher = run.placement.whole()
+    run.teacher = run.placement.unsharded()
     run.execute()
     folder, stock = run.out / "drafter", AutoModelForCausalLM.from_pretrained(models["target"])
     for adapter in folder.glob("*/adapter_config.json"):

@@ -21,7 +21,7 @@ from draftsmith.export.loading import load_drafter, load_target
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline import training_stage as stages
 from draftsmith.train.dataset import CorpusDataset
-from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.online_dataset import corrections
 from draftsmith.train.optimizer import Optimizer
 
@@ -95,15 +95,15 @@ def test_cut_off_in_its_last_stage_a_run_ends_with_the_same_weights(
             recipe, **job(draft=draft, out=tmp_path / name, overrides=overrides, **settings)
         )
 
-    finish = DistillationTrainer.finish_step
+    finish = TrainingLoop.finish_step
 
-    def interrupt(self):
-        if self.state.global_step == 4 and self.folder.name != "heads":
+    def interrupt(self, metrics):
+        if self.state.steps == 4 and self.folder.name != "heads":
             raise KeyboardInterrupt
-        finish(self)
+        finish(self, metrics)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DistillationTrainer, "finish_step", interrupt)
+        patch.setattr(TrainingLoop, "finish_step", interrupt)
         train("cut")
     torch.testing.assert_close(exported(train("cut")), exported(train("whole")), atol=0, rtol=0)
 

@@ -15,14 +15,14 @@ from draftsmith import DraftsmithError
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example
+from draftsmith.distributed.data_parallel import DataParallel
 from draftsmith.distributed.process_group import SINGLE_PROCESS
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.train import dataset as batches
-from draftsmith.train import loop as trainer
 from draftsmith.train.dataset import CorpusDataset, collate
 from draftsmith.train.distillation import DistillationTask
-from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.on_policy import OnPolicy
 
 
@@ -76,13 +76,14 @@ def test_adaspecs_draft_starts_again_from_the_initial_weights(job):
 
 
 def test_one_batch_of_eight_and_four_of_two_give_the_same_gradient(job, tmp_path, monkeypatch):
-    gradients, clip = [], DistillationTrainer._clip_grad_norm
+    gradients = []
+    clip_gradients = DataParallel.clip_gradients
 
-    def record(self, model):
-        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-        return clip(self, model)
+    def record(self):
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in self.params.parameters()]))
+        return clip_gradients(self)
 
-    monkeypatch.setattr(DistillationTrainer, "_clip_grad_norm", record)
+    monkeypatch.setattr(DataParallel, "clip_gradients", record)
     for size in (8, 2, 3):
         settings = {"train__max_steps": 1, "train__batch_rows": 8, "train__micro_batch_rows": size}
         draftsmith.train_drafter("distillspec", **job(out=tmp_path / str(size), **settings))
@@ -169,21 +170,21 @@ def test_a_run_cut_off_in_an_epoch_ends_with_the_same_weights(job, tmp_path, mon
     draft = tiny.save(tmp_path / "dropout", seed=1, attention_dropout=0.2)
     settings = {"draft": draft, "train__max_steps": 7, "train__save_steps": 2, "train__on_policy": 0.5}
     whole = draftsmith.train_drafter("adaspec", **job(out=tmp_path / "whole", **settings))
-    finish = DistillationTrainer.finish_step
+    finish = TrainingLoop.finish_step
 
-    def interrupt(self):
-        if self.folder.name == "draft" and self.state.global_step == 5:
+    def interrupt(self, metrics):
+        if self.folder.name == "draft" and self.state.steps == 5:
             raise KeyboardInterrupt
-        finish(self)
+        finish(self, metrics)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DistillationTrainer, "finish_step", interrupt)
+        patch.setattr(TrainingLoop, "finish_step", interrupt)
         draftsmith.train_drafter("adaspec", **job(**settings))
     if damage:
         (tmp_path / "run/stages/draft/checkpoint-4/optimizer.pt").write_bytes(b"cut")
     caplog.set_level("INFO", "draftsmith")
     resumed = draftsmith.train_drafter("adaspec", **job(**settings))
-    assert f"Going on from {resumed}/stages/draft/checkpoint-{2 if damage else 4}" in caplog.text
+    assert f"Resuming from {resumed}/stages/draft/checkpoint-{2 if damage else 4}" in caplog.text
     torch.testing.assert_close(weights(resumed, 7), weights(whole, 7), atol=0, rtol=0)
     assert result(resumed)["tokens"] == result(whole)["tokens"]
 
@@ -223,9 +224,9 @@ def test_replies_of_one_token_train(job):
 
 
 def test_repeated_failure_stops_the_run_and_names_the_rows(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr("draftsmith.train.loop.MAX_CONSECUTIVE_SKIPS", 2)
     poison(monkeypatch, range(2, 99))
-    with pytest.raises(DraftsmithError, match="2 steps in a row") as caught:
+    with pytest.raises(DraftsmithError, match="2 consecutive steps") as caught:
         draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0, train__max_steps=9, train__save_steps=2))
     for row in CorpusDataset(Corpus(tmp_path / "run"), 4, 0, seed=0).rows(2):
         assert str(row.prompt_key) in str(caught.value)

@@ -112,7 +112,9 @@ class ModelPair:
         settings = self.checked(conversations)
         with run_lock(out) if team.is_main else nullcontext():
             content = self.identity(conversations) if team.is_main else {}  # which reads all of the drafter's weights
-            if decoders := Placement(self.checkpoint, team).decoders:
+            placement = Placement(self.checkpoint, team)
+            self.checkpoint = placement.spec
+            if decoders := placement.inference_group:
                 target = self.load_target()
                 evaluation = Evaluation(target, self.chat, conversations, settings, seed, decoders)
                 content |= evaluation.measure(self.load_drafter(target), {})

@@ -35,8 +35,7 @@ from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
-from draftsmith.pipeline.summary import CHECKPOINT_BYTES
-from draftsmith.train.checkpoints import KEPT
+from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.memory import training_memory
 from draftsmith.train.time_budget import seconds_per_token
@@ -196,7 +195,7 @@ class Planner:
         text_tokens = sum(stage.text_tokens for stage in map(recipe.stage, recipe.stages) if stage.text)
         writing = corpus.rows * self._seconds_per_prompt(recipe)
         training = (settings.epochs * tokens + text_tokens) * seconds_per_token(task, lambda step: rows, timed_steps=1)
-        checkpoints = (KEPT + 1) * CHECKPOINT_BYTES["replicas"] * parameters
+        checkpoints = (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * parameters
         return {
             "corpus_seconds": writing,
             "training_seconds": training,

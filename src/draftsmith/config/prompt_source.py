@@ -1,23 +1,36 @@
-"""Where prompts come from, and the settings that settle what a file leaves open."""
+"""The settings of one source of prompts."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
 
 class PromptSource(BaseModel):
-    """One input of prompts. Only `path` is needed for an ordinary file."""
+    """An ordinary file needs only `path`. The other fields settle what an ambiguous file leaves open."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
-    path: str = Field(description="A file, folder, glob, - (standard input) or hf:OWNER/NAME:CONFIG:SPLIT.")
+    path: str = Field(
+        description="Read prompts from this file, folder or glob, from standard input (-), "
+        "or from a Hub dataset (hf:OWNER/NAME:CONFIG:SPLIT)."
+    )
     weight: float | None = Field(
-        default=None, gt=0, allow_inf_nan=False, description="Its share of the rows, relative to the others."
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="Give this source a share of the sampled prompts in proportion to this weight.",
     )
     column: str | None = Field(
         default=None,
-        description="The column of the prompts: a name, a dotted path, or a number where there is no header.",
+        description="Take the prompts from this column. Give a name, a dotted path, "
+        "or a number from 1 if the table has no header.",
     )
-    encoding: str | None = Field(default=None, description="The text encoding, such as cp1250.")
+    encoding: str | None = Field(
+        default=None, description="Read the prompt file in this text encoding, such as cp1250, instead of detecting it."
+    )
     container: str | None = Field(
-        default=None, description="jsonl, json, csv, tsv, semicolon, pipe, column, text, xlsx, parquet or arrow."
+        default=None,
+        description="Read the prompt file in this format instead of detecting it. The formats are "
+        "jsonl, json, csv, tsv, semicolon, pipe, column, text, xlsx, parquet and arrow.",
     )
-    skip_bad_rows: bool = Field(default=False, description="Skip and count broken rows instead of stopping.")
+    skip_bad_rows: bool = Field(
+        default=False, description="Skip and count broken rows instead of stopping at the first."
+    )

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import PromptSource
 
 Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
 ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf"]

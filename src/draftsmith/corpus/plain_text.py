@@ -1,106 +1,127 @@
-"""Plain text for pre-training, read through `datasets` and packed into a corpus of full rows."""
+"""Packs plain text for pre-training into a corpus of full-length examples."""
 
-import glob
-import itertools
+import io
 import logging
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from draftsmith.config.prompt_source import PromptSource
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.shards import MANIFEST, Example, Manifest, shard_path, write_shard
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.encoding import detect_encoding
-from draftsmith.prompts.rows import BadFile
+from draftsmith.prompts.files import find_hub_files, find_local_files, format_suffix, is_hub_path, open_stream
+from draftsmith.prompts.formats import read_rows
+from draftsmith.prompts.messages import to_text
+from draftsmith.prompts.rows import BadFile, BadRow, Rows
+from draftsmith.utils.encoding import detect_encoding
 from draftsmith.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 
 _SHARD_TOKENS = 2**20
-_TABLES = {".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+_PIECES_PER_BATCH = 256
+_TABLE_SUFFIXES = (".json", ".jsonl", ".parquet")
 
 
 def text_files(source: str) -> list[Path]:
-    """None for a Hub data set."""
-    if source.startswith("hf:"):
+    """Return the local files that `train.text` names. A Hub dataset has none."""
+    if is_hub_path(source):
         return []
-    path = Path(source).expanduser()
-    found = [path] if path.is_file() else path.rglob("[!.]*") if path.is_dir() else map(Path, glob.glob(str(path)))
-    if not (files := sorted(file for file in found if file.is_file())):
+    files = sorted(map(Path, find_local_files(source)))
+    if not files:
         raise DraftsmithError(
-            f"train.text: no file at {source}. Give a file, folder, glob or hf:OWNER/NAME:CONFIG:SPLIT."
+            f"train.text: There is no file at {source}. Give a file, folder, glob or hf:OWNER/NAME:CONFIG:SPLIT."
         )
     return files
 
 
 def check_text(settings: TrainSettings) -> None:
-    if not next(_pieces(settings, ""), None):
+    if not next(_read_text(settings, separator=""), None):
         raise DraftsmithError(f"train.text: {settings.text} holds no text.")
 
 
 def pack_text(folder: Path, settings: TrainSettings, tokenizer: Any, separator: str) -> None:
-    """Every token of a row but its first is to be predicted."""
+    """Write the text as a corpus in which every token of an example but the first is trained on."""
     (folder / MANIFEST).unlink(missing_ok=True)
-    width, sizes = settings.text_row_tokens, list[int]()
-    pieces = _pieces(settings, separator)
-    groups = iter(lambda: list(itertools.islice(pieces, 256)), [])
-    encoded = (ids for group in groups for ids in tokenizer(group, add_special_tokens=False, verbose=False).input_ids)
-    tokens = itertools.islice(itertools.chain.from_iterable(encoded), settings.text_tokens)
-    total = 0
+    seq_len = settings.text_row_tokens
+    shard_tokens = max(1, _SHARD_TOKENS // seq_len) * seq_len
+    token_ids = islice(_tokenize(_read_text(settings, separator), tokenizer), settings.text_tokens)
+    shard_sizes: list[int] = []
+    num_tokens = 0
     with progress("Reading the text", settings.text_tokens) as advance:
-        while len(shard := list(itertools.islice(tokens, max(1, _SHARD_TOKENS // width) * width))) > 1:
-            cut = [shard[first : first + width] for first in range(0, len(shard) - 1, width)]
-            write_shard(
-                shard_path(folder, len(sizes)), [Example(ids, [False] + [True] * (len(ids) - 1)) for ids in cut], {}
-            )
-            sizes.append(len(cut))
-            total += len(shard)
+        while len(shard := list(islice(token_ids, shard_tokens))) > 1:
+            sequences = [shard[start : start + seq_len] for start in range(0, len(shard) - 1, seq_len)]
+            examples = [Example(ids, [False] + [True] * (len(ids) - 1)) for ids in sequences]
+            write_shard(shard_path(folder, len(shard_sizes)), examples, {})
+            shard_sizes.append(len(examples))
+            num_tokens += len(shard)
             advance(len(shard))
-    if not sizes:
+    if not shard_sizes:
         raise DraftsmithError(f"train.text: {settings.text} holds too little text to learn from.")
-    logger.info("Read %s tokens of %s.", f"{total:,}", settings.text)
-    counts = {"conversations": sum(sizes), "rows": sum(sizes), "tokens": total, "reply_tokens": total - sum(sizes)}
+    logger.info("Read %s tokens of %s.", f"{num_tokens:,}", settings.text)
+    num_examples = sum(shard_sizes)
+    counts = {
+        "conversations": num_examples,
+        "rows": num_examples,
+        "tokens": num_tokens,
+        "reply_tokens": num_tokens - num_examples,
+    }
     manifest = Manifest(
-        target="", sources=[str(settings.text)], inputs={}, excluded="", shard_sizes=sizes, counts=counts
+        target="", sources=[str(settings.text)], inputs={}, excluded="", shard_sizes=shard_sizes, counts=counts
     )
     manifest.write(folder / MANIFEST)
 
 
-def _pieces(settings: TrainSettings, separator: str) -> Iterator[str]:
-    """A table's row is a document, and so is a text file. `separator` ends each."""
-    from datasets import load_dataset  # slow to import
-
-    source = place = str(settings.text)
-    try:
-        if source.startswith("hf:"):
-            name, config, split = [*source.removeprefix("hf:").split(":"), "", ""][:3]
-            rows = load_dataset(name, config or None, split=split or "train", streaming=True)
-            yield from _column(rows, settings.text_column, separator)
-        for file in text_files(source):
-            place, options = str(file), {"data_files": glob.escape(str(file)), "split": "train", "streaming": True}
-            if kind := _TABLES.get(Path(file.name.lower().removesuffix(".gz")).suffix):
-                yield from _column(load_dataset(kind, **options), settings.text_column, separator)
-            elif file.stat().st_size:
-                with file.open("rb") as stream:
-                    encoding = "utf-8" if file.suffix == ".gz" else detect_encoding(place, stream, mend="a UTF-8 copy")
-                rows = load_dataset("text", sample_by="paragraph", encoding=encoding, **options)
-                yield from _column(rows, "text", "\n\n")
-                yield separator
-    except DraftsmithError:
-        raise
-    except BadFile as error:
-        raise error.within(place) from None
-    except Exception as error:  # the Hub, the network and each parser fail in their own way
-        reason = str(error.__cause__ or error).strip().partition("\n")[0][:200]
-        raise DraftsmithError(
-            f"train.text: cannot read {place} ({reason}). Give text files, or JSON lines, Parquet or a Hub data set "
-            "with a column of text that train.text_column names."
-        ) from error
+def _tokenize(pieces: Iterator[str], tokenizer: Any) -> Iterator[int]:
+    while batch := list(islice(pieces, _PIECES_PER_BATCH)):
+        for token_ids in tokenizer(batch, add_special_tokens=False, verbose=False).input_ids:
+            yield from token_ids
 
 
-def _column(rows: Any, column: str, ending: str) -> Iterator[str]:
-    for number, row in enumerate(rows, 1):
-        if column not in row or not isinstance(row[column], str | None):
-            raise ValueError(f"row {number} has no text in {column!r}; its columns are {', '.join(row)}")
-        if text := row[column]:
-            yield text + ending
+def _read_text(settings: TrainSettings, separator: str) -> Iterator[str]:
+    """Yield the text in pieces. A table's row is a document, as is a local text file, and `separator` ends each."""
+    path = str(settings.text)
+    for name in find_hub_files(path) if is_hub_path(path) else map(str, text_files(path)):
+        suffix = format_suffix(name)
+        try:
+            with open_stream(name) as file:
+                if is_hub_path(path) or suffix in _TABLE_SUFFIXES:
+                    container = "text" if suffix == ".txt" else None
+                    source = PromptSource(path=path, column=settings.text_column, container=container)
+                    for document in _documents(read_rows(name, file, source), settings.text_column):
+                        yield document + separator
+                elif Path(name).stat().st_size:
+                    yield from _paragraphs(name, file)
+                    yield separator
+        except Exception as error:  # The Hub, the network and each decompressor fail in their own way.
+            reason = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
+            location = f"{name}:{error.location}" if isinstance(error, BadFile) and error.location else name
+            raise DraftsmithError(
+                f"train.text: {location} cannot be read ({reason}). Give text files, or JSON Lines, Parquet or a Hub "
+                "dataset with a column of text that train.text_column names."
+            ) from error
+
+
+def _documents(rows: Rows, column: str) -> Iterator[str]:
+    head = list(islice(rows, 100))
+    first = head[0].value if head else None
+    if isinstance(first, dict) and not any(isinstance(row, dict) and column in row for _, row in head):
+        raise BadFile(f"It has no column {column!r}, only {', '.join(first)}")
+    for location, row in chain(head, rows):
+        text = row.get(column) if isinstance(row, dict) else row
+        if not isinstance(text, str | None):
+            raise BadFile(str(row) if isinstance(row, BadRow) else f"The row has no text in {column!r}", location)
+        if text:
+            yield to_text(text)
+
+
+def _paragraphs(name: str, file: IO[bytes]) -> Iterator[str]:
+    unfinished = ""
+    with io.TextIOWrapper(file, detect_encoding(name, file, hint="save the file as UTF-8")) as text:
+        while block := text.read(10 << 20):
+            *paragraphs, unfinished = (unfinished + block).split("\n\n")
+            yield from (paragraph + "\n\n" for paragraph in paragraphs if paragraph)
+    if unfinished:
+        yield unfinished + "\n\n"

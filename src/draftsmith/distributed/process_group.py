@@ -1,23 +1,17 @@
-"""The processes that a launcher started together: how they share work, wait for each other, and end together.
-
-Waiting is polling the launcher's key-value store, never a collective, so a long corpus or report times nobody out.
-"""
+"""The processes that a launcher started together: how they share work, wait for each other and fail together."""
 
 import atexit
-import itertools
 import os
-import pickle
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, NoReturn, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from draftsmith.errors import DraftsmithError
@@ -26,19 +20,19 @@ from draftsmith.utils import launcher
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_PIECE_BYTES = 2**22  # the store refuses values of 8 MB
-_WATCH_SECONDS = 0.25
-_SILENCE_SECONDS = 600
+# A rank may wait for days while others write a corpus, far longer than training's collectives are allowed to.
+_TIMEOUT = timedelta(days=14)
+_FAILURE_KEY = "failure"
+_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every member must make the same calls, in the same order. By default, a process on its own."""
+    """Ranks that exchange Python objects. Every rank must make the same calls in the same order."""
 
     rank: int = 0
     world_size: int = 1
-    store: Any = None
-    _calls: Iterator[int] = field(default_factory=itertools.count, compare=False)
+    gloo_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
@@ -48,42 +42,32 @@ class ProcessGroup:
         return items[self.rank :: self.world_size]
 
     def all_gather_object(self, value: Item) -> list[Item]:
-        """Waits for every member, and returns their values in order."""
         if self.world_size == 1:
             return [value]
-        store: Any = dist.PrefixStore(str(next(self._calls)), self.store)
-        content = pickle.dumps(value)
-        pieces = [content[first : first + _PIECE_BYTES] for first in range(0, len(content), _PIECE_BYTES)]
-        for number, piece in enumerate(pieces):
-            store.set(f"{self.rank}/{number}", piece)
-        store.set(str(self.rank), str(len(pieces)))
-        members, pause = list(map(str, range(self.world_size))), 0.001
-        while not store.check(members):
-            time.sleep(pause := min(1.5 * pause, _WATCH_SECONDS))
-        keys = [[f"{member}/{n}" for n in range(int(store.get(member)))] for member in members]
-        values = [pickle.loads(b"".join(map(store.get, own))) for own in keys]
-        if store.add("readers", 1) == self.world_size:
-            for key in [*members, *itertools.chain(*keys), "readers"]:
-                store.delete_key(key)
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self.gloo_group)
         return values
 
     def barrier(self) -> None:
         self.all_gather_object(None)
 
-    def run_on_main(self, work: Callable[[], Result]) -> Result:
-        """The others wait, and get its result."""
-        return self.all_gather_object(work() if self.is_main else None)[0]  # type: ignore[return-value]
+    def run_on_main(self, function: Callable[[], Result]) -> Result:
+        """Call `function` on rank 0, and return its result on every rank."""
+        result: Any = function() if self.is_main else None
+        return self.all_gather_object(result)[0]
 
-    def map(self, items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
-        """A result for each item, in order. Each member works on its own share."""
-        shares = self.all_gather_object(list(work(self.shard(items))))
-        return [shares[place % self.world_size][place // self.world_size] for place in range(len(items))]
+    def map(self, items: Sequence[Item], function: Callable[[Sequence[Item]], Sequence[Result]]) -> list[Result]:
+        """Call `function` on this rank's shard of `items`, and return the results of all ranks in the items' order."""
+        shards = self.all_gather_object(list(function(self.shard(items))))
+        return [shards[index % self.world_size][index // self.world_size] for index in range(len(items))]
 
-    def new_group(self, takes_part: bool) -> "ProcessGroup | None":
-        """A team of those members that take part. The rest get None."""
-        members = [index for index, takes in enumerate(self.all_gather_object(takes_part)) if takes]
-        store = self.store and dist.PrefixStore(f"team-{next(self._calls)}", self.store)
-        return ProcessGroup(members.index(self.rank), len(members), store) if takes_part else None
+    def new_group(self, is_member: bool) -> "ProcessGroup | None":
+        """Return a group of the ranks that pass True, and None to the rest. Call it on the group of a whole launch."""
+        members = [rank for rank, joins in enumerate(self.all_gather_object(is_member)) if joins]
+        if len(members) == self.world_size:
+            return self
+        gloo_group = dist.new_group(members, _TIMEOUT, "gloo")
+        return ProcessGroup(members.index(self.rank), len(members), gloo_group) if is_member else None
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -91,8 +75,8 @@ SINGLE_PROCESS = ProcessGroup()
 
 @contextmanager
 def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
-    """All processes of this launch. If one of them fails inside this block, each ends with its message."""
-    if "LOCAL_RANK" not in os.environ:
+    """Yield all ranks of this launch. If one of them fails inside the block, the others exit with its message."""
+    if not launcher.is_launched():
         if launcher.world_size() > 1:
             raise DraftsmithError(
                 f"{launcher.world_size()} processes were started without a launcher, so each would do all the work. "
@@ -100,66 +84,68 @@ def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
             )
         yield SINGLE_PROCESS
         return
-    team = _join(on_gpus)
-    finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(team, finished), daemon=True)
-    watcher.start()
-    atexit.unregister(dist.destroy_process_group)  # after a failure, it could wait on the others
+    group, store = _init_process_group(on_gpus)
+    atexit.unregister(dist.destroy_process_group)  # After a failure it could wait for the other ranks.
     try:
-        yield team
-        team.barrier()
+        with _exit_when_another_rank_fails(store):
+            yield group
+            group.barrier()
     except BaseException as error:
-        finished.set()
-        watcher.join()
-        if team.world_size > 1:
-            _tell_the_others(team, error)
+        if group.world_size > 1:
+            _report_failure(store, group.rank, error)
         raise
-    finished.set()
-    watcher.join()
-    dist.all_reduce(torch.zeros(1))  # the first process may host the store, and must not leave before the rest
+    group.barrier()  # Rank 0 may host the store, so it must stay until no rank polls that any more.
     atexit.register(dist.destroy_process_group)
 
 
 @cache
-def _join(on_gpus: bool) -> ProcessGroup:
-    """accelerate and DeepSpeed adopt the process group that they find."""
-    store, index, count = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"draftsmith-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+def _init_process_group(on_gpus: bool) -> tuple[ProcessGroup, dist.Store]:
+    """Also set up torch's default process group, which Accelerate and DeepSpeed adopt for training."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # The launcher's store outlives a restart, and would still hold the failure that caused it.
+    store = dist.PrefixStore(f"draftsmith-{launcher.restart_count()}", store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    dist.init_process_group(backend, store=dist.PrefixStore("group", store), rank=index, world_size=count)
-    return ProcessGroup(index, count, store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    return ProcessGroup(rank, world_size, dist.new_group(timeout=_TIMEOUT, backend="gloo")), store
 
 
-def _tell_the_others(team: ProcessGroup, error: BaseException) -> None:
-    if isinstance(error, DraftsmithError):
-        status, message = 2, f"error: {error}"
-    elif isinstance(error, SystemExit | KeyboardInterrupt):
-        status, message = int(getattr(error, "code", 130)), "was stopped."
-    else:
-        status, message = 1, "failed:\n" + "".join(traceback.format_exception(error))
-    notice = f"{status} Process {team.rank} {message}"
-    # A collective also fails on those that are left behind, and only the first failure is the cause.
-    if (first := team.store.compare_set("failure", "", notice).decode()) != notice:
-        _end(first)
+@contextmanager
+def _exit_when_another_rank_fails(store: dist.Store) -> Iterator[None]:
+    """Poll from a thread, because the main thread may be blocked in a collective with the rank that failed."""
+    finished = threading.Event()
 
-
-def _watch(team: ProcessGroup, finished: threading.Event) -> None:
-    """A thread of its own, because the main one may be stuck in a collective with a process that is gone."""
-    neighbour, heard, heard_at = (team.rank + 1) % team.world_size, 0, time.monotonic()
-    while not finished.wait(_WATCH_SECONDS):
+    def poll() -> None:
         try:
-            if team.store.check(["failure"]):
-                _end(team.store.get("failure").decode())
-            team.store.add(f"pulse/{team.rank}", 1)
-            if (pulse := team.store.add(f"pulse/{neighbour}", 0)) != heard:
-                heard, heard_at = pulse, time.monotonic()
-            elif time.monotonic() - heard_at > _SILENCE_SECONDS:
-                team.store.compare_set("failure", "", f"1 Process {neighbour} gives no sign of life.")
+            while not finished.wait(_POLL_SECONDS):
+                if store.check([_FAILURE_KEY]):
+                    _exit_with(store.get(_FAILURE_KEY).decode())
         except dist.DistError:
-            _end("1 The first machine's launcher is gone.")
+            _exit_with("1 The launcher on the first machine has exited, so this process stops too.")
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
-def _end(notice: str) -> NoReturn:
+def _report_failure(store: dist.Store, rank: int, error: BaseException) -> None:
+    if isinstance(error, DraftsmithError):
+        notice = f"2 Process {rank} error: {error}"
+    elif isinstance(error, SystemExit | KeyboardInterrupt):
+        notice = f"{int(getattr(error, 'code', 130))} Process {rank} was stopped."
+    else:
+        notice = f"1 Process {rank} failed:\n{''.join(traceback.format_exception(error))}"
+    # One failure breaks the other ranks' collectives too, and only the first failure is the cause.
+    first_notice = store.compare_set(_FAILURE_KEY, "", notice).decode()
+    if first_notice != notice:
+        _exit_with(first_notice)
+
+
+def _exit_with(notice: str) -> NoReturn:
+    """A notice is an exit status, a space and a message."""
     status, _, message = notice.partition(" ")
     print(message, file=sys.stderr, flush=True)
     os._exit(int(status))

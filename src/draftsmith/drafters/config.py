@@ -1,32 +1,52 @@
-"""The sizes of a drafter that grows on its target: a recipe's keys, and the rest taken from the target's config."""
+"""The architecture of a drafter that reads its target's hidden states: a recipe's keys, and the target's sizes."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from draftsmith.config.recipe import DrafterSettings, Section
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.introspection import UNLIMITED_LENGTH
 
-# The others rescale with the length of the text, or need a config of their model's own.
+# The other types rescale with the sequence length, or need a config class of their model's own.
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
+
+_RECIPE_KEYS = {
+    "layers": "num_hidden_layers",
+    "vocab_size": "draft_vocab_size",
+    "feature_layers": "aux_layer_ids",
+    "mlp_width": "intermediate_size",
+    "key_value_heads": "num_key_value_heads",
+    "width": "hidden_size",
+}
+# architecture.json has the recipe's names, and these.
+_STORED_KEYS = {name: key for key, name in _RECIPE_KEYS.items()} | {
+    "num_attention_heads": "attention_heads",
+    "head_dim": "head_width",
+    "rope_parameters": "rope",
+    "max_position_embeddings": "context",
+    "mask_token_id": "mask_token",
+}
 
 
 class DrafterConfig(Section):
-    width: int = Field(ge=1)
+    model_config = ConfigDict(alias_generator=lambda name: _STORED_KEYS.get(name, name), validate_by_name=True)
+
+    hidden_size: int = Field(ge=1)
     target_vocab_size: int = Field(ge=1)
-    attention_heads: int = Field(ge=1)
-    key_value_heads: int = Field(ge=1)
-    head_width: int = Field(ge=2)
-    rope: dict[str, Any]
-    context: int = Field(ge=1)
-    mlp_width: int = Field(ge=1)
-    vocab_size: int = Field(ge=1)
-    mask_token: int = Field(ge=0)
+    num_attention_heads: int = Field(ge=1)
+    num_key_value_heads: int = Field(ge=1)
+    head_dim: int = Field(ge=2)
+    rope_parameters: dict[str, Any]
+    max_position_embeddings: int = Field(ge=1)
+    intermediate_size: int = Field(ge=1)
+    draft_vocab_size: int = Field(ge=1)
+    mask_token_id: int = Field(ge=0)
     train_head: bool = False
     depth: int = Field(default=1, ge=1)
-    layers: int = Field(default=1, ge=1)
-    feature_layers: tuple[int, ...] = ()
+    num_hidden_layers: int = Field(default=1, ge=1)
+    aux_layer_ids: tuple[int, ...] = ()
     prefix_attention: bool = False
     markov_rank: int = Field(default=0, ge=0)
     anchors: int = Field(default=0, ge=0)
@@ -36,53 +56,65 @@ class DrafterConfig(Section):
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     norm_output: bool = True
-    qk_norm: bool = False  # in EAGLE-3. DFlash always has it
+    qk_norm: bool = False  # for EAGLE-3; DFlash always has it
     own_embeddings: bool = False
     sliding_window: int | None = Field(default=None, ge=1)
     sliding_layers: tuple[int, ...] = ()
-    causal_layers: tuple[int, ...] = ()  # those in which a slot of DFlash's block sees no later one
+    causal_layers: tuple[int, ...] = ()  # those in which a token of DFlash's block attends to no later one
 
     @property
-    def is_reduced(self) -> bool:
-        return self.vocab_size < self.target_vocab_size
+    def has_draft_vocab(self) -> bool:
+        return self.draft_vocab_size < self.target_vocab_size
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window if layer in self.sliding_layers else None
+    def layer_window(self, layer_id: int) -> int | None:
+        return self.sliding_window if layer_id in self.sliding_layers else None
 
     @classmethod
-    def resolve(cls, settings: DrafterSettings, defaults: Mapping[str, Any], config: Any, mask: int | None) -> Self:
-        """`config` is the target's. The vocabulary and the key-value heads shrink to fit it."""
-        heads, last = config.num_attention_heads, config.num_hidden_layers - 1
-        sizes = {
-            "width": config.hidden_size,
-            "target_vocab_size": config.vocab_size,
-            "attention_heads": heads,
-            "key_value_heads": getattr(config, "num_key_value_heads", None) or heads,
-            "head_width": (getattr(config, "head_dim", None) or config.hidden_size // heads) // 2 * 2,
-            "rope": _rope(config),
-            "context": getattr(config, "max_position_embeddings", None) or 2**20,
-            "mlp_width": getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
-            "vocab_size": config.vocab_size,
-            "mask_token": config.vocab_size - 1 if mask is None else mask,
+    def resolve(
+        cls, settings: DrafterSettings, defaults: Mapping[str, Any], target_config: Any, mask_token_id: int | None
+    ) -> Self:
+        """Take each size from the recipe, or else from the family's `defaults`, or else from the target."""
+        num_heads = target_config.num_attention_heads
+        vocab_size = target_config.vocab_size
+        stated = settings.model_dump(exclude={"family", "lora", "wired"}, exclude_none=True)
+        fields = {
+            "hidden_size": target_config.hidden_size,
+            "target_vocab_size": vocab_size,
+            "num_attention_heads": num_heads,
+            "num_key_value_heads": getattr(target_config, "num_key_value_heads", None) or num_heads,
+            "head_dim": (getattr(target_config, "head_dim", None) or target_config.hidden_size // num_heads) // 2 * 2,
+            "rope_parameters": _portable_rope(target_config),
+            "max_position_embeddings": getattr(target_config, "max_position_embeddings", None) or UNLIMITED_LENGTH,
+            "intermediate_size": getattr(target_config, "intermediate_size", None) or 4 * target_config.hidden_size,
+            "draft_vocab_size": vocab_size,
+            "mask_token_id": vocab_size - 1 if mask_token_id is None else mask_token_id,
             **defaults,
-            **settings.model_dump(exclude={"family", "lora", "wired"}, exclude_none=True),
+            **{_RECIPE_KEYS.get(key, key): value for key, value in stated.items()},
         }
-        if (exit_layer := sizes.pop("exit_layer", None)) is not None:
-            if not 1 <= exit_layer <= last:
+        last_layer = target_config.num_hidden_layers - 1
+        exit_layer = fields.pop("exit_layer", None)
+        if exit_layer is not None:
+            if not 1 <= exit_layer <= last_layer:
                 raise DraftsmithError(
-                    f"drafter.exit_layer is {exit_layer}, and the target has {last + 1} layers. The drafter and the "
-                    f"verification need at least one each, so set it from 1 to {last}."
+                    f"drafter.exit_layer is {exit_layer}, and the target has {last_layer + 1} layers. The drafter and "
+                    f"the verification need at least one each, so set it from 1 to {last_layer}."
                 )
-            sizes["feature_layers"] = [exit_layer]
-        if outside := [layer for layer in sizes.get("feature_layers", ()) if not 0 <= layer <= last]:
-            raise DraftsmithError(f"drafter.feature_layers has {outside[0]}, and the target's run from 0 to {last}.")
-        sizes["key_value_heads"] = max(n for n in range(1, min(sizes["key_value_heads"], heads) + 1) if not heads % n)
-        return cls(**sizes | {"vocab_size": min(sizes["vocab_size"], config.vocab_size)})
+            fields["aux_layer_ids"] = [exit_layer]
+        for layer_id in fields.get("aux_layer_ids", ()):
+            if not 0 <= layer_id <= last_layer:
+                raise DraftsmithError(
+                    f"drafter.feature_layers has {layer_id}, and the target's run from 0 to {last_layer}."
+                )
+        # A recipe states upper bounds for these two, so that it suits any target.
+        divisors = [count for count in range(1, num_heads + 1) if num_heads % count == 0]
+        fields["num_key_value_heads"] = max(count for count in divisors if count <= fields["num_key_value_heads"])
+        fields["draft_vocab_size"] = min(fields["draft_vocab_size"], vocab_size)
+        return cls(**fields)
 
 
-def _rope(config: Any) -> dict[str, Any]:
-    """The target's, over the whole of each head. One with learnt positions has none to lend."""
-    rope = getattr(config, "rope_parameters", None) or {}
+def _portable_rope(target_config: Any) -> dict[str, Any]:
+    """Return the target's RoPE over the whole of each head, or the default one where a drafter cannot share it."""
+    rope = getattr(target_config, "rope_parameters", None) or {}
     rope = rope.get("full_attention") or rope
     if rope.get("rope_type") in PORTABLE_ROPE:
         return {key: value for key, value in rope.items() if key != "partial_rotary_factor"}

@@ -1,7 +1,6 @@
-"""What the families that grow on the target share: their sizes, a reduced vocabulary, saving and restoring."""
+"""The base class of drafters that read their target's hidden states, and share its embeddings and LM head."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,140 +8,164 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftsmith.drafters.base import DrafterInfo, DrafterInitArgs, DraftOutput, TrainableDrafter
+from draftsmith.drafters.base import DraftOutput
 from draftsmith.drafters.config import DrafterConfig
-from draftsmith.drafters.layers import Attention
+from draftsmith.drafters.layers import Attention, rotary_cos_sin
+from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs, TrainableDrafter
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.models.model_spec import ModelSpec
-from draftsmith.models.prepack import pack, prepack_linears, round_for_serving
+from draftsmith.models.prepack import Linear, prepack, prepack_linears, round_for_serving
 
 
 class DraftLMHead(nn.Module):
-    """The target's head over the draft vocabulary: borrowed as it is, or a copy to train."""
+    """The target's LM head over the draft vocabulary. It is shared with the target, or else a copy that is trained."""
 
-    def __init__(self, sizes: DrafterConfig) -> None:
+    def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(sizes.vocab_size, sizes.width)) if sizes.train_head else None
-        self._packed: Callable[[Tensor], Tensor] | None = None
+        shape = (config.draft_vocab_size, config.hidden_size)
+        self.weight = nn.Parameter(torch.empty(shape)) if config.train_head else None
+        self._fast_project: Linear | None = None
 
-    @property
-    def head(self) -> LMHead:
-        return self._borrowed if self.weight is None else LMHead(self.weight, vocabulary=self._vocabulary)
-
-    def bind(self, target: LanguageModel, vocabulary: DraftVocab | None, is_new: bool) -> None:
-        self._vocabulary = vocabulary
+    def bind(self, target: EmbeddingsAndHead, draft_vocab: DraftVocab | None, is_new: bool) -> None:
+        self._draft_vocab = draft_vocab
         if self.weight is None:
-            self._borrowed = target.head.over(vocabulary, target.device)
-            self._packed = None if vocabulary else target.project
+            self._shared = target.lm_head.select_vocab(draft_vocab, target.device)
+            self._fast_project = None if draft_vocab else target.project
         elif is_new:
-            self.weight.data.copy_(target.head.over(vocabulary, target.device).weight * target.head.scale)
+            initial = target.lm_head.select_vocab(draft_vocab, target.device)
+            self.weight.data.copy_(initial.weight * initial.scale)
 
-    def pack(self) -> None:
-        self._packed = self._packed or pack(self.head.weight, self.head.bias)
+    def as_lm_head(self) -> LMHead:
+        return self._shared if self.weight is None else LMHead(self.weight, draft_vocab=self._draft_vocab)
 
-    def project(self, hidden: Tensor) -> Tensor:
-        return (self._packed or self.head.project)(hidden)
+    def prepack(self) -> None:
+        lm_head = self.as_lm_head()
+        self._fast_project = self._fast_project or prepack(lm_head.weight, lm_head.bias)
 
-    def forward(self, hidden: Tensor) -> DraftOutput:
-        return DraftOutput(self.head.finish(self.project(hidden)), vocabulary=self._vocabulary, states=hidden)
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return (self._fast_project or self.as_lm_head().project)(hidden_states)
+
+    def forward(self, hidden_states: Tensor) -> DraftOutput:
+        logits = self.as_lm_head().scale_and_cap(self.project(hidden_states))
+        return DraftOutput(logits, draft_vocab=self._draft_vocab, hidden_states=hidden_states)
 
 
 class FeatureDrafter(TrainableDrafter):
-    """A family builds its modules from `sizes` alone. The target's embeddings are read, never copied."""
+    """A family builds its modules from its config alone. This class brings the draft vocabulary, saving and loading."""
 
-    target: LanguageModel
-    vocabulary: Tensor | None  # the draft vocabulary's token ids, ascending
+    target: EmbeddingsAndHead
+    vocabulary: Tensor | None  # the draft vocabulary's token IDs, ascending
     embeddings: Tensor | None  # an imported drafter's, where they are not the target's. They are never trained
 
-    def __init__(self, sizes: DrafterConfig) -> None:
+    def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
-        self.sizes, self.feature_layers = sizes, sizes.feature_layers
-        self.register_buffer("vocabulary", torch.arange(sizes.vocab_size) if sizes.is_reduced else None)
-        table = torch.empty(sizes.target_vocab_size, sizes.width) if sizes.own_embeddings else None
-        self.register_buffer("embeddings", table)
+        self.config = config
+        self.aux_layer_ids = config.aux_layer_ids
+        self.gradient_checkpointing = False
+        self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size) if config.has_draft_vocab else None)
+        embeddings = torch.empty(config.target_vocab_size, config.hidden_size) if config.own_embeddings else None
+        self.register_buffer("embeddings", embeddings)
 
     @staticmethod
     @abstractmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
-        """The sizes that hold where a recipe is silent."""
+    def defaults(num_target_layers: int) -> dict[str, Any]:
+        """Return the fields of `DrafterConfig` that hold where a recipe is silent."""
 
     @classmethod
-    def outline(cls, origin: DrafterInitArgs) -> DrafterInfo:
+    def info(cls, args: DrafterInitArgs) -> DrafterInfo:
         with torch.device("meta"):
-            drafter = cls(cls._sizes(origin))
-        return DrafterInfo(
-            sum(weight.numel() for weight in drafter.parameters()), drafter.sizes, drafter.feature_layers
-        )
+            drafter = cls(cls._resolve_config(args))
+        num_parameters = sum(weight.numel() for weight in drafter.parameters())
+        return DrafterInfo(num_parameters, drafter.config, drafter.aux_layer_ids)
 
     @classmethod
-    def create(cls, target: LanguageModel, origin: DrafterInitArgs) -> Self:
-        drafter = cls(cls._sizes(origin))
-        if origin.stored:
-            drafter.load_state_dict(origin.stored.tensors)
+    def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:
+        drafter = cls(cls._resolve_config(args))
+        if args.weights:
+            drafter.load_state_dict(args.weights.tensors)
         elif drafter.vocabulary is not None:
-            # Ties go to the lower id, which most tokenizers give to the commoner token.
-            commonest = origin.token_counts().argsort(descending=True, stable=True)[: len(drafter.vocabulary)]
+            # Ties go to the lower ID, which most tokenizers give to the commoner token.
+            commonest = args.token_counts().argsort(descending=True, stable=True)[: len(drafter.vocabulary)]
             drafter.vocabulary = commonest.sort().values
-        return drafter.bind(target, torch.float32, is_new=not origin.stored)
+        return drafter._bind(target, torch.float32, is_new=not args.weights)
 
     @classmethod
-    def restore(cls, target: LanguageModel, stored: DrafterWeights) -> Self:
-        drafter = cls(stored.sizes)
-        drafter.load_state_dict(stored.tensors)
-        return drafter.bind(target, target.hardware.dtype).eval()
+    def restore(cls, target: EmbeddingsAndHead, weights: DrafterWeights) -> Self:
+        """Return the stored drafter in the target's dtype, for decoding."""
+        drafter = cls(weights.config)
+        drafter.load_state_dict(weights.tensors)
+        return drafter._bind(target, target.hardware.dtype, is_new=False).eval()
 
     @classmethod
-    def tensor_shapes(cls, sizes: DrafterConfig) -> dict[str, torch.Size]:
+    def tensor_shapes(cls, config: DrafterConfig) -> dict[str, torch.Size]:
         with torch.device("meta"):
-            return {name: tensor.shape for name, tensor in cls(sizes).state_dict().items()}
+            return {name: tensor.shape for name, tensor in cls(config).state_dict().items()}
 
-    def bind(self, target: LanguageModel, dtype: torch.dtype, is_new: bool = False) -> Self:
-        if {target.width, target.model.get_input_embeddings().weight.shape[1]} != {self.sizes.width}:
+    def prepare_for_inference(self) -> Self:
+        """Prepack the weights for faster decoding on a CPU. They must not change afterwards."""
+        self.eval().requires_grad_(False)
+        for module, forward in prepack_linears(self).items():
+            module.forward = forward
+        for module in self.modules():
+            if isinstance(module, DraftLMHead):
+                module.prepack()
+        return self
+
+    def save(self, folder: Path, target: ModelSpec, num_speculative_tokens: int) -> None:
+        rounded = {
+            name: round_for_serving(weight.data, target.hardware.dtype) for name, weight in self.named_parameters()
+        }
+        tensors = self.state_dict() | rounded
+        own_tensors = {name: tensors[name] for name in self.tensor_shapes(self.config)}
+        DrafterWeights(self.family, self.config, own_tensors).write(folder)
+
+    def gradient_checkpointing_enable(self) -> None:
+        self.gradient_checkpointing = True
+
+    @property
+    def output_size(self) -> int:
+        return self.config.hidden_size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """In training it is float32, whatever the target's is."""
+        return next(self.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.target.device
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self.embeddings is not None:
+            return F.embedding(token_ids, self.embeddings)
+        return self.target.embed(token_ids).to(self.dtype)
+
+    def cos_sin(self, length: int) -> Tensor:
+        return rotary_cos_sin(self.config, length, self.dtype, self.device)
+
+    def new_zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def _bind(self, target: EmbeddingsAndHead, dtype: torch.dtype, is_new: bool) -> Self:
+        embedding_size = target.model.get_input_embeddings().weight.shape[1]
+        if not embedding_size == target.hidden_size == self.config.hidden_size:
             raise DraftsmithError(f"{target.name} projects its embeddings, which {self.family} cannot follow.")
         self.target = target
         self.to(target.device, dtype)
-        vocabulary = None if self.vocabulary is None else DraftVocab(self.vocabulary, target.vocab_size)
+        draft_vocab = None if self.vocabulary is None else DraftVocab(self.vocabulary, target.vocab_size)
         for module in self.modules():
             if isinstance(module, DraftLMHead):
-                module.bind(target, vocabulary, is_new)
+                module.bind(target, draft_vocab, is_new)
             elif isinstance(module, Attention):
                 self.cache_bytes_per_token += 2 * module.k_proj.out_features * dtype.itemsize
         return self
 
-    def freeze(self) -> Self:
-        """Makes it faster to decode with. Its weights must not change afterwards."""
-        self.eval().requires_grad_(False)
-        for module, packed in prepack_linears(self).items():
-            module.forward = packed
-        for module in self.modules():
-            if isinstance(module, DraftLMHead):
-                module.pack()
-        return self
-
-    def save(self, folder: Path, target: ModelSpec, depth: int) -> None:
-        round_for_serving(self.parameters(), target.hardware.dtype)
-        DrafterWeights(self.family, self.sizes, self.state_dict()).write(folder)
-
-    @property
-    def state_width(self) -> int:
-        return self.sizes.width
-
-    @property
-    def like(self) -> Tensor:
-        """Has the drafter's device and dtype. In training that is float32, whatever the target's is."""
-        return next(self.parameters())
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        if self.embeddings is not None:
-            return F.embedding(tokens, self.embeddings)
-        return self.target.embed(tokens).to(self.like.dtype)
-
     @classmethod
-    def _sizes(cls, origin: DrafterInitArgs) -> DrafterConfig:
-        if origin.stored:
-            return origin.stored.sizes
-        config, mask = origin.target.config, origin.target.tokenizer.mask_token_id
-        return DrafterConfig.resolve(origin.settings, cls.defaults(config.num_hidden_layers), config, mask)
+    def _resolve_config(cls, args: DrafterInitArgs) -> DrafterConfig:
+        if args.weights:
+            return args.weights.config
+        defaults = cls.defaults(args.target.config.num_hidden_layers)
+        return DrafterConfig.resolve(args.settings, defaults, args.target.config, args.target.tokenizer.mask_token_id)

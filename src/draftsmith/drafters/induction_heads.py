@@ -1,12 +1,12 @@
-"""Starts EAGLE-3's attention with two circuits that it would otherwise spend most of a short training to find.
+"""Initializes EAGLE-3's attention with two kinds of head that most of a short training would otherwise go to finding.
 
-Row s holds the state of x_s and the embedding of x_{s+1}, and only the state has a residual path.
+Position s holds the target's hidden state for x_s and the embedding of x_{s+1}. Only the former has a residual path.
 
-- Some heads look at their own row, which is the one way for the newest token to reach the output.
-- Up to half are induction heads. The query is the newest token and the key is x_s, as the lowest feature tells it. The
-  value is x_{s+1}, and the output raises its logit. So the drafter copies what followed that token before.
+- Some heads attend to their own position, which is the one way for the newest token to reach the output.
+- Up to half are induction heads. The query is the newest token, and the key is x_s, as read from the lowest aux layer.
+  The value is x_{s+1}, and the output raises its logit. So the drafter copies what followed that token before.
 
-Only initial values change: the architecture stays the one that serving engines run.
+Only initial values change. The architecture stays the one that serving engines run.
 """
 
 from collections.abc import Callable
@@ -17,64 +17,75 @@ from torch import Tensor, nn
 
 from draftsmith.drafters.feature_drafter import FeatureDrafter
 from draftsmith.drafters.layers import Attention
-from draftsmith.models.kv_cache import KVCache
-from draftsmith.models.language_model import causal_mask
+from draftsmith.models.language_model import LanguageModel
 
 _RIDGE = 1e-3
-_SAMPLES_A_DIMENSION, _SAMPLE_ROW = 12, 32
-_MATCH_SCORE = 6.0  # in the softmax, of a matching token over another
+_SAMPLES_PER_DIMENSION = 12
+_SAMPLE_LENGTH = 32
+_MATCH_SCORE = 6.0  # in the softmax, of a matching token over any other
 _COPY_LOGIT = 12.0
-_COPIERS = 0.5  # the share of heads
+_INDUCTION_SHARE = 0.5  # of the KV heads
 
 
 @torch.no_grad()
-def init_induction_heads(drafter: FeatureDrafter, fc: nn.Linear, attention: Attention, head: Tensor) -> None:
-    """`fc` fuses the normalised features, and `head` is the output layer's weight."""
-    sizes, device = drafter.sizes, fc.weight.device
-    width, head_width, key_heads = sizes.width, sizes.head_width, sizes.key_value_heads
-    tokens = torch.arange(sizes.vocab_size, device=device) if drafter.vocabulary is None else drafter.vocabulary
-    embeddings = F.rms_norm(drafter.embed(tokens), (width,))
-    code = _random_codes(embeddings)
-    # Each [key heads, query heads to a key head, head width, ...], the last axis running over embedding, then state.
-    queries, keys, values = (
-        layer.weight.view(key_heads, -1, head_width, 2 * width)
-        for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
-    outputs = attention.o_proj.weight.view(width, key_heads, -1, head_width)
+def init_induction_heads(
+    drafter: FeatureDrafter, target: LanguageModel, fc: nn.Linear, attention: Attention, lm_head_weight: Tensor
+) -> None:
+    """`fc` is the layer that fuses the normalized aux hidden states."""
+    config = drafter.config
+    device = drafter.device
+    hidden_size = config.hidden_size
+    head_dim = config.head_dim
+    num_kv_heads = config.num_key_value_heads
+    vocab = torch.arange(config.draft_vocab_size, device=device) if drafter.vocabulary is None else drafter.vocabulary
+    embeddings = F.rms_norm(drafter.embed(vocab), (hidden_size,))
+    random_code = _random_codes(embeddings)
+    # Each is [KV heads, queries per KV head, head_dim, inputs], where the inputs are the embedding and then the state.
+    queries = attention.q_proj.weight.view(num_kv_heads, -1, head_dim, 2 * hidden_size)
+    keys = attention.k_proj.weight.view(num_kv_heads, 1, head_dim, 2 * hidden_size)
+    values = attention.v_proj.weight.view_as(keys)
+    outputs = attention.o_proj.weight.view(hidden_size, num_kv_heads, -1, head_dim)
 
-    # Equal queries and keys score highest on their own row.
-    keys[..., :width] = 0.8 * code(key_heads * head_width).view(key_heads, 1, head_width, width)
+    # Equal queries and keys score highest at their own position.
+    keys[..., :hidden_size] = 0.8 * random_code(num_kv_heads * head_dim).view(num_kv_heads, 1, head_dim, -1)
     queries.copy_(keys)
-    values.mul_(0.3)[..., :width] += code(key_heads * head_width).view(key_heads, 1, head_width, width)
+    values *= 0.3
+    values[..., :hidden_size] += random_code(num_kv_heads * head_dim).view(num_kv_heads, 1, head_dim, -1)
     outputs *= 1.7
 
-    copiers, lowest = int(_COPIERS * key_heads), min(sizes.feature_layers)
-    # RoPE hardly turns the slower half of its pairs, so there a match holds at any distance.
-    slow = torch.arange(head_width, device=device).view(2, -1)[:, head_width // 4 :].flatten()
-    if not copiers or len(slow) > width // 4:
+    # RoPE hardly turns the slower half of its pairs, so in those dimensions a match holds at any distance.
+    slow_dims = torch.arange(head_dim, device=device).view(2, -1)[:, head_dim // 4 :].flatten()
+    code_size = len(slow_dims)
+    num_induction = int(_INDUCTION_SHARE * num_kv_heads)
+    if not num_induction or code_size > hidden_size // 4:
         return
-    identity, feature = code(len(slow)), sizes.feature_layers.index(lowest)
-    features, read = _shallow_features(drafter, tokens, lowest)
-    fc.weight[: len(slow)] = 0
-    fc.weight[: len(slow)].chunk(len(sizes.feature_layers), 1)[feature].copy_(
-        _regress(features, embeddings[read] @ identity.T).T
-    )
-    for weights in (queries, keys):
-        weights[:copiers] *= 0.2
-        weights[:copiers, :, slow] = 0
-    queries[:copiers, :, slow, :width] = identity * _MATCH_SCORE * head_width**0.5 / len(slow)
-    keys[:copiers, :, slow, width : width + len(slow)] = torch.eye(len(slow), device=device)
 
-    content = code(copiers * head_width)
-    values[:copiers] = F.pad(content, (0, width)).view(copiers, 1, head_width, 2 * width)
-    carried, head = embeddings @ content.T, head.float()
-    writer = _regress(head, carried)
-    strength = ((head @ writer) * carried).sum(-1).mean() * outputs.shape[2]
-    outputs[:, :copiers] = (writer * _COPY_LOGIT / strength).view(width, copiers, 1, head_width)
+    # `fc` writes a code for x_s into the state's first dimensions, and the keys read it from there.
+    token_code = random_code(code_size)
+    lowest_layer = min(config.aux_layer_ids)
+    samples, sampled_indices = _sample_layer_inputs(target, vocab, lowest_layer)
+    fc.weight[:code_size] = 0
+    by_layer = fc.weight[:code_size].chunk(len(config.aux_layer_ids), 1)
+    sample_codes = embeddings[sampled_indices] @ token_code.T
+    by_layer[config.aux_layer_ids.index(lowest_layer)].copy_(_ridge_regression(samples, sample_codes).T)
+    for weights in (queries, keys):
+        weights[:num_induction] *= 0.2
+        weights[:num_induction, :, slow_dims] = 0
+    queries[:num_induction, :, slow_dims, :hidden_size] = token_code * _MATCH_SCORE * head_dim**0.5 / code_size
+    keys[:num_induction, :, slow_dims, hidden_size : hidden_size + code_size] = torch.eye(code_size, device=device)
+
+    # The values carry a code for x_{s+1}, and the output projection turns it into that token's logit.
+    value_code = random_code(num_induction * head_dim)
+    values[:num_induction] = F.pad(value_code, (0, hidden_size)).view(num_induction, 1, head_dim, -1)
+    token_values = embeddings @ value_code.T
+    lm_head_weight = lm_head_weight.float()
+    to_logits = _ridge_regression(lm_head_weight, token_values)
+    gain = ((lm_head_weight @ to_logits) * token_values).sum(-1).mean() * outputs.shape[2]
+    outputs[:, :num_induction] = (to_logits * _COPY_LOGIT / gain).view(hidden_size, num_induction, 1, head_dim)
 
 
 def _random_codes(embeddings: Tensor) -> Callable[[int], Tensor]:
-    """Gives maps [size, width] from an embedding to uncorrelated numbers of variance 1.
+    """Return a maker of matrices [size, hidden size] that map an embedding to uncorrelated numbers of variance 1.
 
     Embeddings share a few large directions, and without this whitening all tokens would look alike.
     """
@@ -83,19 +94,17 @@ def _random_codes(embeddings: Tensor) -> Callable[[int], Tensor]:
     return lambda size: F.normalize(nn.init.orthogonal_(whiten.new_empty(size, len(whiten)))) @ whiten
 
 
-def _shallow_features(drafter: FeatureDrafter, tokens: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-    """The normalised inputs of `layer` on rows of random tokens, and those tokens' places in `tokens`."""
-    target, width = drafter.target, drafter.sizes.width
-    rows, length = -(-_SAMPLES_A_DIMENSION * width // _SAMPLE_ROW), min(_SAMPLE_ROW, target.context)
-    places = torch.randint(len(tokens), (rows, length), device=tokens.device)
-    cache, start = KVCache(target.shapes[:layer], rows, length), torch.zeros_like(places[:, 0])
-    ancestors = causal_mask(rows, length, tokens.device)
-    features, _ = target.step(cache, slice(0, rows), length, tokens[places], start, ancestors, until=layer)
-    # A row's first token is an attention sink, and unlike any other.
-    return F.rms_norm(features[:, 1:].flatten(0, 1).float(), (width,)), places[:, 1:].flatten()
+def _sample_layer_inputs(target: LanguageModel, vocab: Tensor, layer_id: int) -> tuple[Tensor, Tensor]:
+    """Return a layer's normalized inputs on random sequences of `vocab`, and the index in `vocab` of each token."""
+    batch_size = -(-_SAMPLES_PER_DIMENSION * target.hidden_size // _SAMPLE_LENGTH)
+    length = min(_SAMPLE_LENGTH, target.max_model_len)
+    indices = torch.randint(len(vocab), (batch_size, length), device=vocab.device)
+    # A sequence's first token is an attention sink, and unlike any other.
+    hidden_states = target.layer_input(vocab[indices], layer_id)[:, 1:].flatten(0, 1)
+    return F.rms_norm(hidden_states.float(), (target.hidden_size,)), indices[:, 1:].flatten()
 
 
-def _regress(inputs: Tensor, outputs: Tensor) -> Tensor:
+def _ridge_regression(inputs: Tensor, outputs: Tensor) -> Tensor:
     gram = inputs.T @ inputs
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     return torch.linalg.solve(gram, inputs.T @ outputs)

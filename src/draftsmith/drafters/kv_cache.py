@@ -1,4 +1,4 @@
-"""A drafter's own keys and values while it decodes, in the same kind of cache as the target's."""
+"""The KV cache of one attention layer of a drafter. It is of the same kind as the target's."""
 
 import torch
 from torch import Tensor
@@ -6,52 +6,56 @@ from torch import Tensor
 from draftsmith.drafters.base import AcceptedTokens, CacheConfig
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.layers import Attention, rotary_cos_sin
-from draftsmith.drafters.tree import batched_index
-from draftsmith.models.attention import attend, visibility
+from draftsmith.models.attention import attention_metadata, tree_attention
+from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.kv_cache import KVCache, KVCacheSpec
-from draftsmith.models.language_model import causal_mask
 
 
 class DraftKVCache:
-    """For one attention layer. `spare` slots follow each row's capacity."""
-
     def __init__(
-        self, attention: Attention, sizes: DrafterConfig, room: CacheConfig, spare: int = 0, layer: int = 0
+        self,
+        attention: Attention,
+        config: DrafterConfig,
+        cache_config: CacheConfig,
+        layer_id: int = 0,
+        extra_tokens: int = 0,
     ) -> None:
-        like, group = attention.o_proj.weight, sizes.attention_heads // sizes.key_value_heads
-        self._attention, width, window = attention, 2 * sizes.head_width, sizes.window(layer)
-        self._shape = KVCacheSpec(sizes.key_value_heads, group, width, window, like.dtype, like.device)
-        self._cache = KVCache([self._shape], room.rows, room.capacity + spare)
-        self._angles = rotary_cos_sin(sizes, room.capacity + spare, like)
-        self.copy = self._cache.copy
-
-    def keep(self, inputs: Tensor, reading: AcceptedTokens) -> None:
-        """Writes the keys and values of accepted text, over whatever drafting left in their slots."""
-        slots = reading.start[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
-        entries = torch.cat(self._attention.keys_and_values(inputs, self._angles[slots]), -1).transpose(1, 2)
-        self._cache.layers[0][reading.rows][torch.arange(len(slots), device=slots.device)[:, None], :, slots] = entries
-
-    def keep_and_attend(self, inputs: Tensor, reading: AcceptedTokens) -> Tensor:
-        """As `keep`, and gives the attention's output [rows, 1, width] at the last of that text."""
-        sees = causal_mask(len(inputs), inputs.shape[1], inputs.device)
-        return batched_index(
-            self.attend(inputs, reading.rows, reading.span, reading.start, sees), reading.count[:, None] - 1
+        weight = attention.o_proj.weight
+        max_seq_len = cache_config.max_seq_len + extra_tokens
+        self._attention = attention
+        self._spec = KVCacheSpec(
+            num_kv_heads=config.num_key_value_heads,
+            num_queries_per_kv=config.num_attention_heads // config.num_key_value_heads,
+            kv_dim=2 * config.head_dim,
+            sliding_window=config.layer_window(layer_id),
+            dtype=weight.dtype,
+            device=weight.device,
         )
+        self._cache = KVCache([self._spec], cache_config.max_batch_size, max_seq_len)
+        self._cos_sin = rotary_cos_sin(config, max_seq_len, weight.dtype, weight.device)
+        self.copy_sequence = self._cache.copy_sequence
 
-    def attend(
-        self, inputs: Tensor, rows: slice, span: int, start: Tensor, sees: Tensor, depths: Tensor | None = None
-    ) -> Tensor:
-        """Writes and attends from the last nodes of a tree that follows `start` slots, as the target does.
+    def write(self, inputs: Tensor, accepted: AcceptedTokens) -> None:
+        """Write the keys and values of accepted tokens, over whatever drafting left at their positions."""
+        positions = accepted.seq_lens[:, None] + torch.arange(inputs.shape[1], device=inputs.device)
+        entries = torch.cat(self._attention.keys_and_values(inputs, self._cos_sin[positions]), -1).transpose(1, 2)
+        batch_indices = torch.arange(len(inputs), device=inputs.device)[:, None]
+        self._cache.layers[0][accepted.slots][batch_indices, :, positions] = entries
 
-        `sees` is [rows, width, nodes]. Unless `depths` is given, a node lies as deep as the nodes it sees.
-        """
-        angles = self._angles[start[:, None] + (sees.sum(-1) - 1 if depths is None else depths)]
-        mixed, _ = attend(
+    def write_and_attend(self, inputs: Tensor, accepted: AcceptedTokens) -> Tensor:
+        """Write as `write` does, and return the attention's output [batch, 1, hidden size] at the last token."""
+        batch = ForwardBatch.causal(accepted.slots, accepted.token_ids[:, :-1], accepted.seq_lens, accepted.kv_len)
+        return accepted.at_last_token(self.attend(inputs, batch))
+
+    def attend(self, inputs: Tensor, batch: ForwardBatch, positions: Tensor | None = None) -> Tensor:
+        """Write the batch's nodes and attend from them, as a layer of the target does."""
+        cos_sin = self._cos_sin[batch.positions if positions is None else positions]
+        attn_output, _ = tree_attention(
             self._attention,
-            self._attention.queries(inputs, angles),
-            *self._attention.keys_and_values(inputs, angles),
+            self._attention.queries(inputs, cos_sin),
+            *self._attention.keys_and_values(inputs, cos_sin),
             attention_mask=None,
-            entries=self._cache.layers[0][rows],
-            visible=visibility(start, sees, span, self._shape, ()),
+            kv_cache=self._cache.layers[0][batch.slots],
+            attn_metadata=attention_metadata(self._spec, batch.seq_lens, batch.tree_mask, batch.kv_len),
         )
-        return self._attention.o_proj(mixed.flatten(2))
+        return self._attention.o_proj(attn_output.flatten(2))

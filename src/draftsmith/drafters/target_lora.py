@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from draftsmith.config.recipe import LoraSettings
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
 
 
@@ -25,23 +26,23 @@ def with_lora(model: Any, lora: LoraSettings) -> Any:
 
 
 class TargetLoRA(nn.Module):
-    """Its parameters are the adapter's alone. The original stays as it is, to be the teacher."""
+    """Its parameters are the adapter's alone. The original target stays as it is, to be the teacher."""
 
     def __init__(self, target: LanguageModel, lora: LoraSettings) -> None:
         super().__init__()
-        # New modules round the same weights, so the copy takes no memory.
-        twin = copy.deepcopy(target.model, {id(weight): weight for weight in target.model.parameters()})
-        self._save = with_lora(twin, lora).save_pretrained
-        self.twin = LanguageModel(twin, target.hardware, target.name, frozen=False)
-        self.adapter = nn.ParameterList(weight for weight in twin.parameters() if weight.requires_grad)
+        # The copy has new modules round the same weights, so it takes no memory.
+        adapted = copy.deepcopy(target.model, {id(weight): weight for weight in target.model.parameters()})
+        self._save_adapter = with_lora(adapted, lora).save_pretrained
+        self.model = LanguageModel(adapted, target.hardware, target.name, frozen=False)
+        self.adapter = nn.ParameterList(weight for weight in adapted.parameters() if weight.requires_grad)
 
-    def forward(self, tokens: Tensor, feature_layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return self.twin.read(tokens, feature_layers)
+    def forward(self, token_ids: Tensor, aux_layer_ids: Sequence[int]) -> HiddenStates:
+        return self.model.forward(token_ids, aux_layer_ids)
 
-    def checkpoint_activations(self) -> None:
-        self.twin.model.train().activation_checkpointing_enable()
+    def gradient_checkpointing_enable(self) -> None:
+        self.model.model.train().activation_checkpointing_enable()
 
     def save(self, folder: Path) -> None:
-        """In peft's own layout."""
-        self._save(folder)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+        """Write the adapter in peft's own format."""
+        self._save_adapter(folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card

@@ -9,62 +9,62 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the root, the newest emitted token. A parent comes before its children."""
+    """Node 0 is the root, which is the newest emitted token. A parent comes before its children."""
 
-    tokens: Tensor  # [rows, nodes]
-    parents: Tensor  # [rows, nodes]; the root is its own parent
-    ancestors: Tensor  # [rows, nodes, nodes]: is the column on the path to the row, itself included?
-    live: Tensor  # [rows, nodes]: false on the padding that lets rows have trees of different sizes
+    token_ids: Tensor  # [batch, nodes]
+    parents: Tensor  # [batch, nodes]; the root is its own parent
+    mask: Tensor  # [batch, nodes, nodes]: mask[b, i, j] says that node j is node i or one of its ancestors
+    valid: Tensor  # [batch, nodes]: false on the padding that lets sequences have trees of different sizes
 
     @classmethod
-    def from_roots(cls, tokens: Tensor) -> "Tree":
-        live = torch.ones_like(tokens, dtype=torch.bool)[:, None]
-        return cls(tokens[:, None], torch.zeros_like(tokens)[:, None], live[..., None], live)
+    def from_roots(cls, token_ids: Tensor) -> "Tree":
+        valid = torch.ones_like(token_ids, dtype=torch.bool)[:, None]
+        return cls(token_ids[:, None], torch.zeros_like(token_ids)[:, None], valid[..., None], valid)
 
     @property
     def size(self) -> int:
-        return self.tokens.shape[1]
+        return self.token_ids.shape[1]
 
     @property
     def depths(self) -> Tensor:
-        return self.ancestors.sum(-1) - 1
+        return self.mask.sum(-1) - 1
 
-    def grow(self, tokens: Tensor, parents: Tensor, live: Tensor) -> "Tree":
-        """Adds nodes [rows, width] under existing ones."""
-        rows, width = tokens.shape
-        itself = torch.eye(width, dtype=torch.bool, device=tokens.device).expand(rows, -1, -1)
-        lineage = torch.cat([batched_index(self.ancestors, parents), itself], 2)
+    def grow(self, token_ids: Tensor, parents: Tensor, valid: Tensor) -> "Tree":
+        """Return the tree with new nodes under existing ones. All three arguments are [batch, new nodes]."""
+        batch_size, count = token_ids.shape
+        identity = torch.eye(count, dtype=torch.bool, device=token_ids.device).expand(batch_size, -1, -1)
+        new_mask = torch.cat([batched_index(self.mask, parents), identity], 2)
         return Tree(
-            torch.cat([self.tokens, tokens], 1),
-            torch.cat([self.parents, parents], 1),
-            torch.cat([F.pad(self.ancestors, (0, width)), lineage], 1),
-            torch.cat([self.live, live & self.live.gather(1, parents)], 1),
+            token_ids=torch.cat([self.token_ids, token_ids], 1),
+            parents=torch.cat([self.parents, parents], 1),
+            mask=torch.cat([F.pad(self.mask, (0, count)), new_mask], 1),
+            valid=torch.cat([self.valid, valid & self.valid.gather(1, parents)], 1),
         )
 
-    def take(self, nodes: Tensor) -> "Tree":
-        """The subtree of `nodes` [rows, count], in which each live node must follow its parent."""
+    def subtree(self, nodes: Tensor) -> "Tree":
+        """Return the tree of just `nodes` [batch, count], among which each valid node must follow its parent."""
         count = nodes.shape[1]
-        order = torch.arange(count, device=nodes.device).expand_as(nodes)
-        renumbered = torch.zeros_like(self.parents).scatter(1, nodes, order)
+        new_indices = torch.arange(count, device=nodes.device).expand_as(nodes)
+        old_to_new = torch.zeros_like(self.parents).scatter(1, nodes, new_indices)
         return Tree(
-            self.tokens.gather(1, nodes),
-            renumbered.gather(1, self.parents.gather(1, nodes)),
-            batched_index(self.ancestors, nodes).gather(2, nodes[:, None].expand(-1, count, -1)),
-            self.live.gather(1, nodes),
+            token_ids=self.token_ids.gather(1, nodes),
+            parents=old_to_new.gather(1, self.parents.gather(1, nodes)),
+            mask=batched_index(self.mask, nodes).gather(2, nodes[:, None].expand(-1, count, -1)),
+            valid=self.valid.gather(1, nodes),
         )
 
-    def path_to(self, node: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """The nodes from the root to `node` [rows], padded to [rows, length], and how many they are."""
-        on_path = batched_index(self.ancestors, node)
-        return argsort_true_first(on_path)[:, :length], on_path.sum(-1)
+    def path_to(self, node: Tensor, max_length: int) -> tuple[Tensor, Tensor]:
+        """Return the nodes from the root to `node` [batch], padded to [batch, max_length], and each path's length."""
+        on_path = batched_index(self.mask, node)
+        return argsort_true_first(on_path)[:, :max_length], on_path.sum(-1)
 
 
 def batched_index(values: Tensor, index: Tensor) -> Tensor:
-    """`values[row, index[row]]` for every row."""
-    rows = torch.arange(len(index), device=index.device)
-    return values[rows if index.ndim == 1 else rows[:, None], index]
+    """Return `values[b, index[b]]` for every b."""
+    batch = torch.arange(len(index), device=index.device)
+    return values[batch if index.ndim == 1 else batch[:, None], index]
 
 
 def argsort_true_first(mask: Tensor) -> Tensor:
-    """The columns of `mask` that are true, in order, then the rest."""
+    """Return the indices at which `mask` is true, in order, and then the others."""
     return (~mask).byte().argsort(dim=-1, stable=True)

@@ -1,1 +1,1 @@
-"""Drafters for other engines and other people: packaging, the model card, the Hub."""
+"""Drafters on disk: saving and loading them, converting them for serving engines, and publishing them to the Hub."""

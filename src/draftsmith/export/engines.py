@@ -1,159 +1,124 @@
-"""What each engine can run, and the command that makes it do so."""
+"""`EngineSupport` says which engines can serve a drafter, and gives the command that starts each."""
 
 import json
 import shlex
 from dataclasses import dataclass
-from typing import Any, get_args
-
-from torch import nn
+from typing import Any, Self, get_args
 
 from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.base import TrainableDrafter
-from draftsmith.engine.speculative_config import PolicySpec
+from draftsmith.drafters.record import DrafterRecord
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.converters.gguf import GGUF, gguf_obstacle
-from draftsmith.export.loading import DrafterRecord, family_of, read_stored
+from draftsmith.export.converters import converter_for
+from draftsmith.export.converters.base import Converter
+from draftsmith.export.converters.gguf import GGUF_FILE
+from draftsmith.export.loading import family_of, read_weights
 from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
 
-_FAMILIES = {
-    "transformers": {"standalone", "dflash"},
-    "vllm": {"standalone", "eagle3", "dflash", "dspark", "medusa"},
-    "sglang": {"standalone", "eagle3", "dflash"},
-    "speculators": {"eagle3", "dflash", "dspark"},
-    "gguf": {"standalone"},
-}
-_PROMPT = "Why is the sky blue?"
+_TRANSFORMERS_SCRIPT = """python - <<'END'
+import transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained({target!r})
+target = transformers.AutoModelForCausalLM.from_pretrained({target!r}, device_map="auto")
+drafter = transformers.{auto_class}.from_pretrained({drafter!r}, dtype=target.dtype).to(target.device)
+inputs = tokenizer("The sky is blue because", return_tensors="pt").to(target.device)
+output = target.generate(**inputs, {arguments}, max_new_tokens=64)
+print(tokenizer.decode(output[0]))
+END"""
 
 
 @dataclass(frozen=True)
 class EngineSupport:
-    """All that decides which engines can run a drafter. It is known before training."""
+    """These fields need no weights, so a recipe can be checked against its engine before training."""
 
     family: type[TrainableDrafter]
-    sizes: Any  # as in `Outline`
+    config: Any  # a `DrafterConfig`, or a draft model's transformers config
     target: ModelSpec
     changes_target: bool = False
     policy: str | None = None
 
     @classmethod
-    def of(cls, name: str, record: DrafterRecord, target: ModelSpec) -> "EngineSupport":
-        family, hardware = family_of(name), target.hardware
-        if family.reads_target:
-            sizes = read_stored(name, target.config, hardware.runtime.allow_pickle).sizes
-            sizes = sizes.model_copy(update=record.export.sizes) if record.export else sizes
+    def of(cls, name: str, record: DrafterRecord, target: ModelSpec) -> Self:
+        """Describe the drafter that is stored at `name`."""
+        family = family_of(name)
+        if family.needs_hidden_states:
+            config = read_weights(name, target.config, target.hardware.runtime.allow_pickle).config
+            if record.export:
+                config = config.model_copy(update=record.export.sizes)
         else:
-            sizes = ModelSpec(name, hardware).config
-        return cls(family, sizes, target, record.target_change is not None, record.policy)
+            config = ModelSpec(name, target.hardware).config
+        return cls(family, config, target, record.target_change is not None, record.policy)
 
     @property
-    def kind(self) -> str:
-        return self.family.family if self.family.reads_target else "standalone"
+    def converter(self) -> Converter:
+        return converter_for(self.family)
 
     @property
     def formats(self) -> list[ExportFormat]:
-        return [format for format in FORMATS if not self._obstacle(format)]
+        return [format for format in FORMATS if not self._unsupported_reason(format)]
 
     @property
-    def drafts(self) -> int:
-        """In a round. Engines draft a chain of one length."""
-        if self.kind in ("dflash", "dspark", "medusa"):
-            return self.sizes.depth
-        policy = PolicySpec.parse(self.policy or "chain:3")
-        return int(policy.size) if policy.kind == "chain" and not policy.options else 3
+    def num_speculative_tokens(self) -> int:
+        return self.converter.num_speculative_tokens(self.config, self.policy)
 
     def check(self, format: ExportFormat) -> None:
-        if obstacle := self._obstacle(format):
+        if reason := self._unsupported_reason(format):
             raise DraftsmithError(
-                f"The format {format} cannot hold this {self.family.family} drafter: {obstacle}. "
+                f"The format {format} cannot hold this {self.family.family} drafter: {reason}. "
                 f"These can: {', '.join(self.formats)}."
             )
 
-    def loses_vocabulary(self, format: ExportFormat) -> bool:
-        return (self.kind, format) == ("dflash", "transformers") and self.sizes.is_reduced
-
     def caveat(self, format: ExportFormat) -> str | None:
-        if (self.kind, format) == ("medusa", "vllm"):
-            return "Medusa needs vLLM 0.32 or older, which drafts a chain and no tree."
-        if self.loses_vocabulary(format):
-            return (
-                "transformers drafts with the target's whole head, and this drafter was trained on a part of it, "
-                "so fewer drafts may be accepted. To avoid that, train with --set drafter.vocab_size=null."
-            )
-        if format == "gguf":
-            return "target.gguf stands for your own GGUF file of the target."
-        return None
+        return self.converter.caveat(format, self.config)
 
     def command(self, format: ExportFormat, target: str, drafter: str) -> str:
-        """For a POSIX shell."""
-        drafts, words = self.drafts, []
-        if format == "transformers":
-            return _transformers_script(target, drafter, self.kind == "dflash")
-        if format == "draftsmith":
-            words = ["draftsmith", "generate", "--target", target, "--drafter", drafter, "--prompt", _PROMPT]
-        elif format == "gguf":
-            words = ["llama-server", "-m", "target.gguf", "-md", f"{drafter}/{GGUF}", "--spec-type", "draft-simple"]
-            words += ["--spec-draft-n-max", str(drafts)]
-        elif format == "sglang":
-            words = ["python", "-m", "sglang.launch_server", "--model-path", target]
-            steps = {"num-steps": drafts, "eagle-topk": 1, "num-draft-tokens": drafts + 1}
-            shape = {"dflash-block-size": drafts + 1} if self.kind == "dflash" else steps
-            for flag, value in ({"algorithm": self.kind.upper(), "draft-model-path": drafter} | shape).items():
-                words += [f"--speculative-{flag}", str(value)]
-        else:
-            # Left to itself, vLLM guesses the method from the folder's name.
-            method = "draft_model" if self.kind == "standalone" else self.kind
-            config = {"method": method, "model": drafter, "num_speculative_tokens": drafts}
-            words = ["vllm", "serve", target, "--speculative-config", json.dumps(config)]
-        return shlex.join(words)
+        """Return the POSIX shell command that serves an export in this format."""
+        match format:
+            case "draftsmith":
+                models = ["--target", target, "--drafter", drafter]
+                return shlex.join(["draftsmith", "generate", *models, "--prompt", "Why is the sky blue?"])
+            case "transformers":
+                return self._transformers_command(target, drafter)
+            case "vllm" | "speculators":
+                return self._vllm_command(target, drafter)
+            case "sglang":
+                return self._sglang_command(target, drafter)
+            case "gguf":
+                return self._llama_cpp_command(drafter)
 
-    def _obstacle(self, format: ExportFormat) -> str | None:
+    def _unsupported_reason(self, format: ExportFormat) -> str | None:
         if format == "draftsmith":
             return None
-        if self.kind not in _FAMILIES[format]:
-            return "that engine lacks the family"
+        if format not in self.converter.formats:
+            return "that engine does not support the family"
         if self.changes_target:
             return "it comes with an adapter for its target"
-        if self.kind == "standalone":
-            return gguf_obstacle(self.sizes, self.target.tokenizer) if format == "gguf" else None
-        sizes, model = self.sizes, self.target.skeleton
-        is_block, own_head = self.kind in ("dflash", "dspark"), sizes.train_head
-        takes_head = format != "transformers" and (format != "speculators" or sizes.is_reduced)
-        obstacles = {
-            "the target's head has a bias, and the engine's has none": (
-                not own_head and model.get_output_embeddings().bias is not None and format != "transformers"
-            ),
-            "the target scales its embeddings, and the engine may read them unscaled": (
-                is_block and type(model.get_input_embeddings()) is not nn.Embedding and format != "transformers"
-            ),
-            "the engine would use the target's head in place of its own (drafter.train_head)": (
-                is_block and own_head and not takes_head
-            ),
-            "the engine would use the target's embeddings in place of its own": (
-                sizes.own_embeddings and format != "vllm" and (is_block or format == "sglang")
-            ),
-            "it has windowed or causal layers": (
-                format != "speculators" and (sizes.sliding_layers or sizes.causal_layers)
-            ),
-            "SGLang cannot capture layer 0 (drafter.feature_layers)": format == "sglang" and 0 in sizes.feature_layers,
-            "SGLang's EAGLE-3 needs two layers or more (drafter.feature_layers)": (
-                format == "sglang" and not is_block and len(set(sizes.feature_layers)) < 2
-            ),
-            "SGLang lacks norm_before_residual": format == "sglang" and sizes.norm_before_residual,
-            "SGLang's EAGLE-3 has no Qwen3 layer": format == "sglang" and sizes.qk_norm,
+        return self.converter.unsupported_reason(format, self.config, self.target)
+
+    def _transformers_command(self, target: str, drafter: str) -> str:
+        arguments = "assistant_model=drafter"
+        if self.converter.transformers_speculation_type:
+            arguments += f', speculation_type="{self.converter.transformers_speculation_type}"'
+        auto_class = self.converter.transformers_class
+        return _TRANSFORMERS_SCRIPT.format(target=target, drafter=drafter, auto_class=auto_class, arguments=arguments)
+
+    def _vllm_command(self, target: str, drafter: str) -> str:
+        speculative_config = {
+            "method": self.converter.vllm_method,  # or vLLM guesses it from the folder's name
+            "model": drafter,
+            "num_speculative_tokens": self.num_speculative_tokens,
         }
-        return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+        return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(speculative_config)])
 
+    def _sglang_command(self, target: str, drafter: str) -> str:
+        words = ["python", "-m", "sglang.launch_server", "--model-path", target]
+        words += ["--speculative-algorithm", self.converter.sglang_algorithm, "--speculative-draft-model-path", drafter]
+        for flag, value in self.converter.sglang_flags(self.num_speculative_tokens).items():
+            words += [flag, str(value)]
+        return shlex.join(words)
 
-def _transformers_script(target: str, drafter: str, is_dflash: bool) -> str:
-    loader, option = ("AutoModel", ', speculation_type="dflash"') if is_dflash else ("AutoModelForCausalLM", "")
-    return f"""python - <<'END'
-import transformers
-tokenizer = transformers.AutoTokenizer.from_pretrained({target!r})
-target = transformers.AutoModelForCausalLM.from_pretrained({target!r}, device_map="auto")
-drafter = transformers.{loader}.from_pretrained({drafter!r}, dtype=target.dtype).to(target.device)
-inputs = tokenizer("The sky is blue because", return_tensors="pt").to(target.device)
-output = target.generate(**inputs, assistant_model=drafter{option}, max_new_tokens=64)
-print(tokenizer.decode(output[0]))
-END"""
+    def _llama_cpp_command(self, drafter: str) -> str:
+        words = ["llama-server", "-m", "target.gguf", "-md", f"{drafter}/{GGUF_FILE}"]
+        words += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(self.num_speculative_tokens)]
+        return shlex.join(words)

@@ -1,135 +1,93 @@
-"""Uploads to the Hugging Face Hub in one commit. Only listed files go, and none that names a local path or a prompt."""
+"""A drafter or a corpus goes to the Hugging Face Hub in one commit, with no local path or prompt in its metadata."""
 
 import json
 import logging
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCardData, HfApi, get_token
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import httpx, validate_repo_id
+from huggingface_hub.utils import httpx
 
-from draftsmith.config.recipe import RuntimeSettings, TemplateSettings
+from draftsmith.config.recipe import TemplateSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, Measured
 from draftsmith.errors import DraftsmithError
-from draftsmith.export import loading as disk
-from draftsmith.export.converters.base import read_json
-from draftsmith.export.model_card import card, find_measured
-from draftsmith.models.hardware import choose_hardware
+from draftsmith.export.engine_folder import read_json
+from draftsmith.export.loading import family_of, read_draft_model, required_file, weights_digest
+from draftsmith.export.model_card import CARD_FILE, find_measured, render_card
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)
 
-Files = dict[str, Path | bytes]
-
-_CONFIGS = r"(generation_|tokenizer_|target_adapter/adapter_)?config\.json"
-_DRAFTER_FILES = re.compile(
-    rf"{_CONFIGS}|architecture\.json|tokenizer\.(json|model)|chat_template\.jinja|model\.safetensors\.index\.json"
+# Only files with these names are uploaded, so that nothing else in a user's folder is.
+_CONFIG_FILES = r"(generation_|tokenizer_|target_adapter/adapter_)?config\.json"
+_DRAFTER_FILES = (
+    rf"{_CONFIG_FILES}|architecture\.json|tokenizer\.(json|model)|chat_template\.jinja|model\.safetensors\.index\.json"
     r"|(model(-\d+-of-\d+)?|acceptance_head|target_adapter/adapter_model)\.safetensors|model\.gguf"
 )
-_CORPUS_FILES = re.compile(r"shard-\d+\.parquet")
-_CORPUS_DIGESTS = {"target", "tokenizer", "template", "stop_ids", "corpus.prompts"}
+_CORPUS_FILES = r"shard-\d+\.parquet"
+# These inputs of a corpus are digests or token ids. Of the others, only numbers are uploaded.
+_PUBLIC_INPUTS = {"target", "tokenizer", "template", "stop_ids", "corpus.prompts"}
 
 
-def publish_folder(
-    folder: Path,
-    repo: str,
-    public: bool,
-    report: Path | None,
-    as_dataset: bool,
-    dry_run: bool,
-    runtime: RuntimeSettings,
-) -> str:
-    """Returns the repository's address. A dry run returns the files and the card."""
-    try:
-        validate_repo_id(repo)
-        is_valid = "/" in repo
-    except HFValidationError:
-        is_valid = False
-    if not is_valid:
-        raise DraftsmithError(f"--repo is {repo!r}. Write OWNER/NAME, with letters, digits and single '-', '_' or '.'.")
-    if as_dataset and report:
-        raise DraftsmithError("A corpus's card quotes no report. Leave out --report.")
-    files, page = _corpus_files(folder, repo) if as_dataset else _drafter_files(folder, repo, report, runtime)
-    files["README.md"] = page.encode()
-    if not dry_run:
-        return _upload(files, repo, public, as_dataset)
-    sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
-    listing = "".join(f"{size:>15,}  {name}\n" for name, size in sorted(sizes.items()))
-    return f"Would upload to the {'public' if public else 'private'} repository {repo} (bytes):\n{listing}\n{page}"
+class Upload(NamedTuple):
+    repo_type: str
+    files: dict[str, Path | bytes]  # by their names in the repository
+    card: str
+    record_file: str  # a repository that has this file was published by Draftsmith
+    replaced_files: str  # a pattern for the files of an earlier upload, which this one replaces
+
+    @property
+    def files_with_card(self) -> dict[str, Path | bytes]:
+        return {**self.files, CARD_FILE: self.card.encode()}
 
 
-def _drafter_files(folder: Path, repo: str, report: Path | None, runtime: RuntimeSettings) -> tuple[Files, str]:
-    disk.refuse_run_folder(name := str(folder))
-    if (folder / MANIFEST).is_file():
-        raise DraftsmithError(f"{folder} is a corpus. To upload its prompts and replies, pass --as-dataset.")
-    if not folder.is_dir() or not (record := disk.read_record(name)):
-        raise DraftsmithError(f"{folder} holds no {disk.RECORD}. Give a run's drafter, or an export.")
-    if not record.target:
-        raise DraftsmithError(f"{folder} does not record its target. Export it with --target, and publish that.")
-    target = ModelSpec(record.target, choose_hardware(runtime))
-    # Nothing that is damaged goes out. A grown drafter is read for its card.
-    for file in record.side_files:
-        disk.required_file(name, file)
-    if not disk.family_of(name).reads_target:
-        disk.read_model(ModelSpec(name, target.hardware))
+def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo: str, report: Path | None) -> Upload:
+    name = str(folder)
+    # Nothing damaged is uploaded. A feature drafter is checked when it is read for its card.
+    for filename in record.extra_files:
+        required_file(name, filename)
+    if not family_of(name).needs_hidden_states:
+        read_draft_model(ModelSpec(name, target.hardware))
+
     measured = find_measured(name, record.target_revision, report)
     if not measured:
         logger.warning("No report measured these weights, so the card has no figures. Pass --report to quote one.")
-    public = record.model_copy()
-    public.target, public.template = _hub_id(record.target, record.target_revision), _without_text(record.template)
-    if not public.target:
-        logger.warning("The target is a local folder, so the card names none. To name one, export with --target ID.")
-    export = record.export or disk.Export(format="draftsmith")
-    if (digest := disk.weights_digest(name)) != export.weights:
-        export.weights, export.source_weights = digest, None
-    public.export = export.model_copy(update={"measured": measured})
-    files: Files = {disk.RECORD: public.model_dump_json(indent=2).encode()}
+    public = _public_record(record, weights_digest(name), measured)
+    files: dict[str, Path | bytes] = {RECORD_FILE: public.model_dump_json(indent=2).encode()}
     for path in folder.rglob("*"):
-        if re.fullmatch(_CONFIGS, file := path.relative_to(folder).as_posix()):
-            files[file] = json.dumps(_without_paths(read_json(name, file), public.target), indent=2).encode()
-        elif _DRAFTER_FILES.fullmatch(file):
-            files[file] = path
-    return files, card(folder, public, target, measured, repo)
+        filename = path.relative_to(folder).as_posix()
+        if re.fullmatch(_CONFIG_FILES, filename):
+            files[filename] = json.dumps(_without_paths(read_json(name, filename), public.target), indent=2).encode()
+        elif re.fullmatch(_DRAFTER_FILES, filename):
+            files[filename] = path
+    return Upload("model", files, render_card(folder, public, target, repo), RECORD_FILE, _DRAFTER_FILES)
 
 
-def _corpus_files(folder: Path, repo: str) -> tuple[Files, str]:
+def prepare_corpus(folder: Path, repo: str) -> Upload:
     corpus = Corpus(folder)
-    manifest, shards = corpus.manifest, [shard_path(corpus.folder, k) for k in range(len(corpus.shard_sizes))]
-    for shard in shards:
-        read_shard(shard)
-    inputs = {key: value for key, value in manifest.inputs.items() if key in _CORPUS_DIGESTS or _is_number(value)}
-    kept = manifest.model_dump(include={"excluded", "shard_sizes", "counts"})
-    public = Manifest(target=_hub_id(manifest.target, inputs["target"]), sources=[], inputs=inputs, **kept)
-    public.server = manifest.server and {key: form for key, form in manifest.server.items() if key != "model"}
+    public = _public_manifest(corpus.manifest)
+    files: dict[str, Path | bytes] = {MANIFEST: public.model_dump_json(indent=2).encode()}
+    for index in range(len(corpus.shard_sizes)):
+        path = shard_path(corpus.folder, index)
+        read_shard(path)  # nothing damaged is uploaded
+        files[path.name] = path
+    logger.warning("A corpus holds your prompts and the target's replies, as token ids that anyone can decode.")
     configs = [{"config_name": "default", "data_files": "shard-*.parquet"}]
     metadata = DatasetCardData(tags=["speculative-decoding", "draftsmith"], configs=configs).to_yaml()
-    logger.warning("A corpus holds your prompts and the target's replies, as token ids that anyone can decode.")
-    page = render(Path(__file__).with_name("corpus_card.md.jinja"), metadata=metadata, manifest=public, repo=repo)
-    return {MANIFEST: public.model_dump_json(indent=2).encode(), **{shard.name: shard for shard in shards}}, page
+    card = render(Path(__file__).with_name("corpus_card.md.jinja"), metadata=metadata, manifest=public, repo=repo)
+    return Upload("dataset", files, card, MANIFEST, _CORPUS_FILES)
 
 
-def _upload(files: Files, repo: str, public: bool, as_dataset: bool) -> str:
+def push(upload: Upload, repo: str, public: bool) -> str:
+    """Commit the upload to a new or existing repository, and return that repository's address."""
     if not get_token():
-        raise DraftsmithError("No Hugging Face token found. Run `hf auth login`, or set HF_TOKEN to a write token.")
-    kind, record, ours = ("dataset", MANIFEST, _CORPUS_FILES) if as_dataset else ("model", disk.RECORD, _DRAFTER_FILES)
-    api = HfApi()
+        raise DraftsmithError("No Hugging Face token was found. Run `hf auth login`, or set HF_TOKEN to a write token.")
     try:
-        url = api.create_repo(repo, repo_type=kind, private=not public, exist_ok=True)
-        info: Any = api.repo_info(repo, repo_type=kind)
-        there = {sibling.rfilename for sibling in info.siblings or ()}
-        if info.private == public:
-            seen, mend = ("private", "Leave out --public") if public else ("public", "Pass --public")
-            raise DraftsmithError(f"{repo} exists and is {seen}. {mend}, or change its visibility on the Hub.")
-        if record not in there and there - {".gitattributes", "README.md"}:
-            raise DraftsmithError(f"{repo} holds files that Draftsmith did not publish. Pass another --repo.")
-        # An earlier upload in another format would leave files that contradict these.
-        stale = [CommitOperationDelete(name) for name in sorted(there - files.keys()) if ours.fullmatch(name)]
-        added = [CommitOperationAdd(name, file) for name, file in files.items()]
-        api.create_commit(repo, [*stale, *added], commit_message="Publish with Draftsmith", repo_type=kind)
+        return _push(upload, repo, public)
     except (httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
         responses = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
         if any(response is not None and response.status_code in (401, 403, 404) for response in responses):
@@ -139,31 +97,75 @@ def _upload(files: Files, repo: str, public: bool, as_dataset: bool) -> str:
             ) from error
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         raise DraftsmithError(f"The upload to {repo} failed ({reason}). Run the same command again.") from error
+
+
+def _push(upload: Upload, repo: str, public: bool) -> str:
+    api = HfApi()
+    url = api.create_repo(repo, repo_type=upload.repo_type, private=not public, exist_ok=True)
+    info: Any = api.repo_info(repo, repo_type=upload.repo_type)
+    if info.private and public:
+        raise DraftsmithError(f"{repo} exists and is private. Leave out --public, or change its visibility on the Hub.")
+    if not info.private and not public:
+        raise DraftsmithError(f"{repo} exists and is public. Pass --public, or change its visibility on the Hub.")
+    existing = {sibling.rfilename for sibling in info.siblings or ()}
+    if upload.record_file not in existing and existing - {".gitattributes", CARD_FILE}:
+        raise DraftsmithError(f"{repo} holds files that Draftsmith did not publish. Pass another --repo.")
+    files = upload.files_with_card
+    # An earlier upload in another format would leave files that contradict these.
+    stale = [name for name in sorted(existing - files.keys()) if re.fullmatch(upload.replaced_files, name)]
+    deletions = [CommitOperationDelete(name) for name in stale]
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+    operations = [*deletions, *additions]
+    api.create_commit(repo, operations, commit_message="Publish with Draftsmith", repo_type=upload.repo_type)
     return str(url)
 
 
+def _public_record(record: DrafterRecord, digest: str | None, measured: Measured | None) -> DrafterRecord:
+    public = record.model_copy(deep=True)
+    numeric_options = {key: value for key, value in record.template.options.items() if _is_number(value)}
+    public.template = TemplateSettings(options=numeric_options)
+    if public.template != record.template:
+        logger.warning("The system prompt and the template's text options are not uploaded.")
+    public.target = _hub_id(record.target, record.target_revision)
+    if not public.target:
+        logger.warning("The target is a local folder, so the card names none. To name one, export with --target ID.")
+    public.export = public.export or Export(format="draftsmith")
+    if public.export.weights != digest:  # these are not the weights that an export wrote
+        public.export.weights = digest
+        public.export.source_weights = None
+    public.export.measured = measured
+    return public
+
+
+def _public_manifest(manifest: Manifest) -> Manifest:
+    inputs = {key: value for key, value in manifest.inputs.items() if key in _PUBLIC_INPUTS or _is_number(value)}
+    kept = manifest.model_dump(include={"excluded", "shard_sizes", "counts"})
+    public = Manifest(target=_hub_id(manifest.target, inputs["target"]), sources=[], inputs=inputs, **kept)
+    if manifest.server is not None:
+        public.server = {key: value for key, value in manifest.server.items() if key != "model"}
+    return public
+
+
 def _hub_id(name: str, revision: str) -> str:
-    """Empty for a local folder, whose revision is a short digest and not a commit."""
-    return name if re.search("[0-9a-f]{40}$", revision) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else ""
+    """Return `name` if it is a Hub id, and otherwise an empty string. A local folder's revision is not a commit."""
+    is_commit = re.search("[0-9a-f]{40}$", revision)
+    return name if is_commit and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else ""
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _without_text(template: TemplateSettings) -> TemplateSettings:
-    public = TemplateSettings(options={key: value for key, value in template.options.items() if _is_number(value)})
-    if public != template:
-        logger.warning("The system prompt and the template's text options are not uploaded.")
-    return public
-
-
-def _without_paths(config: dict[str, Any], target: str) -> dict[str, Any]:
-    """Libraries note in their configs where they loaded a model or a file from."""
-    public = {key: value for key, value in config.items() if key != "_name_or_path" and not key.endswith("_file")}
-    for key, value in public.items():
+def _without_paths(config_json: dict[str, Any], target: str) -> dict[str, Any]:
+    """Remove the keys in which libraries note where they loaded a model or a file from."""
+    public: dict[str, Any] = {}
+    for key, value in config_json.items():
+        if key == "_name_or_path" or key.endswith("_file"):
+            continue
         if key.endswith("name_or_path"):
             public[key] = target or None
         elif isinstance(value, dict):
             public[key] = _without_paths(value, target)
+        else:
+            public[key] = value
     return public

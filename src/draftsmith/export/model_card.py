@@ -1,22 +1,26 @@
-"""The model card. It quotes a report only for the very weights, and the very target, that the report measured."""
+"""A drafter's model card quotes a report only if that measured the very same weights on the very same target."""
 
-import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import yaml
-from huggingface_hub import EvalResult, ModelCardData
+from huggingface_hub import EvalResult, ModelCardData, metadata_load
 
+from draftsmith.config.recipe import ExportFormat
+from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.drafters.record import DrafterRecord, Measured, describe_change, read_record
+from draftsmith.engine.speculative_config import parse_schedule
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.prompt_sets import BUILT_IN
 from draftsmith.export.engines import EngineSupport
-from draftsmith.export.loading import DrafterRecord, Measured, describe_change, read_record, weights_digest
+from draftsmith.export.loading import weights_digest
 from draftsmith.models.model_spec import ModelSpec, find_file
 from draftsmith.report.files import read_report, verdict
 from draftsmith.utils.files import write_text
 from draftsmith.utils.templates import render
+
+CARD_FILE = "README.md"
 
 _FIGURES = {
     "accepted_length": "Accepted length",
@@ -26,65 +30,90 @@ _FIGURES = {
 }
 
 
+class Usage(NamedTuple):
+    format: ExportFormat
+    commands: list[str]
+    caveat: str | None
+
+
 def write_card(folder: Path, record: DrafterRecord, target: ModelSpec) -> None:
-    """For a folder on this machine."""
-    write_text(folder / "README.md", card(folder, record, target, record.export.measured if record.export else None))
+    write_text(folder / CARD_FILE, render_card(folder, record, target))
 
 
-def card(folder: Path, record: DrafterRecord, target: ModelSpec, measured: Measured | None, repo: str = "") -> str:
-    servable, name, here = EngineSupport.of(str(folder), record, target), record.target or "TARGET", repo or "."
-    uses = []
-    for format in servable.formats:
-        steps, drafter = [], here
-        if format not in (record.format, "draftsmith"):
-            drafter = f"drafter-{format}" if repo else f"../drafter-{format}"
-            steps = ["draftsmith", "export", here, "--target", name, "--format", format, "--out", drafter]
-        elif format == "gguf" and repo:
-            steps, drafter = ["hf", "download", repo, "--local-dir", "drafter"], "drafter"
-        commands = [shlex.join(steps)] * bool(steps) + [servable.command(format, name, drafter)]
-        uses.append({"format": format, "commands": "\n".join(commands), "caveat": servable.caveat(format)})
-    uses.sort(key=lambda use: use["format"] != record.format)
+def render_card(folder: Path, record: DrafterRecord, target: ModelSpec, repo: str | None = None) -> str:
+    """Return the card for the Hub repository `repo`, or without one, for the folder itself."""
+    support = EngineSupport.of(str(folder), record, target)
+    measured = record.export.measured if record.export else None
+    formats = sorted(support.formats, key=lambda format: format != record.format)  # its own comes first
     return render(
         Path(__file__).with_name("card.md.jinja"),
-        metadata=repo and _metadata(record, servable.kind, measured, repo),
-        licence=repo and _licence(target),
+        metadata=_metadata(record, support, measured, repo) if repo else None,
+        license=_license(target) if repo else None,
         record=record,
         change=None if record.target_change is None else describe_change(record.target_change),
+        is_lossy=_is_lossy(record.policy),
         measured=measured,
-        uses=uses,
+        usages=[_usage(format, record, support, repo) for format in formats],
     )
 
 
-def find_measured(drafter: str, target_revision: str, given: Path | None = None) -> Measured | None:
-    """From the report that is given, or that of the drafter's run, or else the one that its export was made with."""
-    record, digest = read_record(drafter), weights_digest(drafter)
-    export = record.export if record and record.export and record.export.weights == digest else None
-    weights = {digest, export and export.source_weights} - {None}
+def find_measured(drafter: str, target_revision: str, report_path: Path | None = None) -> Measured | None:
+    """Return the figures of the given report, or else of the drafter's run, or else those stored with its export."""
+    record = read_record(drafter)
+    digest = weights_digest(drafter)
+    export = record.export if record else None
+    if export and export.weights != digest:  # the weights have changed since the export was written
+        export = None
+    quotable_weights = {digest, export.source_weights if export else None} - {None}
 
     def quote(report: dict[str, Any]) -> Measured:
-        if report["drafter_weights"] not in weights or report["target_revision"] != target_revision:
+        if report["drafter_weights"] not in quotable_weights or report["target_revision"] != target_revision:
             raise DraftsmithError(
-                f"The card cannot quote {given}: it measured other weights or another target. "
+                f"The card cannot quote {report_path}: it measured other weights or another target. "
                 "Make a report with `draftsmith eval`."
             )
-        return _summary(report)
+        return _summarize(report)
 
-    if given:
-        return read_report(given, quote)
+    if report_path:
+        return read_report(report_path, quote)
     if Path(drafter).is_dir():
         with suppress(DraftsmithError):
             return read_report(Path(drafter).resolve().parent / "report", quote)
-    return export.measured if record and export and record.target_revision == target_revision else None
+    if record and export and record.target_revision == target_revision:
+        return export.measured
+    return None
 
 
-def _summary(report: dict[str, Any]) -> Measured:
-    overall, settings, is_built_in = report["overall"], report["settings"], report["prompts"] == [BUILT_IN]
-    decoding = "temperature {temperature}, top-p {top_p}, top-k {top_k}" if settings["temperature"] else "greedy"
+def _usage(format: ExportFormat, record: DrafterRecord, support: EngineSupport, repo: str | None) -> Usage:
+    target = record.target or "TARGET"
+    drafter = repo or "."
+    commands = []
+    if format not in (record.format, "draftsmith"):
+        out = f"drafter-{format}" if repo else f"../drafter-{format}"
+        words = ["draftsmith", "export", drafter, "--target", target, "--format", format, "--out", out]
+        commands.append(shlex.join(words))
+        drafter = out
+    elif format == "gguf" and repo:
+        drafter = "drafter"
+        commands.append(shlex.join(["hf", "download", repo, "--local-dir", drafter]))
+    commands.append(support.command(format, target, drafter))
+    return Usage(format, commands, support.caveat(format))
+
+
+def _is_lossy(schedule: str | None) -> bool:
+    policies = parse_schedule(schedule).values() if schedule else ()
+    return any(policy and policy.options.get("verifier") == "typical" for policy in policies)
+
+
+def _summarize(report: dict[str, Any]) -> Measured:
+    overall = report["overall"]
+    settings = report["settings"]
+    sampling = "temperature {temperature}, top-p {top_p}, top-k {top_k}" if settings["temperature"] else "greedy"
     stages = (report.get("training") or {}).values()
     conditions = {
-        "Prompts": "Draftsmith's built-in, model-written" if is_built_in else "The publisher's own",
+        "Prompts": "Draftsmith's built-in, model-written" if report["prompts"] == [BUILT_IN] else "The publisher's own",
         "Policy": report["policy"],
-        "Decoding": f"{decoding}, batch {{batch_size}}, up to {{max_new_tokens}} new tokens".format(**settings),
+        "Decoding": f"{sampling}, batch {{batch_size}}, up to {{max_new_tokens}} new tokens".format(**settings),
         "Hardware": "{device}, {dtype}, {threads} thread(s), torch {torch}".format(**report["hardware"]),
         "Draftsmith": report["versions"]["draftsmith"],
         "Training": "; ".join("{steps:,} steps on {tokens:,} tokens".format(**stage) for stage in stages),
@@ -96,27 +125,38 @@ def _summary(report: dict[str, Any]) -> Measured:
     )
 
 
-def _metadata(record: DrafterRecord, kind: str, measured: Measured | None, repo: str) -> str:
-    figures, prompts = (measured.figures, measured.conditions["Prompts"]) if measured else ({}, "")
-    subject = "text-generation", "draftsmith-report", f"{prompts} prompts"
-    results = [
-        EvalResult(*subject, name, value, metric_name=f"{_FIGURES[name]} in Draftsmith's loop")
-        for name, value in figures.items()
-    ]
+def _metadata(record: DrafterRecord, support: EngineSupport, measured: Measured | None, repo: str) -> str:
+    """Return the YAML block from which the Hub takes a card's tags and results."""
+    family = DraftModel if issubclass(support.family, DraftModel) else support.family
     return ModelCardData(
         base_model=record.target or None,
         library_name=record.format,
-        tags=["speculative-decoding", "draftsmith", kind],
+        tags=["speculative-decoding", "draftsmith", family.family],
         model_name=repo.partition("/")[2],
-        eval_results=results or None,
+        eval_results=_eval_results(measured) if measured else None,
     ).to_yaml()
 
 
-def _licence(target: ModelSpec) -> str:
-    """As the target's own card states it."""
-    try:
-        page = path.read_text(encoding="utf-8-sig") if (path := find_file(target.name, "README.md")) else ""
-        stated = yaml.safe_load(re.split(r"(?m)^---\s*$", page)[1])
-        return str(stated.get("license_name") or stated["license"])
-    except (OSError, ValueError, LookupError, AttributeError, yaml.YAMLError):
-        return "not found in the target's card"
+def _eval_results(measured: Measured) -> list[EvalResult]:
+    return [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type="draftsmith-report",
+            dataset_name=f"{measured.conditions['Prompts']} prompts",
+            metric_type=name,
+            metric_value=value,
+            metric_name=f"{_FIGURES[name]} in Draftsmith's engine",
+        )
+        for name, value in measured.figures.items()
+    ]
+
+
+def _license(target: ModelSpec) -> str:
+    """Return the license that the target's own card states."""
+    path = find_file(target.name, CARD_FILE)
+    metadata = None
+    if path:
+        with suppress(Exception):  # huggingface_hub lets the errors of its YAML parser through
+            metadata = metadata_load(path)
+    stated = metadata and (metadata.get("license_name") or metadata.get("license"))
+    return str(stated or "not found in the target's card")

@@ -1,194 +1,152 @@
-"""Writes a drafter in an engine's format. The folder gets its name only once it has been read back and compared."""
+"""An export is written, read back, and kept only if it then gives the logits of the drafter that it was made from."""
 
 import logging
 import shutil
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from draftsmith.config.recipe import ExportFormat, RuntimeSettings
+from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.base import TrainingBatch
-from draftsmith.drafters.families import TRAINING_FREE
-from draftsmith.drafters.families.draft_model import fit_vocabulary, save_assistant
+from draftsmith.drafters.families.draft_model import fit_vocabulary
 from draftsmith.drafters.feature_drafter import FeatureDrafter
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
-from draftsmith.export import loading as disk
-from draftsmith.export.converters.base import write_engine_folder
-from draftsmith.export.converters.gguf import GGUF, write_gguf
-from draftsmith.export.converters.tensors import without_copies
-from draftsmith.export.engines import FORMATS, EngineSupport
+from draftsmith.export.converters import converter_for
+from draftsmith.export.converters.draft_model import write_draft_model
+from draftsmith.export.converters.tensors import share_target_weights
+from draftsmith.export.engine_folder import write_engine_folder
+from draftsmith.export.engines import EngineSupport
+from draftsmith.export.loading import family_of, read_draft_model, read_weights, required_file, weights_digest
 from draftsmith.export.model_card import find_measured, write_card
-from draftsmith.models.hardware import choose_hardware
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.export.saving import drop_acceptance_head, save_acceptance_head
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.model_spec import ModelSpec
-from draftsmith.utils.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
-_PROBE_TOKENS = 24
+_PROBE_LEN = 24
 
 
-def package(drafter: str, format: str, out: Path, target: str | None, runtime: RuntimeSettings) -> str:
-    """Returns the command that serves it."""
-    if format not in FORMATS:
-        raise DraftsmithError(f"--format is {format!r}. Use one of: {', '.join(FORMATS)}.")
-    if drafter in TRAINING_FREE:
-        raise DraftsmithError(f"{drafter} has no weights to export. Pass --drafter {drafter} to `generate` or `eval`.")
-    if runtime.dtype != "auto":
-        raise DraftsmithError("An export keeps the drafter's dtype, and engines cast it. Leave out --dtype.")
-    if (out := out.resolve()).exists() and (not out.is_dir() or any(out.iterdir())):
-        raise DraftsmithError(f"{out} is not empty, and nothing is overwritten. Pass another --out.")
-    if Path(drafter).resolve() in out.parents:
-        raise DraftsmithError(f"{out} lies inside the drafter's own folder. Pass another --out.")
-    disk.refuse_run_folder(drafter)
-    source = disk.read_record(drafter)
-    if not (name := target or (source.target if source else None)):
-        raise DraftsmithError(f"{drafter} does not record its target. Pass --target MODEL.")
-    checkpoint = ModelSpec(name, choose_hardware(runtime.model_copy(update={"device": "cpu", "dtype": "float32"})))
-    disk.check_drafter(drafter, checkpoint)
-    # With no other target named, it keeps the revision that it was trained and measured on.
-    record = source if source and not target else _record_for(checkpoint, drafter, source)
-    # stdout is for the command alone, and DeepSpeed greets it when transformers saves a model.
-    with torch.no_grad(), redirect_stdout(sys.stderr), atomic_write(out) as folder:
-        servable = _Packing(drafter, record, format, checkpoint, folder).write()
-    if caveat := servable.caveat(format):
-        logger.warning("%s", caveat)
-    logger.info("The export is in %s. Read back, it gives the drafter's logits. Serve it with:", out)
-    return servable.command(format, checkpoint.location, str(out))
+class ExportWriter:
+    """This writes the drafter that is stored at `source` to `folder`, and changes `record` into the export's."""
 
+    def __init__(self, source: str, record: DrafterRecord, format: ExportFormat, target: ModelSpec, folder: Path) -> None:
+        self.source = source
+        self.record = record
+        self.format = format
+        self.target = target
+        self.folder = folder
+        self.family = family_of(source)
+        self.converter = converter_for(self.family)
+        self.drafts_like_source = True  # while this holds, what was measured for the source holds for the export
+        generator = torch.Generator().manual_seed(0)
+        self.probe_token_ids = torch.randint(target.config.vocab_size, (1, _PROBE_LEN), generator=generator)
 
-def _record_for(target: ModelSpec, drafter: str, source: disk.DrafterRecord | None) -> disk.DrafterRecord:
-    imported: dict[str, Any] = {
-        "family": disk.family_of(drafter).family,
-        "template": {},
-        "policy": None,
-        "recipe": None,
-    }
-    about = {"target": target.location, "target_revision": target.revision, "target_shape": target.shape}
-    return disk.DrafterRecord.model_validate(
-        (source.model_dump() if source else imported | {"fingerprint": ""}) | about
-    )
-
-
-class _Packing:
-    def __init__(
-        self, name: str, record: disk.DrafterRecord, format: ExportFormat, target: ModelSpec, folder: Path
-    ) -> None:
-        self.name, self.record, self.format, self.target, self.folder = name, record, format, target, folder
-        self.family = disk.family_of(name)
-        self.is_same = True  # it drafts just as its source does, so that what was measured holds for it
-
+    @torch.no_grad()
     def write(self) -> EngineSupport:
-        record, folder = self.record, self.folder
-        servable = self._write_grown() if self.family.reads_target else self._write_standalone()
-        for file in record.side_files:
-            if not (folder / file).exists():
-                (folder / file).parent.mkdir(exist_ok=True)
-                shutil.copyfile(disk.required_file(self.name, file), folder / file)
-        assert record.export
-        record.export.weights = disk.weights_digest(str(folder))
-        if self.is_same:
-            record.export.source_weights = disk.weights_digest(self.name)
-            record.export.measured = find_measured(self.name, record.target_revision)
-        record.write(folder / disk.RECORD)
-        write_card(folder, record, self.target)
-        for path in folder.rglob("*.safetensors"):
-            shutil.copymode(folder / disk.RECORD, path)  # they start private, and a server may run as another user
-        return servable
+        support = self._write_feature_drafter() if self.family.needs_hidden_states else self._write_draft_model()
+        for filename in self.record.extra_files:
+            path = self.folder / filename
+            if not path.exists():
+                path.parent.mkdir(exist_ok=True)
+                shutil.copyfile(required_file(self.source, filename), path)
+        export = self.record.export
+        assert export
+        export.weights = weights_digest(str(self.folder))
+        if self.drafts_like_source:
+            export.source_weights = weights_digest(self.source)
+            export.measured = find_measured(self.source, self.record.target_revision)
+        self.record.write(self.folder / RECORD_FILE)
+        write_card(self.folder, self.record, self.target)
+        # safetensors makes its files private, and a server may run as another user.
+        for path in self.folder.rglob("*.safetensors"):
+            shutil.copymode(self.folder / RECORD_FILE, path)
+        return support
 
-    def _begin(self, sizes: Any) -> EngineSupport:
-        """Refuses what the format cannot hold, and writes the record by which the folder is read back."""
+    def _begin(self, config: Any) -> EngineSupport:
+        """Refuse what the format cannot hold, and write the record by which the folder is read back."""
         record = self.record
-        servable = EngineSupport(self.family, sizes, self.target, record.target_change is not None, record.policy)
-        servable.check(self.format)
-        if record.has_acceptance_head and not self.family.forecasts and self.format != "draftsmith":
-            logger.warning("Only Draftsmith's loop can stop on an acceptance head, so it is left out.")
-            record.drop_acceptance_head()
-            self.is_same = False
-        owned = sizes.model_dump(include={"train_head", "own_embeddings"}) if self.family.reads_target else {}
-        record.export = disk.Export(format=self.format, sizes=owned)
-        record.write(self.folder / disk.RECORD)
-        return servable
+        support = EngineSupport(self.family, config, self.target, record.target_change is not None, record.policy)
+        support.check(self.format)
+        if record.has_acceptance_head and not self.family.has_confidence_head and self.format != "draftsmith":
+            logger.warning("Only Draftsmith's own engine can use an acceptance head, so it is left out.")
+            drop_acceptance_head(record)
+            self.drafts_like_source = False
+        record.export = Export(format=self.format)
+        if self.family.needs_hidden_states:
+            record.export.sizes = config.model_dump(include={"train_head", "own_embeddings"})
+        record.write(self.folder / RECORD_FILE)
+        return support
 
-    def _write_standalone(self) -> EngineSupport:
-        folder, target, draft = self.folder, self.target, ModelSpec(self.name, self.target.hardware)
-        servable = self._begin(draft.config)
-        model = fit_vocabulary(disk.read_model(draft), target.config.vocab_size)
-        tokens = _probe_tokens(target)
-        expected = model(tokens).logits
-        _extend_context(model.config, target.config)
-        if self.format == "gguf":
-            write_gguf(model, target.tokenizer, folder / GGUF)
-            for part in (model.config, target.tokenizer):  # for our own loop
-                part.save_pretrained(folder)
+    def _write_draft_model(self) -> EngineSupport:
+        spec = ModelSpec(self.source, self.target.hardware)
+        support = self._begin(spec.config)
+        model = fit_vocabulary(read_draft_model(spec), self.target.config.vocab_size)
+        expected = model(self.probe_token_ids).logits
+        write_draft_model(model, self.format, self.folder, self.target, support.num_speculative_tokens)
+        del model  # so that only one copy is in memory at a time
+        copy = read_draft_model(ModelSpec(str(self.folder), self.target.hardware))
+        self._check_same(expected, copy(self.probe_token_ids).logits, copy.dtype)
+        return support
+
+    def _write_feature_drafter(self) -> EngineSupport:
+        target_model = self.target.load_embeddings_and_head()
+        shared = EmbeddingsAndHead(target_model, self.target.hardware, self.target.name)
+        source = read_weights(self.source, self.target.config, self.target.hardware.runtime.allow_pickle)
+        source = share_target_weights(source, target_model)
+        if source.confidence:
+            self.record.has_acceptance_head = True
+        support = self._begin(source.config)
+        weights = self.converter.as_served(source, self.format)
+        if weights is not source:
+            self.drafts_like_source = False
+
+        if self.format == "draftsmith":
+            weights.write(self.folder)
+            if weights.confidence and (head := self._restore(weights, shared).acceptance_head):
+                save_acceptance_head(head, self.folder)
         else:
-            save_assistant(model, folder, target, servable.drafts)
-        del model
-        copy = disk.read_model(ModelSpec(str(folder), target.hardware))
-        self._compare(expected, copy(tokens).logits, copy.dtype)
-        return servable
+            num_tokens = support.num_speculative_tokens
+            write_engine_folder(self.converter, weights, self.format, self.folder, self.target, target_model, num_tokens)
 
-    def _write_grown(self) -> EngineSupport:
-        ends, pickles = self.target.load_ends(), self.target.hardware.runtime.allow_pickle
-        stored = without_copies(disk.read_stored(self.name, self.target.config, pickles), ends)
-        self.record.has_acceptance_head |= bool(stored.confidence)
-        servable = self._begin(stored.sizes)
-        if servable.loses_vocabulary(self.format):
-            tensors = {name: tensor for name, tensor in stored.tensors.items() if name != "vocabulary"}
-            stored, self.is_same = stored.changed(tensors, vocab_size=stored.sizes.target_vocab_size), False
-        target = LanguageModel(ends, self.target.hardware, self.target.name, frozen=False)
-        if self.format != "draftsmith":
-            write_engine_folder(stored, self.format, self.folder, self.target, ends, servable.drafts)
-        else:
-            stored.write(self.folder)
-            if stored.confidence and (head := self._restore(stored, target).acceptance_head):
-                disk.save_head(head, self.folder)
-        copy = without_copies(disk.read_stored(str(self.folder), self.target.config, False), ends)
-        self._compare(self._outputs(stored, target), self._outputs(copy, target), stored.dtype)
-        return servable
+        copy = read_weights(str(self.folder), self.target.config, allow_pickle=False)
+        copy = share_target_weights(copy, target_model)
+        self._check_same(self._probe(weights, shared), self._probe(copy, shared), weights.dtype)
+        return support
 
-    def _restore(self, stored: DrafterWeights, target: LanguageModel) -> FeatureDrafter:
+    def _restore(self, weights: DrafterWeights, shared: EmbeddingsAndHead) -> FeatureDrafter:
         assert issubclass(self.family, FeatureDrafter)
-        return self.family.restore(target, stored)
+        return self.family.restore(shared, weights)
 
-    def _outputs(self, stored: DrafterWeights, target: LanguageModel) -> torch.Tensor:
-        """Its logits at each target token and its forecasts, given random states that differ for each target layer."""
-        tokens, layers = _probe_tokens(self.target), self.target.config.num_hidden_layers
-        states = torch.randn(layers + 1, *tokens.shape, target.width, generator=torch.Generator().manual_seed(0))
-        features = states[list(stored.sizes.feature_layers)].permute(1, 2, 0, 3).flatten(2)
-        text = TrainingBatch(tokens, tokens >= 0, states[-1], features, torch.zeros(tokens.shape))
-        # EAGLE-3's depth is a matter of training, which engines' files do not record.
-        stored = stored.changed(stored.tensors, depth=2) if stored.family == "eagle3" else stored
-        drafter, outputs = self._restore(stored, target), []
-        for prediction in drafter(text):
-            logits, vocabulary = prediction.head(prediction.hidden), prediction.head.vocabulary
+    def _probe(self, weights: DrafterWeights, shared: EmbeddingsAndHead) -> Tensor:
+        """Return a drafter's logits and confidences, given random hidden states that differ for each target layer."""
+        token_ids = self.probe_token_ids
+        shape = (self.target.config.num_hidden_layers + 1, *token_ids.shape, weights.config.hidden_size)
+        hidden_states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        aux_hidden_states = hidden_states[list(weights.config.aux_layer_ids)].permute(1, 2, 0, 3).flatten(2)
+        loss_mask = torch.ones_like(token_ids, dtype=torch.bool)
+        batch = TrainingBatch(token_ids, loss_mask, hidden_states[-1], aux_hidden_states, torch.zeros(token_ids.shape))
+        if not self.converter.stores_depth:  # the source and the copy must be unrolled equally far
+            weights = weights.replace(weights.tensors, depth=2)
+        drafter = self._restore(weights, shared)
+        outputs = []
+        for prediction in drafter(batch):
+            logits = prediction.head(prediction.hidden)
+            vocabulary = prediction.head.vocabulary
             outputs.append(vocabulary.widen(logits) if vocabulary else logits)
-            outputs += [drafter.acceptance_head(prediction.hidden)] if drafter.acceptance_head else []
+            if drafter.acceptance_head:
+                outputs.append(drafter.acceptance_head(prediction.hidden))
         return torch.cat([output.flatten() for output in outputs])
 
-    def _compare(self, expected: torch.Tensor, found: torch.Tensor, dtype: torch.dtype) -> None:
-        limit = max(1e-4, 4 * torch.finfo(dtype).eps) * expected.float().norm()
-        if found.shape != expected.shape or not (found - expected).float().norm() <= limit:
+    def _check_same(self, expected: Tensor, found: Tensor, dtype: torch.dtype) -> None:
+        tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * expected.float().norm()
+        is_same = found.shape == expected.shape and (found - expected).float().norm() <= tolerance
+        if not is_same:
             raise DraftsmithError(
-                f"Read back, the {self.format} export of {self.name} gives other logits, so it was not kept. "
-                "The format draftsmith holds every drafter."
+                f"The {self.format} export of {self.source} gave different logits when it was read back, so it was "
+                "not kept. Use --format draftsmith, which holds every drafter."
             )
-
-
-def _probe_tokens(target: ModelSpec) -> torch.Tensor:
-    return torch.randint(target.config.vocab_size, (1, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
-
-
-def _extend_context(draft: Any, target: Any) -> None:
-    """Engines stop drafting at the draft's own limit, or refuse to start."""
-    ours, theirs = (getattr(config, "max_position_embeddings", None) for config in (draft, target))
-    if not (ours and theirs and ours < theirs):
-        return
-    if (getattr(draft, "rope_parameters", None) or {}).get("rope_type") in ("default", "linear", "llama3"):
-        draft.max_position_embeddings = theirs  # these rotations do not depend on it
-    else:
-        logger.warning("The draft's context is %d tokens, and the target's %d.", ours, theirs)

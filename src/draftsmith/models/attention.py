@@ -1,4 +1,4 @@
-"""Our attention function, which transformers' own model classes call in place of theirs."""
+"""Tree attention over our KV cache. transformers' own model classes call it in place of their attention function."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,97 +11,124 @@ from transformers import AttentionInterface
 from draftsmith.models.kv_cache import KVCacheSpec
 
 IMPLEMENTATION = "draftsmith"
-_SLOTS_WORTH_A_CALL = 256
+_PADDING_WORTH_A_CALL = 256  # attending to this many padding tokens costs about as much as one more call
 
-Run = tuple[int, int, int]  # its first row, the row after its last, and its span
+
+class LengthGroup(NamedTuple):
+    """Consecutive sequences of similar length, which attend in one call."""
+
+    slots: slice
+    kv_len: int
 
 
 class AttentionMetadata(NamedTuple):
-    """Where a pass writes its tokens and what each sees. Layers of one shape share it."""
+    """Where a forward pass writes its tokens, and what each attends to. Layers of one spec share it."""
 
-    rows: Tensor  # [rows, 1]
-    slots: Tensor  # [rows, width]
-    bias: Tensor  # [rows, 1, group * width, span]: 0 or -inf
-    runs: tuple[Run, ...]  # if any, attention goes through these in turn
-
-
-def runs_of_like_length(lengths: Sequence[int]) -> tuple[Run, ...]:
-    """Splits consecutive rows wherever padding them to one length would cost more than another call."""
-    runs: list[Run] = []
-    for row, length in enumerate(lengths):
-        first, _, span = runs[-1] if runs else (0, 0, length)
-        if runs and max(span - length, (length - span) * (row - first)) <= _SLOTS_WORTH_A_CALL:
-            runs[-1] = first, row + 1, max(span, length)
-        else:
-            runs.append((row, row + 1, length))
-    return tuple(runs) if len(runs) > 1 else ()
+    batch_indices: Tensor  # [batch, 1]
+    cache_positions: Tensor  # [batch, query_len]
+    attn_mask: Tensor  # [batch, 1, queries per KV head * query_len, kv_len], of 0 and -inf
+    length_groups: Sequence[LengthGroup]  # empty if the whole batch attends in one call
 
 
-def visibility(
-    start: Tensor, ancestors: Tensor, span: int, shape: KVCacheSpec, runs: tuple[Run, ...]
+def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
+    """Split a batch wherever padding it to one length would cost more than another call."""
+    groups: list[LengthGroup] = []
+    for slot, kv_len in enumerate(kv_lens):
+        if groups:
+            last = groups[-1]
+            added_padding = max(last.kv_len - kv_len, (kv_len - last.kv_len) * (slot - last.slots.start))
+            if added_padding <= _PADDING_WORTH_A_CALL:
+                groups[-1] = LengthGroup(slice(last.slots.start, slot + 1), max(last.kv_len, kv_len))
+                continue
+        groups.append(LengthGroup(slice(slot, slot + 1), kv_len))
+    return groups if len(groups) > 1 else []
+
+
+def attention_metadata(
+    spec: KVCacheSpec, seq_lens: Tensor, tree_mask: Tensor, kv_len: int, length_groups: Sequence[LengthGroup] = ()
 ) -> AttentionMetadata:
-    """New tokens see their row's first `start` slots and, of the nodes after those, their ancestors.
+    """Let each new token attend to its sequence's cached tokens, and to its ancestors in the tree that follows them.
 
-    `ancestors` is [rows, width, nodes]. The new tokens are the last `width` nodes.
+    `tree_mask` is [batch, query_len, nodes]. The new tokens are the last `query_len` nodes.
     """
-    start, ancestors = start.to(shape.device), ancestors.to(shape.device)
-    rows, width, nodes = ancestors.shape
-    columns = torch.arange(span, device=shape.device)
-    slots = start[:, None] + columns[:nodes]
-    visible = (columns < start[:, None, None]).repeat(1, width, 1)
-    visible.scatter_(2, slots[:, None].expand(-1, width, -1), ancestors)
-    if shape.window and shape.window < span:
-        # A node's slot is not its position. Counting along what a token sees gives true distances.
+    seq_lens = seq_lens.to(spec.device)
+    tree_mask = tree_mask.to(spec.device)
+    batch_size, query_len, num_nodes = tree_mask.shape
+    key_positions = torch.arange(kv_len, device=spec.device)
+    node_positions = seq_lens[:, None] + key_positions[:num_nodes]
+    visible = (key_positions < seq_lens[:, None, None]).repeat(1, query_len, 1)
+    visible.scatter_(2, node_positions[:, None].expand(-1, query_len, -1), tree_mask)
+    if spec.sliding_window and spec.sliding_window < kv_len:
+        # A node's place in the cache is not its position. Counting along what a token sees gives true distances.
         positions = visible.cumsum(-1)
-        visible &= positions[..., -1:] - positions < shape.window
-    bias = torch.zeros_like(visible, dtype=shape.dtype).masked_fill_(~visible, -torch.inf)
-    row_index = torch.arange(rows, device=shape.device)[:, None]
-    return AttentionMetadata(row_index, slots[:, -width:], bias.repeat(1, shape.group, 1)[:, None], runs)
+        visible &= positions[..., -1:] - positions < spec.sliding_window
+    attn_mask = torch.zeros_like(visible, dtype=spec.dtype).masked_fill_(~visible, -torch.inf)
+    return AttentionMetadata(
+        batch_indices=torch.arange(batch_size, device=spec.device)[:, None],
+        cache_positions=node_positions[:, -query_len:],
+        attn_mask=attn_mask.repeat(1, spec.num_queries_per_kv, 1)[:, None],
+        length_groups=length_groups,
+    )
 
 
-def attend(
+def tree_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: None,
     *,
-    entries: Tensor,
-    visible: AttentionMetadata,
+    kv_cache: Tensor,
+    attn_metadata: AttentionMetadata,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Writes this pass into `entries` [rows, heads, capacity, key + value], then attends over them.
+    """Write the new keys and values into `kv_cache` [batch, KV heads, max_seq_len, kv_dim], and attend over it.
 
-    The layer's cache comes in as an argument, so compiled code serves every layer.
+    The layer's cache is an argument, so that the same compiled code serves every layer.
     """
-    rows, query_heads, width, key_width = query.shape
-    entries[visible.rows, :, visible.slots] = torch.cat([key, value], -1).transpose(1, 2).to(entries.dtype)
-    # Query heads that share a key head become more queries of that head, and nothing is copied.
-    query = query.reshape(rows, key.shape[1], -1, key_width).to(entries.dtype)
-    sinks = None if s_aux is None else s_aux.repeat_interleave(width).view(1, key.shape[1], -1, 1)
-    if visible.runs:
-        parts = [(query[a:b], entries[a:b], visible.bias[a:b, ..., :span]) for a, b, span in visible.runs]
-        output = torch.cat([_attention(*part, scaling, softcap, sinks) for part in parts])
+    batch_size, num_heads, query_len, head_dim = query.shape
+    num_kv_heads = key.shape[1]
+    new_entries = torch.cat([key, value], -1).transpose(1, 2).to(kv_cache.dtype)
+    kv_cache[attn_metadata.batch_indices, :, attn_metadata.cache_positions] = new_entries
+    # Query heads that share a KV head become more queries of that head, so no key is copied.
+    query = query.reshape(batch_size, num_kv_heads, -1, head_dim).to(kv_cache.dtype)
+    sinks = None if s_aux is None else s_aux.repeat_interleave(query_len).view(1, num_kv_heads, -1, 1)
+    attn_mask = attn_metadata.attn_mask
+    if attn_metadata.length_groups:
+        outputs = [
+            _attention(query[slots], kv_cache[slots], attn_mask[slots, ..., :kv_len], scaling, softcap, sinks)
+            for slots, kv_len in attn_metadata.length_groups
+        ]
+        output = torch.cat(outputs)
     else:
-        output = _attention(query, entries, visible.bias, scaling, softcap, sinks)
-    return output.reshape(rows, query_heads, width, -1).transpose(1, 2), None
+        output = _attention(query, kv_cache, attn_mask, scaling, softcap, sinks)
+    return output.reshape(batch_size, num_heads, query_len, -1).transpose(1, 2), None
 
 
 def _attention(
-    query: Tensor, entries: Tensor, bias: Tensor, scaling: float | None, softcap: float | None, sinks: Tensor | None
+    query: Tensor,
+    kv_cache: Tensor,
+    attn_mask: Tensor,
+    scaling: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    seen, key_width = entries[:, :, : bias.shape[-1]], query.shape[-1]
-    keys, values = seen[..., :key_width], seen[..., key_width:]
+    kv_len = attn_mask.shape[-1]
+    head_dim = query.shape[-1]
+    keys = kv_cache[:, :, :kv_len, :head_dim]
+    values = kv_cache[:, :, :kv_len, head_dim:]
     if not softcap and sinks is None:
-        return F.scaled_dot_product_attention(query, keys, values, bias, scale=scaling)
-    scores = query @ keys.mT * (scaling or key_width**-0.5)
-    scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + bias
+        return F.scaled_dot_product_attention(query, keys, values, attn_mask, scale=scaling)
+    scores = query @ keys.mT * (scaling or head_dim**-0.5)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores + attn_mask
     if sinks is not None:  # a learnt score that takes a share of the attention and adds no value
         scores = torch.cat([scores, sinks.expand(len(scores), -1, -1, -1)], -1)
-    return scores.softmax(-1, dtype=torch.float32)[..., : bias.shape[-1]].to(values.dtype) @ values
+    return scores.softmax(-1, dtype=torch.float32)[..., :kv_len].to(values.dtype) @ values
 
 
-AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionInterface.register(IMPLEMENTATION, tree_attention)

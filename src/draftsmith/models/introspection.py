@@ -1,8 +1,8 @@
-"""Learns a decoder's layers, attention shapes and context by watching it run, with no code for any family."""
+"""Finds a transformers decoder's layers, attention shapes and context length, with no code for any architecture."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,88 +10,115 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from draftsmith.models.kv_cache import KVCacheSpec
 
-_PROBE = "draftsmith_probe"
-_KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
-_ABSENT = object()
+UNLIMITED_LENGTH = 2**20  # stands for the context length of a model that states none
 
-Override = tuple[object, str, object]
+_PROBE = "draftsmith_probe"
+_KNOWN_TENSOR_ARGUMENTS = {"position_ids", "cache_position", "s_aux"}
+_ABSENT = object()
 
 
 class UnsupportedModelError(Exception):
-    """Why our cache and attention cannot run a model."""
+    """The message says why a model cannot be run in the way that was asked for."""
+
+
+class Patch(NamedTuple):
+    owner: object
+    name: str
+    value: object
 
 
 @contextmanager
-def patched(overrides: Iterable[Override]) -> Iterator[None]:
-    """Sets attributes for a while, so that outside our passes the model is entirely stock."""
-    saved = [(vars(owner), name, vars(owner).get(name, _ABSENT), value) for owner, name, value in overrides]
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """Set attributes inside this block only, so that outside our forward passes the model is unmodified."""
+    originals = []
     try:
-        for attributes, name, _, value in saved:
+        for owner, name, value in patches:
+            attributes = vars(owner)
+            originals.append((attributes, name, attributes.get(name, _ABSENT)))
             attributes[name] = value
         yield
     finally:
-        for attributes, name, original, _ in saved:
+        for attributes, name, original in reversed(originals):
             if original is _ABSENT:
                 del attributes[name]
             else:
                 attributes[name] = original
 
 
-def attention_override(decoder: Any, implementation: str) -> Override:
-    return decoder.config, "_attn_implementation_internal", implementation
+def attention_patch(decoder: Any, implementation: str) -> Patch:
+    return Patch(decoder.config, "_attn_implementation_internal", implementation)
 
 
 def find_layers(decoder: Any) -> list[nn.Module]:
-    kinds = set(getattr(decoder.config, "layer_types", None) or ())
-    if getattr(decoder, "_is_stateful", False) or kinds & {"linear_attention", "mamba", "conv"}:
-        raise UnsupportedModelError("it has recurrent layers, whose state cannot forget a rejected draft")
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        raise UnsupportedModelError(f"it has layers of the type {min(others)}")
     for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
             return list(module)
     raise UnsupportedModelError("it has no plain list of decoder layers")
 
 
-def observe_attention(decoder: Any, tokens: Tensor) -> list[KVCacheSpec]:
-    shapes: list[KVCacheSpec] = []
-    with patched([attention_override(decoder, _PROBE)]):
-        decoder(input_ids=tokens, use_cache=False, observe=shapes.append)
-    if len(shapes) != decoder.config.num_hidden_layers:
+def check_has_only_attention(decoder: Any) -> None:
+    layer_types = set(getattr(decoder.config, "layer_types", None) or ())
+    if getattr(decoder, "_is_stateful", False) or layer_types & {"linear_attention", "mamba", "conv"}:
+        raise UnsupportedModelError("it has recurrent layers, whose state cannot be rolled back after a rejected draft")
+    if others := layer_types - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModelError(f"it has layers of the type {min(others)}")
+
+
+def observe_attention(decoder: Any, token_ids: Tensor) -> list[KVCacheSpec]:
+    """Run the decoder once, and return what each layer's attention needs from a KV cache."""
+    specs: list[KVCacheSpec] = []
+    with patched([attention_patch(decoder, _PROBE)]):
+        decoder(input_ids=token_ids, use_cache=False, observe=specs.append)
+    if len(specs) != decoder.config.num_hidden_layers:
         raise UnsupportedModelError("its layers do not each call transformers' attention interface once")
-    return shapes
+    return specs
 
 
-def context_length(config: Any) -> tuple[int, str | None]:
-    """The longest sequence we run and, if the model could go further, why we do not."""
-    length = getattr(config, "max_position_embeddings", None) or 2**20
+class ContextLength(NamedTuple):
+    tokens: int
+    limit_reason: str | None = None  # why we stop there, if the model itself could go further
+
+
+def context_length(config: Any) -> ContextLength:
+    length = getattr(config, "max_position_embeddings", None) or UNLIMITED_LENGTH
     parameters = getattr(config, "rope_parameters", None) or {}
-    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
-        kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
-        if kind in ("dynamic", "longrope"):
-            length = original if original and kind == "longrope" else length
-            return length, f"past that, its {kind} RoPE would change the rotation of tokens already cached"
-        if kind == "yarn" and original:
-            length = max(length, int(original * (rope.get("factor") or 1)))
-    return length, None
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    for rope in [parameters, *by_layer_type]:
+        rope_type = rope.get("rope_type")
+        original_length = rope.get("original_max_position_embeddings")
+        if rope_type == "longrope" and original_length:
+            length = original_length
+        if rope_type in ("dynamic", "longrope"):
+            reason = f"past that, its {rope_type} RoPE would change the rotation of tokens already cached"
+            return ContextLength(length, reason)
+        if rope_type == "yarn" and original_length:
+            length = max(length, int(original_length * (rope.get("factor") or 1)))
+    return ContextLength(length)
 
 
-def _window_as_mask(local_size: int | None = None, **_: Any) -> Tensor:
-    """Some families state a sliding window only through their mask, so the probe's mask is that number."""
+def _probe_mask(local_size: int | None = None, **_: Any) -> Tensor:
+    """Return the size of the sliding window as the mask, because some architectures state it nowhere else."""
     return torch.full((1, 1, 1, 1), local_size or 0)
 
 
-def _record(
+def _probe_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     # In half precision the self-check is too coarse to notice every term that we would leave out.
-    if unknown := {name for name, value in options.items() if isinstance(value, Tensor)} - _KNOWN_TENSORS:
+    tensor_arguments = {name for name, argument in options.items() if isinstance(argument, Tensor)}
+    if unknown := tensor_arguments - _KNOWN_TENSOR_ARGUMENTS:
         raise UnsupportedModelError(f"its attention takes {min(unknown)}, which ours lacks")
-    group, width = query.shape[1] // key.shape[1], key.shape[-1] + value.shape[-1]
-    window = int(attention_mask) or None
-    options["observe"](KVCacheSpec(key.shape[1], group, width, window, value.dtype, key.device))
-    return value.repeat_interleave(group, 1).transpose(1, 2), None
+    spec = KVCacheSpec(
+        num_kv_heads=key.shape[1],
+        num_queries_per_kv=query.shape[1] // key.shape[1],
+        kv_dim=key.shape[-1] + value.shape[-1],
+        sliding_window=int(attention_mask) or None,
+        dtype=value.dtype,
+        device=key.device,
+    )
+    options["observe"](spec)
+    return value.repeat_interleave(spec.num_queries_per_kv, 1).transpose(1, 2), None
 
 
-AttentionInterface.register(_PROBE, _record)
-AttentionMaskInterface.register(_PROBE, _window_as_mask)
+AttentionInterface.register(_PROBE, _probe_attention)
+AttentionMaskInterface.register(_PROBE, _probe_mask)

@@ -1,4 +1,4 @@
-"""Keys and values for a batch whose rows have lengths of their own."""
+"""The KV cache: one slot for each sequence of the batch, all of the same length."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,42 +10,45 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """What one layer's attention needs, as observed in a forward pass."""
+    """What one attention layer needs from the cache."""
 
-    heads: int  # key-value heads
-    group: int  # query heads for each of those
-    width: int  # a key and a value, side by side
-    window: int | None
+    num_kv_heads: int
+    num_queries_per_kv: int
+    kv_dim: int  # a head's key and value are stored side by side
+    sliding_window: int | None
     dtype: torch.dtype
     device: torch.device
 
     @property
     def bytes_per_token(self) -> int:
-        return self.heads * self.width * self.dtype.itemsize
+        return self.num_kv_heads * self.kv_dim * self.dtype.itemsize
 
 
 class KVCache:
-    """Holds no lengths: the engine does. Whatever lies past a row's length is masked, then overwritten."""
+    """The caller keeps the sequence lengths. Whatever lies past a sequence's length is masked, then overwritten."""
 
-    def __init__(self, shapes: Sequence[KVCacheSpec], rows: int, capacity: int) -> None:
-        # Like layers share a tensor, so that one kernel moves the entries of them all.
-        # Zeros, because a masked NaN would still poison the softmax.
-        blocks = {
-            shape: torch.zeros(count, rows, shape.heads, capacity, shape.width, dtype=shape.dtype, device=shape.device)
-            for shape, count in Counter(shapes).items()
-        }
-        unused = {shape: iter(block) for shape, block in blocks.items()}
-        self._blocks = list(blocks.values())
-        self.layers = [next(unused[shape]) for shape in shapes]  # each [rows, heads, capacity, width]
+    def __init__(self, specs: Sequence[KVCacheSpec], max_batch_size: int, max_seq_len: int) -> None:
+        # Layers of one spec share a tensor, so that one kernel moves the entries of them all.
+        self._groups: list[Tensor] = []
+        unassigned = {}
+        for spec, num_layers in Counter(specs).items():
+            shape = (num_layers, max_batch_size, spec.num_kv_heads, max_seq_len, spec.kv_dim)
+            group = torch.zeros(shape, dtype=spec.dtype, device=spec.device)  # a masked NaN would spoil the softmax
+            self._groups.append(group)
+            unassigned[spec] = iter(group)
+        self.layers = [next(unassigned[spec]) for spec in specs]  # each [batch, KV heads, max_seq_len, kv_dim]
 
-    def keep_path(self, rows: slice, start: Tensor, path: Tensor) -> None:
-        """Closes up the accepted nodes `path` [rows, nodes] of a tree that was written from slot `start`."""
-        for block in self._blocks:
-            first, nodes = start[:, None].to(block.device), path.to(block.device)
-            row = torch.arange(rows.start, rows.stop, device=block.device)[:, None]
-            closed_up = torch.arange(nodes.shape[1], device=block.device)
-            block[:, row, :, first + closed_up] = block[:, row, :, first + nodes]
+    def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, is_chain: bool) -> None:
+        """Compact the entries of the accepted nodes, so that they follow the sequence's earlier tokens."""
+        if is_chain:  # they already lie in order
+            return
+        for group in self._groups:
+            tree_start = seq_lens[:, None].to(group.device)
+            slot_ids = torch.arange(slots.start, slots.stop, device=group.device)[:, None]
+            sources = tree_start + path.to(group.device)
+            destinations = tree_start + torch.arange(path.shape[1], device=group.device)
+            group[:, slot_ids, :, destinations] = group[:, slot_ids, :, sources]
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        for block in self._blocks:
-            block[:, destination, :, :length] = block[:, source, :, :length]
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        for group in self._groups:
+            group[:, destination, :, :seq_len] = group[:, source, :, :seq_len]

@@ -1,4 +1,4 @@
-"""The map from hidden states to logits, apart from any model, so that the loss can apply it in chunks."""
+"""The LM head apart from any model, so that the loss can apply it to a chunk of tokens at a time."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,48 +9,51 @@ from torch import Tensor
 
 
 class DraftVocab(NamedTuple):
-    """A part of the target's vocabulary."""
+    """The subset of the target's vocabulary that a drafter predicts."""
 
-    tokens: Tensor  # their ids, ascending
-    size: int  # of the whole
+    token_ids: Tensor  # ascending
+    target_vocab_size: int
 
-    def widen(self, probabilities: Tensor) -> Tensor:
-        """From these tokens to all of them, with zeros for the rest."""
-        return probabilities.new_zeros(*probabilities.shape[:-1], self.size).index_copy_(-1, self.tokens, probabilities)
+    def to_target(self, values: Tensor) -> Tensor:
+        """Scatter values over the draft vocabulary into the target's, with zeros for the other tokens."""
+        whole = values.new_zeros(*values.shape[:-1], self.target_vocab_size)
+        return whole.index_copy_(-1, self.token_ids, values)
 
-    def places(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Where each token is among these, and whether it is."""
-        places = torch.searchsorted(self.tokens, tokens).clamp(max=len(self.tokens) - 1)
-        return places, self.tokens[places] == tokens
+    def to_draft(self, token_ids: Tensor) -> Tensor:
+        """Return each token's index in the draft vocabulary. A token that it lacks gets an arbitrary one."""
+        return torch.searchsorted(self.token_ids, token_ids).clamp(max=len(self.token_ids) - 1)
+
+    def contains(self, token_ids: Tensor) -> Tensor:
+        return self.token_ids[self.to_draft(token_ids)] == token_ids
 
 
 @dataclass(frozen=True)
 class LMHead:
-    weight: Tensor  # [vocab, width]
+    weight: Tensor  # [vocab, hidden size]
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
-    vocabulary: DraftVocab | None = None  # the tokens that its rows stand for, if not all
+    draft_vocab: DraftVocab | None = None  # set if it covers only a part of the target's vocabulary
 
     @classmethod
     def of(cls, model: Any) -> "LMHead":
-        config, linear = model.config.get_text_config(), model.get_output_embeddings()
+        config = model.config.get_text_config()
+        linear = model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
 
-    def over(self, vocabulary: DraftVocab | None, device: torch.device) -> "LMHead":
-        """Its rows for those tokens."""
-        rows = vocabulary.tokens.to(self.weight.device) if vocabulary else slice(None)
-        bias = None if self.bias is None else self.bias[rows].to(device)
-        return replace(self, weight=self.weight[rows].to(device), bias=bias, vocabulary=vocabulary)
+    def select_vocab(self, draft_vocab: DraftVocab | None, device: torch.device) -> "LMHead":
+        tokens = draft_vocab.token_ids.to(self.weight.device) if draft_vocab else slice(None)
+        bias = None if self.bias is None else self.bias[tokens].to(device)
+        return replace(self, weight=self.weight[tokens].to(device), bias=bias, draft_vocab=draft_vocab)
 
-    def project(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden.to(self.weight), self.weight, self.bias)
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return F.linear(hidden_states.to(self.weight), self.weight, self.bias)
 
-    def finish(self, projected: Tensor) -> Tensor:
-        """Scaling and soft-capping, in float32."""
+    def scale_and_cap(self, projected: Tensor) -> Tensor:
+        """Return the logits, in float32."""
         logits = projected.float() if self.scale == 1 else projected.float() * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.finish(self.project(hidden))
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        return self.scale_and_cap(self.project(hidden_states))

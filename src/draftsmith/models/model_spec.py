@@ -1,4 +1,4 @@
-"""A model as it lies in a folder or on the Hub. All but `load` is known without its weights."""
+"""A model in a folder or on the Hub: all that is known without its weights, and how to load them."""
 
 import hashlib
 import json
@@ -18,142 +18,161 @@ from transformers.utils.hub import cached_file
 from draftsmith.errors import DraftsmithError
 from draftsmith.models import hub_kernels
 from draftsmith.models.hardware import Hardware
-from draftsmith.models.introspection import patched
+from draftsmith.models.introspection import Patch, patched
+from draftsmith.utils.files import fingerprint
 
 
 class ModelSpec:
-    """A causal language model, or a LoRA adapter on one."""
+    """The name may be that of a causal language model, or of a LoRA adapter on one."""
 
     def __init__(self, name: str, hardware: Hardware) -> None:
-        self.name, self.hardware = name, hardware
+        self.name = name
+        self.hardware = hardware
         self._options: dict[str, Any] = {"trust_remote_code": hardware.runtime.trust_remote_code}
-        adapter = find_file(name, "adapter_config.json")
-        with _explained(name):
-            self.base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter else name
-        if not (config := find_file(self.base, "config.json")):
+        adapter_file = find_file(name, "adapter_config.json")
+        with _explain_loading_errors(name):
+            self.base = json.loads(adapter_file.read_text())["base_model_name_or_path"] if adapter_file else name
+        config_file = find_file(self.base, "config.json")
+        if not config_file:
             raise DraftsmithError(
                 f"No model found at {self.base!r}. Give a Hub id (and check the network, if it is not "
                 "downloaded yet), or a folder that holds config.json."
             )
-        self._folders = [file.parent for file in (config, adapter) if file]
-        with _explained(name):
+        self._folders = [file.parent for file in (config_file, adapter_file) if file]
+        with _explain_loading_errors(name):
             self._whole_config = self._read_config()
             self.config = self._whole_config.get_text_config()
-            tokenizer = name if find_file(name, "tokenizer_config.json") else self.base
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer, **self._options)
+            tokenizer_name = name if find_file(name, "tokenizer_config.json") else self.base
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer_name, **self._options)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
 
     @property
     def location(self) -> str:
-        """Its name, good from any working folder."""
-        return str(folder.resolve()) if (folder := Path(self.name)).is_dir() else self.name
+        """The Hub id, or the absolute path, which holds from any working folder."""
+        folder = Path(self.name)
+        return str(folder.resolve()) if folder.is_dir() else self.name
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Chat models often name their end of turn in only one of these places."""
-        named = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        """Chat models often name their end-of-turn token in only one of three places, so all three count."""
+        stated = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
         for name in {self.name, self.base}:
             if find_file(name, "generation_config.json"):
-                with _explained(name):
-                    named.append(GenerationConfig.from_pretrained(name).eos_token_id)
-        lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
+                with _explain_loading_errors(name):
+                    stated.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        lists = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
         return frozenset(token for ids in lists for token in ids)
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        return _digest(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
+        return fingerprint(sorted(self.tokenizer.get_vocab().items()))
 
     @cached_property
     def revision(self) -> str:
-        """Changes when the weights do: the Hub commit, or a digest of a folder's model files."""
+        """It changes when the weights do. It is the Hub commit, or a digest of a folder's model files."""
         return "+".join(map(revision_of, self._folders))
 
     @cached_property
-    def shape(self) -> dict[str, int | str]:
-        """What a drafter that reads the model's states depends on. A fine-tune may add special tokens."""
-        added = self.tokenizer.get_added_vocab()
-        words = sorted(item for item in self.tokenizer.get_vocab().items() if item[0] not in added)
+    def signature(self) -> dict[str, int | str]:
+        """A drafter that reads hidden states fits every target of one signature, such as a model's fine-tunes."""
+        added = self.tokenizer.get_added_vocab()  # a fine-tune may add special tokens
+        base_vocab = [(token, token_id) for token, token_id in self.tokenizer.get_vocab().items() if token not in added]
         return {
             "width": self.config.hidden_size,
             "layers": self.config.num_hidden_layers,
             "vocabulary": self.config.vocab_size,
-            "tokenizer": _digest(json.dumps(words).encode()),
+            "tokenizer": fingerprint(sorted(base_vocab)),
         }
 
     @cached_property
-    def skeleton(self) -> Any:
-        """The model's modules, without weights."""
-        with _explained(self.name), torch.device("meta"):
+    def meta_model(self) -> Any:
+        with _explain_loading_errors(self.name), torch.device("meta"):
             return AutoModelForCausalLM.from_config(self.config, **self._options)
 
     @property
     def parameter_count(self) -> int:
-        return self.skeleton.num_parameters()
+        return self.meta_model.num_parameters()
 
     def shares_tokenizer(self, other: "ModelSpec") -> bool:
-        """Compares token maps, not sizes. A chat model may add special tokens after its base model's."""
-        short, long = sorted((self.tokenizer, other.tokenizer), key=len)
-        theirs, added = long.get_vocab(), long.get_added_vocab()
-        ours = short.get_vocab()
-        return ours.items() <= theirs.items() and theirs.keys() - ours.keys() <= added.keys()
+        """Compare the tokens, not their number. A chat model may add special tokens after its base model's."""
+        smaller, larger = sorted((self.tokenizer, other.tokenizer), key=len)
+        smaller_vocab = smaller.get_vocab()
+        larger_vocab = larger.get_vocab()
+        extra_tokens = larger_vocab.keys() - smaller_vocab.keys()
+        return smaller_vocab.items() <= larger_vocab.items() and extra_tokens <= larger.get_added_vocab().keys()
 
-    def load_ends(self) -> Any:
-        """Its embeddings and head as they are stored, with a single layer between them to save memory."""
+    def load_embeddings_and_head(self) -> Any:
+        """Return the transformers model in its stored dtype, cut down to a single layer to save memory."""
         config = self._read_config()
-        text = config.get_text_config()
-        text.num_hidden_layers = 1
-        if "layer_types" in vars(text):
-            text.layer_types = text.layer_types and text.layer_types[:1]
-        # transformers would list each of the other layers' weights as unexpected.
-        with patched([(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
+        text_config = config.get_text_config()
+        text_config.num_hidden_layers = 1
+        if vars(text_config).get("layer_types"):
+            text_config.layer_types = text_config.layer_types[:1]
+        # transformers would list each weight of the other layers as unexpected.
+        with patched([Patch(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
             return self.load("auto", config=config)
 
     def load(
         self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None, **options: Any
     ) -> Any:
-        """The stock transformers model, with its own adapter and then `adapter` merged in."""
-        allow_pickle = self.hardware.runtime.allow_pickle
+        """Return the unmodified transformers model, with its own adapter and then `adapter` merged in."""
         options |= hub_kernels.config_options() | hub_kernels.quantization_options(self.name, self._whole_config)
-        with _explained(self.name):
+        with _explain_loading_errors(self.name):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.base,
                 dtype=dtype or self.hardware.dtype,
                 device_map="auto" if spread else self.hardware.device,
-                use_safetensors=None if allow_pickle else True,
+                use_safetensors=None if self.hardware.runtime.allow_pickle else True,
                 output_loading_info=True,
                 **self._options | options,
             )
-            model, report = loaded
-            if missing := sorted(report["missing_keys"]):
+            model, loading_info = loaded
+            if missing := sorted(loading_info["missing_keys"]):
                 raise DraftsmithError(
                     f"{self.base} lacks {len(missing)} weight(s), such as {missing[0]}, which would be "
                     "left random. Give a whole causal language model."
                 )
-            own = [self.name] if self.base != self.name else []
-            for name in [*own, str(adapter)] if adapter else own:
-                from peft import PeftModel  # slow to import, and seldom needed
-
-                if not (allow_pickle or find_file(name, "adapter_model.safetensors")):
-                    raise OSError("no adapter_model.safetensors")
-                model = PeftModel.from_pretrained(model, name).merge_and_unload()
-        if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()) and spread:
+            if self.base != self.name:
+                model = self._merge_adapter(model, self.name)
+            if adapter:
+                model = self._merge_adapter(model, str(adapter))
+        if spread and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise DraftsmithError(f"{self.name} does not fit on the visible GPUs together. Add GPUs.")
         return model.eval()
+
+    def _merge_adapter(self, model: Any, name: str) -> Any:
+        from peft import PeftModel  # slow to import, and seldom needed
+
+        if not (self.hardware.runtime.allow_pickle or find_file(name, "adapter_model.safetensors")):
+            raise OSError("no adapter_model.safetensors")
+        return PeftModel.from_pretrained(model, name).merge_and_unload()
 
     def _read_config(self) -> Any:
         return AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
 
 
 def revision_of(folder: Path) -> str:
-    return folder.name if folder.parent.name == "snapshots" else _folder_digest(folder)
+    if folder.parent.name == "snapshots":
+        return folder.name
+    # Each weight file is sampled in 256 places, because reading 140 GB at every start would take minutes.
+    digest = hashlib.sha256()
+    for pattern in ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin", "medusa*.pt"):
+        for path in sorted(folder.glob(pattern)):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // 256, 2**16)):
+                    file.seek(offset)
+                    digest.update(file.read(2**16))
+    return digest.hexdigest()[:16]
 
 
 def find_file(name: str, filename: str) -> Path | None:
-    """A file of a model's folder or Hub repository, if it has one."""
-    if (folder := Path(name)).is_dir():
-        return folder / filename if (folder / filename).is_file() else None
-    with _explained(name):
+    """Return a file of a model's folder or Hub repository, or None if it has no such file."""
+    if Path(name).is_dir():
+        path = Path(name, filename)
+        return path if path.is_file() else None
+    with _explain_loading_errors(name):
         found = cached_file(
             name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )
@@ -161,8 +180,7 @@ def find_file(name: str, filename: str) -> Path | None:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """Turns the loaders' many exceptions into one message with the mend."""
+def _explain_loading_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, SafetensorError) as error:
@@ -179,20 +197,3 @@ def _explained(name: str) -> Iterator[None]:
         else:
             reason = text.partition("\n")[0]
         raise DraftsmithError(f"Cannot load {name}: {reason}") from error
-
-
-def _folder_digest(folder: Path) -> str:
-    """Samples each weight file in 256 places: reading 140 GB at every start would take minutes."""
-    parts = []
-    for pattern in ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin", "medusa*.pt"):
-        for path in sorted(folder.glob(pattern)):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // 256, 2**16)):
-                    file.seek(offset)
-                    parts.append(file.read(2**16))
-    return _digest(b"".join(parts))
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

@@ -67,6 +67,7 @@ class Run:
         self.checkpoint = ModelSpec(recipe.target, self.hardware)
         self.chat = ChatTokenizer(self.checkpoint, recipe.template)
         self.placement = Placement(self.checkpoint, team)
+        self.checkpoint = self.placement.spec
         if self.placement.is_sharded and goal != "corpus":
             self._check_target_can_be_sharded()
         # A corpus that is written alone serves any drafter, so none is checked, and no states are kept for one.
@@ -112,10 +113,10 @@ class Run:
         """Whether it is whole now. Other parts of it may still be to come."""
         build, is_served = self.build, bool(self.recipe.corpus.server)
         if build and not build.is_finished:
-            if writers := self.team if is_served else self.placement.decoders:
+            if writers := self.team if is_served else self.placement.inference_group:
                 if self.start and not is_served:  # so that a drafter which cannot be made fails now, not hours on
-                    self.start.create(self.placement.whole())
-                build.run(self.placement.whole, self._kept_states(), self.part or writers)
+                    self.start.create(self.placement.unsharded())
+                build.run(self.placement.unsharded, self._kept_states(), self.part or writers)
             self.team.barrier()
             if self.part and not build.is_finished:
                 logger.info("Part %d is written. The corpus is whole once every part is.", self.part.rank)
@@ -133,9 +134,9 @@ class Run:
             placement.end_training()
         if outcome.changes_target:
             placement.release()  # to make room for the adapted one
-        self.team.run_on_main(lambda: outcome.settle_policy(placement.whole, self.corpus))
-        if self.goal == "report" and placement.decoders:
-            outcome.report(placement.whole, self.corpus, self.eval_prompts, placement.decoders)
+        self.team.run_on_main(lambda: outcome.settle_policy(placement.unsharded, self.corpus))
+        if self.goal == "report" and placement.inference_group:
+            outcome.report(placement.unsharded, self.corpus, self.eval_prompts, placement.inference_group)
         self.team.barrier()  # the first holds the lock for all
 
     def _download(self) -> None:

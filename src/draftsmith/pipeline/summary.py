@@ -9,36 +9,36 @@ from rich.filesize import decimal
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
-from draftsmith.distributed.data_parallel import LAUNCHES, launched_backend
+from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
 from draftsmith.distributed.placement import Placement
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hardware import Hardware
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.training_stage import TrainingStage
-from draftsmith.train.checkpoints import KEPT, checkpoints
+from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT, list_checkpoints
 from draftsmith.train.dataset import micro_batch_rows
 from draftsmith.utils.files import free_disk
 
 logger = logging.getLogger(__name__)
 
-# For each parameter: its float32 value and AdamW's two moments. A backend that shards adds copies of its own.
-CHECKPOINT_BYTES = {"replicas": 12, "zero2": 20, "zero3": 16, "fsdp": 16}
 _LORA_SHARE = 0.05  # adapters seldom reach this share of a model's parameters
 
 
 class RunSummary:
     def __init__(self, recipe: Recipe, out: Path, hardware: Hardware, placement: Placement) -> None:
-        self.recipe, self.out, self.hardware, self.team = recipe, out, hardware, placement.team
+        self.recipe, self.out, self.hardware, self.team = recipe, out, hardware, placement.group
         self._lines, self._bytes = [f"Plan for {recipe.name}, in {out}"], 0.0
         self._add(
             "target", "{0}, on {device} in {dtype}; threads: {threads}".format(recipe.target, **hardware.describe())
         )
-        self._writers = self.team.world_size if recipe.corpus.server else (placement.decoders or self.team).world_size
+        self._writers = (
+            self.team.world_size if recipe.corpus.server else (placement.inference_group or self.team).world_size
+        )
         if self.team.world_size > 1:
             where = "sharded over them in training" if placement.is_sharded else "whole in each"
             self._add(
                 "launch",
-                f"{self.team.world_size} processes, under {LAUNCHES[launched_backend()]}; the target is {where}",
+                f"{self.team.world_size} processes, under {BACKEND_NAMES[launched_backend()]}; the target is {where}",
             )
 
     def add_corpus(self, rows: int, folder: Path, is_finished: bool) -> None:
@@ -87,10 +87,12 @@ class RunSummary:
             mend = "lower train.micro_batch_rows" if settings.reference else "raise train.batch_rows"
             text += f". Only {busy} of the processes have rows to train on: {mend}"
         # One more checkpoint than are kept exists while it is being written.
-        to_come = max(1, min(KEPT + 1, math.ceil(steps / settings.save_steps)) - len(checkpoints(stage.folder)))
+        to_come = max(
+            1, min(NUM_KEPT + 1, math.ceil(steps / settings.save_steps)) - len(list_checkpoints(stage.folder))
+        )
         is_slight = settings.part == "acceptance_head" or (self.recipe.draft and self.recipe.drafter.lora)
         trained = parameters * (_LORA_SHARE if is_slight else 1)
-        return self._add("train", text, to_come * trained * CHECKPOINT_BYTES[launched_backend()])
+        return self._add("train", text, to_come * trained * BYTES_PER_PARAMETER[launched_backend()])
 
     def add_export(self, start: DrafterInit, is_done: bool) -> None:
         if is_done:

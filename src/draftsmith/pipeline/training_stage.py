@@ -1,10 +1,9 @@
 """A recipe's training stages, each in a folder that records its inputs and, once done, its result."""
 
 import gc
-import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +29,16 @@ from draftsmith.models.language_model import LanguageModel
 from draftsmith.prompts import Conversation
 from draftsmith.train.acceptance_head_task import AcceptanceHeadTask
 from draftsmith.train.checkpoints import (
-    RECORD,
-    CheckpointRecord,
-    check_can_continue,
-    checkpoints,
+    check_can_resume,
+    checkpoint_path,
+    latest_intact_checkpoint,
+    list_checkpoints,
+    load_state,
     load_weights,
-    newest_whole_checkpoint,
 )
 from draftsmith.train.dataset import CorpusDataset, heldout_count
 from draftsmith.train.distillation import DistillationTask
-from draftsmith.train.loop import DistillationTrainer
+from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.task import Task
@@ -91,8 +90,8 @@ class TrainingStage:
             inputs["train.text"] = digest_files(files)
         self.record: StageRecord = StageRecord(inputs=inputs)
         self._path = folder / "stage.json"
-        stored = StageRecord.read(self._path) if checkpoints(folder) or self._path.exists() else None
-        if stored and (checkpoints(folder) or stored.result):
+        stored = StageRecord.read(self._path) if list_checkpoints(folder) or self._path.exists() else None
+        if stored and (list_checkpoints(folder) or stored.result):
             refuse_if_stale(folder, stored.inputs, inputs)
         self._has_text = False
         if stored and stored.inputs == inputs:
@@ -125,23 +124,23 @@ class TrainingStage:
     def trained(self, materials: StageInputs) -> TrainableDrafter:
         """The drafter as this stage leaves it. Trains whatever is missing, earlier stages included."""
         counts = materials.corpus.manifest.counts if materials.corpus else {}
-        if checkpoints(self.folder) and self.record.corpus_counts:
+        if list_checkpoints(self.folder) and self.record.corpus_counts:
             stored, sizes = self.record.corpus_counts, {key: counts[key] for key in ("rows", "tokens")}
             refuse_if_stale(self.folder, stored, sizes)
         self.record.corpus_counts = counts
         drafter = self._initial(materials)
         feed = self._feed(drafter, materials)
-        last = materials.team.run_on_main(lambda: newest_whole_checkpoint(self.folder))
+        last = materials.team.run_on_main(lambda: latest_intact_checkpoint(self.folder))
         execution = Execution()
-        if last and last.name == f"checkpoint-{self._steps(feed.steps_per_epoch)}":
+        if last and last == checkpoint_path(self.folder, self._steps(feed.steps_per_epoch)):
             load_weights(drafter, last)
         else:
             stance = "force_eager" if self.recipe.runtime.compile is False else "default"
             with torch.compiler.set_stance(stance), execution.record():
                 self._train(drafter, feed, materials, last)
-            gc.collect()  # the trainer is in a cycle with its callback, and holds the optimizer's state
+            gc.collect()  # Reference cycles in the backends hold the optimizer's state.
         if not self.record.result:
-            self.record.result = _result(self.folder / f"checkpoint-{self._steps(feed.steps_per_epoch)}")
+            self.record.result = asdict(load_state(checkpoint_path(self.folder, self._steps(feed.steps_per_epoch))))
             self.record.result["fallbacks"] = execution.fallbacks_of_all(materials.team)
             materials.team.run_on_main(self._write_record)
         return drafter.eval()
@@ -180,7 +179,7 @@ class TrainingStage:
     ) -> None:
         settings, target, team = self.settings, materials.target, materials.team
         if last:
-            check_can_continue(last, launched_backend(), team.world_size)
+            check_can_resume(last, launched_backend(), team.world_size)
         task: Task = AcceptanceHeadTask(drafter, target, settings)
         if settings.part != "acceptance_head":
             reference = self.reference.trained(materials) if self.reference else None
@@ -194,7 +193,7 @@ class TrainingStage:
         self.record.result = None
         team.run_on_main(self._write_record)
         steps, on_policy = self._steps(feed.steps_per_epoch), self._on_policy(drafter, materials)
-        DistillationTrainer(self.folder, task, feed, on_policy, steps, self.recipe.seed, team).fit(last)
+        TrainingLoop(self.folder, task, feed, on_policy, steps, self.recipe.seed, team, last).run()
 
     def _write_record(self) -> None:
         self.record.write(self._path)
@@ -210,9 +209,3 @@ class TrainingStage:
         limit, context = materials.corpus.manifest.inputs["corpus.max_new_tokens"], materials.target.context
         share, seed = self.settings.on_policy, self.recipe.seed
         return OnPolicy(drafter.draft, materials.chat.stop_ids, share, limit, context, seed, materials.team)
-
-
-def _result(checkpoint: Path) -> dict[str, Any]:
-    state = json.loads((checkpoint / "trainer_state.json").read_text())
-    totals = CheckpointRecord.read(checkpoint / RECORD).model_dump(include={"tokens", "skipped_steps", "seconds"})
-    return {"steps": state["global_step"], **totals, "log": state["log_history"]}

@@ -1,9 +1,9 @@
-"""Users' prompt files in, conversations out. Imports no torch."""
+"""Reads users' prompt files into conversations. This package does not import torch."""
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.prompts.conversation import Conversation, Message
 from draftsmith.prompts.reader import print_prompts, read_prompts
-from draftsmith.prompts.selection import Selection, select_prompts
+from draftsmith.prompts.selection import Selection, files_digest, select_prompts
 from draftsmith.prompts.shapes import prompt_as_conversation
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Message",
     "PromptSource",
     "Selection",
+    "files_digest",
     "print_prompts",
     "prompt_as_conversation",
     "read_prompts",

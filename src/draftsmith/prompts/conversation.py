@@ -1,4 +1,4 @@
-"""The one shape that every prompt file is read into."""
+"""Every row of a prompt file is read into a Conversation."""
 
 import json
 import unicodedata
@@ -11,7 +11,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """OpenAI-style messages, at least one of them from the user."""
+    """The messages are in OpenAI's form, and at least one is the user's. `origin` names the file and line."""
 
     messages: list[Message]
     category: str | None = None
@@ -20,18 +20,18 @@ class Conversation:
 
     @property
     def key(self) -> int:
-        """A stable 64-bit digest of the user turns, by which training and evaluation prompts are matched."""
-        return _digest(self._turns("user"))
+        """The key is a stable 64-bit digest of the user's turns, which matches training with evaluation prompts."""
+        return _digest(self._contents("user"))
 
     @property
-    def setting(self) -> int:
-        """The same of the system prompt and tools; 0 without them. Duplicates agree in key and setting."""
-        texts = self._turns("system")
+    def system_digest(self) -> int:
+        """This digest covers the system prompt and tools, and is 0 without them. Duplicates share it and `key`."""
+        texts = self._contents("system")
         if self.tools:
             texts.append(json.dumps(self.tools, sort_keys=True))
         return _digest(["setting", *texts]) if texts else 0
 
-    def _turns(self, role: str) -> list[str]:
+    def _contents(self, role: str) -> list[str]:
         contents = (message["content"] for message in self.messages if message["role"] == role)
         return [text if isinstance(text, str) else json.dumps(text, sort_keys=True) for text in contents]
 

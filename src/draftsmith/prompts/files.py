@@ -1,9 +1,7 @@
-"""A source's path to the files that it stands for, each opened as seekable, uncompressed bytes."""
+"""Finds the files that a path stands for, on the disk or on the Hub, and opens them."""
 
-import bz2
 import glob
 import gzip
-import hashlib
 import logging
 import lzma
 import os
@@ -12,11 +10,11 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from hashlib import sha256
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import list_names
@@ -24,128 +22,162 @@ from draftsmith.prompts.rows import BadFile, check_expansion
 
 logger = logging.getLogger(__name__)
 
-DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
+STDIN = "-"
+HUB_SYNTAX = "hf:OWNER/NAME:CONFIG:SPLIT"
+# fsspec infers the compression only from a name, which a pipe does not have and an export often gets wrong.
+COMPRESSION_SIGNATURES = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh\d1AY&SY", "xz": rb"\xfd7zXZ"}
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow"}
-# Hidden files, Excel's locks, and what Spark and `datasets` write beside their data.
+# This matches hidden files, Excel's lock files, and what Spark and `datasets` write beside their data.
 NOT_DATA = re.compile(r"[._~]|(readme|licen[cs]e)\b|(dataset_infos?|dataset_dict|state)\.json$", re.IGNORECASE)
 
 
-def suffix(name: str) -> str:
-    """The ending that names the container: `.jsonl` for `LOG.JSONL.gz`."""
+def is_hub_path(path: str) -> bool:
+    return path.startswith("hf:")
+
+
+def format_suffix(name: str) -> str:
+    """Return the suffix that names the format, such as `.jsonl` for `LOG.JSONL.gz`."""
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
-def open_files(path: str) -> Iterator[tuple[str, AbstractContextManager[IO[bytes]]]]:
-    """Each file's name, and a context that opens it."""
-    if path == "-":
-        yield "standard input", _unpacked(lambda: nullcontext(sys.stdin.buffer))
-    elif path.startswith("hf:") and (copies := _offline_copies(path)):
-        for copy in copies:
-            yield str(copy), _unpacked(partial(open, copy, "rb"))
-    elif path.startswith("hf:"):
-        from datasets.utils.file_utils import xopen
-
-        for url in _hub_files(path):
-            yield url, _unpacked(partial(xopen, url, "rb"))
-    else:
-        for name in _local_files(os.path.expanduser(path)):
-            yield name, _unpacked(partial(open, name, "rb"))
-
-
-def download(path: str) -> None:
-    """Keeps a Hub data set's files in the Hub's cache, where they are read from under HF_HUB_OFFLINE."""
-    if not path.startswith("hf:"):
-        return
-    from datasets.utils.file_utils import xopen
-
-    folder = _copies_folder(path)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (whole := Path(scratch, "whole")).mkdir()
-        for number, url in enumerate(_hub_files(path)):
-            try:
-                with xopen(url, "rb") as source, (whole / f"{number:06d}-{Path(url).name}").open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
-            except Exception as error:  # The network and the disk each fail in their own way.
-                raise DraftsmithError(f"{path}: cannot download {url} ({error}). Run the same command again") from None
-        shutil.rmtree(folder)
-        whole.rename(folder)
-
-
-def _offline_copies(path: str) -> list[Path]:
-    from huggingface_hub import is_offline_mode
-
-    return sorted(_copies_folder(path).iterdir()) if is_offline_mode() else []
-
-
-def _copies_folder(path: str) -> Path:
-    from huggingface_hub import cached_assets_path
-
-    return cached_assets_path("draftsmith", "prompts", hashlib.sha256(path.encode()).hexdigest()[:16])
-
-
-def _local_files(path: str) -> list[str]:
-    if os.path.exists(path) and not os.path.isdir(path):
+def find_local_files(path: str) -> list[str]:
+    """Return the path itself if it is a file or a pipe, or else the visible files of the folder or glob, sorted."""
+    path = os.path.expanduser(path)
+    if os.path.isdir(path):
+        path = os.path.join(glob.escape(path), "**")
+    elif os.path.exists(path):
         return [path]
-    is_folder = os.path.isdir(path)
-    pattern = os.path.join(glob.escape(path), "**") if is_folder else path
-    found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    # A glob that spells out an ending, such as *.log, has said what it wants.
-    names = [
-        name
-        for name in found
-        if not NOT_DATA.match(os.path.basename(name)) and (suffix(name) in DATA_SUFFIXES or pattern[-1] != "*")
-    ]
-    if left_out := sorted(set(found) - set(names)):
-        logger.warning(f"{path}: left out as not prompt files: {list_names(map(os.path.basename, left_out))}")
+    return sorted(filter(os.path.isfile, glob.glob(path, recursive=True)))
+
+
+def find_prompt_files(path: str, warn: bool = True) -> list[str]:
+    """Return the files of a source. Those files of a folder or glob that are not data are left out."""
+    if path == STDIN:
+        return [STDIN]
+    if is_hub_path(path):
+        return find_hub_files(path)
+    found = find_local_files(path)
+    expanded = os.path.expanduser(path)
+    if found == [expanded]:
+        return found
+    is_folder = os.path.isdir(expanded)
+    names = [name for name in found if not NOT_DATA.match(os.path.basename(name))]
+    if is_folder or path.endswith("*"):  # A glob such as *.log has chosen its own suffix.
+        names = [name for name in names if format_suffix(name) in DATA_SUFFIXES]
+    left_out = sorted(set(found) - set(names))
+    if left_out and warn:
+        logger.warning(
+            f"{path}: These are left out as not prompt files: {list_names(map(os.path.basename, left_out))}."
+        )
     if not names:
-        fault = "the folder holds no prompt files" if is_folder else "no such file"
-        raise DraftsmithError(f"{path}: {fault}. Give a file, folder or glob, or hf:OWNER/NAME for the Hub")
+        problem = "The folder holds no prompt files" if is_folder else "There is no such file"
+        raise DraftsmithError(f"{path}: {problem}. Give a file, folder or glob, or hf:OWNER/NAME for the Hub.")
     return names
 
 
-def _hub_files(path: str) -> list[str]:
-    """`datasets` only finds the files. Its own parsers would turn the text "NA" or "1.10" into values."""
-    from datasets import load_dataset_builder
+def find_hub_files(path: str) -> list[str]:
+    """Return the URLs of a Hub dataset's files or, under HF_HUB_OFFLINE, the copies that `download` made."""
+    from huggingface_hub import is_offline_mode
 
-    spelling = "hf:OWNER/NAME:CONFIG:SPLIT"
-    name, config, split, *excess = [*re.sub(r"^hf:(//(datasets/)?)?", "", path).split(":"), "", ""]
-    if not name or any(excess):
-        raise DraftsmithError(f"{path}: write a Hub data set as {spelling}")
-    try:
-        splits = dict(load_dataset_builder(name, config or None).config.data_files or {})
-    except Exception as error:  # The Hub, the network and the data set's card each fail in their own way.
-        raise DraftsmithError(
-            f"{path}: {error}\nCheck the name and config in {spelling}; if private, run `hf auth login`"
-        ) from None
-    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if split not in splits:
-        raise DraftsmithError(f"{path}: no split {split!r}: put one of {list_names(map(str, splits))} in {spelling}")
-    return list(splits[split])
+    if is_offline_mode() and (copies := sorted(_download_folder(path).iterdir())):
+        return list(map(str, copies))
+    return _hub_urls(path)
+
+
+def download(path: str) -> None:
+    """Copy a Hub dataset's files into the Hub's cache. A local path needs no download."""
+    if not is_hub_path(path):
+        return
+    folder = _download_folder(path)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, "partial")
+        partial.mkdir()
+        for number, url in enumerate(_hub_urls(path)):
+            try:
+                with _open(url) as source, (partial / f"{number:06d}-{Path(url).name}").open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+            except Exception as error:  # The network and the disk each fail in their own way.
+                raise DraftsmithError(f"{path}: Cannot download {url} ({error}). Run the same command again.") from None
+        shutil.rmtree(folder)
+        partial.rename(folder)
 
 
 @contextmanager
-def _unpacked(opener: Callable[[], AbstractContextManager[Any]]) -> Iterator[IO[bytes]]:
-    """Pipes and compressed files go through a temporary file, since telling what they are takes rereading."""
+def open_stream(name: str) -> Iterator[IO[bytes]]:
+    """Open a file of any size, and decompress it as it is read if its name says that it is compressed."""
+    from fsspec.utils import infer_compression
+
+    with _open(name) as file, _decompress(file, infer_compression(name)) as stream:
+        yield stream
+
+
+@contextmanager
+def open_prompt_file(name: str) -> Iterator[IO[bytes]]:
+    """Open a file as seekable, decompressed bytes within the limit on expansion.
+
+    Detecting the encoding and the format rereads the file, so pipes and archives go through a temporary file.
+    """
     with ExitStack() as stack:
-        file = stack.enter_context(opener())
+        file = stack.enter_context(_open(name))
         if not file.seekable():
-            pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, file)
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            file = copy
         file.seek(0)
         magic = file.read(10)
         file.seek(0)
-        for signature, decompressor in DECOMPRESSORS.items():
+        for compression, signature in COMPRESSION_SIGNATURES.items():
             if re.match(signature, magic):
-                packed, file = file, stack.enter_context(tempfile.TemporaryFile())
+                copy = stack.enter_context(tempfile.TemporaryFile())
                 try:
-                    with decompressor(packed) as stream:
-                        while file.write(stream.read(1 << 20)):
-                            check_expansion(packed.tell(), file.tell())
+                    with _decompress(file, compression) as stream:
+                        while copy.write(stream.read(1 << 20)):
+                            check_expansion(file.tell(), copy.tell())
                 except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
-                    raise BadFile(f"the archive is cut off or damaged ({error}): copy it again") from None
+                    raise BadFile(f"The archive is cut off or damaged ({error}). Copy it again.") from None
+                file = copy
                 file.seek(0)
         yield file
+
+
+def _open(name: str) -> AbstractContextManager[IO[bytes]]:
+    if name == STDIN:
+        return nullcontext(sys.stdin.buffer)
+    if "://" not in name:  # fsspec cannot open a pipe, and takes "::" in a file's name for a chain of protocols.
+        return open(name, "rb")
+    import fsspec
+
+    return fsspec.open(name, "rb", expand=False)
+
+
+def _decompress(file: IO[bytes], compression: str | None) -> IO[bytes]:
+    from fsspec.compression import compr
+
+    return compr[compression](file, mode="rb")
+
+
+def _download_folder(path: str) -> Path:
+    from huggingface_hub import cached_assets_path
+
+    return cached_assets_path("draftsmith", "prompts", sha256(path.encode()).hexdigest()[:16])
+
+
+def _hub_urls(path: str) -> list[str]:
+    """Let `datasets` find the files but not read them, since its parsers turn text such as "NA" into values."""
+    from datasets import load_dataset_builder
+
+    name, config, split, *excess = [*re.sub(r"^hf:(//(datasets/)?)?", "", path).split(":"), "", ""]
+    if not name or any(excess):
+        raise DraftsmithError(f"{path}: Write a Hub dataset as {HUB_SYNTAX}.")
+    try:
+        splits = dict(load_dataset_builder(name, config or None).config.data_files or {})
+    except Exception as error:  # The Hub, the network and the dataset's card each fail in their own way.
+        raise DraftsmithError(
+            f"{path}: {error}\nCheck the name and config in {HUB_SYNTAX}. For a private dataset, run `hf auth login`."
+        ) from None
+    if not split:
+        split = next(iter(splits)) if len(splits) == 1 else "train"
+    if split not in splits:
+        choices = list_names(map(str, splits))
+        raise DraftsmithError(f"{path}: The dataset has no split {split!r}. Put one of {choices} in {HUB_SYNTAX}.")
+    return list(splits[split])

@@ -1,6 +1,7 @@
-"""The many spellings of messages and tools, turned into the one that chat templates take."""
+"""Converts the many spellings of messages and tools into the one that chat templates take."""
 
 import json
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +13,7 @@ ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard"], "assistant"),
     **dict.fromkeys(["function_call", "tool_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool"),
-    "function_response": "tool",
+    **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response", "function_response"], "tool"),
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -28,11 +28,16 @@ PAIR_KEYS = {
 def to_text(value: Any) -> str:
     if isinstance(value, str):
         return _checked_text(value)
-    if isinstance(value, int | float) and value == value:  # NaN is how pandas writes an empty cell.
-        return str(value)
-    if value is None or isinstance(value, float):
+    if value is None or is_nan(value):
         return ""
-    raise BadRow("not text", f"found {value!r:.60}; name a column of text with --column")
+    if isinstance(value, int | float):
+        return str(value)
+    raise BadRow("A value is not text", f"It is {value!r:.60}. Name a column of text with --column.")
+
+
+def is_nan(value: Any) -> bool:
+    """Return whether the value is NaN, which is how pandas writes an empty cell."""
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _checked_text(value: str) -> str:
@@ -41,14 +46,14 @@ def _checked_text(value: str) -> str:
     if not value.isascii():
         try:
             value.encode()
-        except UnicodeEncodeError as error:  # Undecodable bytes, or half an emoji: tokenizers fail on both.
-            near = value[max(0, error.start - 20) : error.start + 20]
-            raise BadRow("broken character", f"retype {near!r}, or name the file's --encoding") from None
+        except UnicodeEncodeError as error:  # Tokenizers fail on undecodable bytes and on half an emoji.
+            excerpt = value[max(0, error.start - 20) : error.start + 20]
+            raise BadRow("A character is broken", f"Retype {excerpt!r}, or pass the file's --encoding.") from None
     return value
 
 
 def to_messages(turns: list[Any]) -> list[Message]:
-    """Reads a list of messages, of [user, assistant] or {user, assistant} pairs, or of bare user turns."""
+    """Convert a list of messages, of [user, assistant] or {user, assistant} pairs, or of bare user turns."""
     messages: list[Message] = []
     for turn in turns:
         if isinstance(turn, str):
@@ -56,27 +61,28 @@ def to_messages(turns: list[Any]) -> list[Message]:
         elif isinstance(turn, list) and len(turn) == 2:
             turn = {"user": turn[0], "assistant": turn[1]}
         elif not isinstance(turn, dict):
-            raise BadRow("not a message", f'write {turn!r:.60} as {{"role": ..., "content": ...}}')
+            raise BadRow("A turn is not a message", f'Write {turn!r:.60} as {{"role": ..., "content": ...}}.')
         turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
-        if (role := _first(turn, ROLE_KEYS)) is not None:
-            messages += _message(str(role).strip().lower(), turn)
+        role = _first(turn, ROLE_KEYS)
+        if role is not None:
+            messages += _convert_message(str(role).strip().lower(), turn)
         elif _first(turn, PAIR_KEYS["user"]) is not None:
             for role, keys in PAIR_KEYS.items():
                 if text := to_text(_first(turn, keys)):
                     messages.append({"role": role, "content": text})
         else:
-            raise BadRow("message without a role", f'add "role" to {turn!r:.60}')
+            raise BadRow("A message has no role", f'Add "role" to {turn!r:.60}.')
     return messages
 
 
-def is_turn(value: Any) -> bool:
-    """Whether this is one message, rather than a whole row."""
+def is_message(value: Any) -> bool:
+    """Return whether this is one message, rather than a whole row."""
     keys = {key.strip().lower() for key in value} if isinstance(value, dict) else set()
     return not keys.isdisjoint(ROLE_KEYS) and not keys.isdisjoint(CONTENT_KEYS)
 
 
 def to_tools(value: Any) -> list[dict[str, Any]] | None:
-    """Tools in OpenAI's current form, also from its older `functions` and from Anthropic's `input_schema`."""
+    """Return tools in OpenAI's current form. Its older `functions` and Anthropic's `input_schema` are converted."""
     tools = []
     for tool in _objects(value, "tools"):
         if "name" in tool and tool.get("type", "function") == "function":
@@ -86,32 +92,34 @@ def to_tools(value: Any) -> list[dict[str, Any]] | None:
     return tools or None
 
 
-def _message(name: str, turn: dict[str, Any]) -> list[Message]:
+def _convert_message(name: str, turn: dict[str, Any]) -> list[Message]:
+    """Return the message, after any tool results that its content holds. `name` is its role as the row spells it."""
     if name not in ROLES:
-        raise BadRow("unknown role", f"change {name!r:.40} to system, user, assistant or tool")
+        raise BadRow("A role is unknown", f"Change {name!r:.40} to system, user, assistant or tool.")
     content = _first(turn, CONTENT_KEYS)
     calls = _objects(turn.get("tool_calls") or turn.get("function_call"), "tool calls")
     reasoning = _first(turn, REASONING_KEYS)
-    results: list[Message] = []
+    tool_results: list[Message] = []
     if name in ("function_call", "tool_call"):
-        content, calls = "", _objects(content, "tool calls")
+        calls = _objects(content, "tool calls")
+        content = ""
     if content is None and not calls and not reasoning and ROLES[name] in ("system", "user"):
-        raise BadRow("message without content", f'give the {name} message a "content"')
+        raise BadRow("A message has no content", f'Give the {name} message a "content".')
     if ROLES[name] == "tool" and isinstance(content, list | dict) and not _has_parts(content):
         content = to_text(json.dumps(content, ensure_ascii=False))
     elif isinstance(content, list | dict):
         parts = []
-        for part in map(_part, content if isinstance(content, list) else [content]):
+        for part in map(_convert_part, content if isinstance(content, list) else [content]):
             if part["type"] in ("thinking", "reasoning"):
                 reasoning = to_text(reasoning) + to_text(_first(part, REASONING_KEYS + CONTENT_KEYS))
             elif part["type"] in ("tool_use", "tool_call"):
                 calls += _objects(part.get("value", part), "tool calls")
             elif part["type"] == "tool_result":
-                results += _message("tool", {**part, "tool_call_id": part.get("tool_use_id")})
+                tool_results += _convert_message("tool", {**part, "tool_call_id": part.get("tool_use_id")})
             else:
                 parts.append(part)
-        if results and not parts:
-            return results
+        if tool_results and not parts:
+            return tool_results
         only_text = all(part["type"] == "text" for part in parts)
         content = "\n".join(part["text"] for part in parts) if only_text else parts
     else:
@@ -120,37 +128,37 @@ def _message(name: str, turn: dict[str, Any]) -> list[Message]:
     if reasoning:
         message["reasoning_content"] = to_text(reasoning)
     if calls:
-        message["tool_calls"] = [_tool_call(call) for call in calls]
+        message["tool_calls"] = [_convert_tool_call(call) for call in calls]
     for key in ("name", "tool_call_id"):
         if turn.get(key):
             message[key] = to_text(turn[key])
-    return [*results, message]
+    return [*tool_results, message]
 
 
 def _has_parts(content: Any) -> bool:
-    """Whether a tool's result is content parts, as opposed to data of its own."""
+    """Return whether a tool's result is content parts, as opposed to data of its own."""
     kinds = ("text", "input_text", "output_text", "image", "image_url")
     return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
-def _part(part: Any) -> dict[str, Any]:
+def _convert_part(part: Any) -> dict[str, Any]:
     if not isinstance(part, dict):
         return {"type": "text", "text": to_text(part)}
     kind = part.get("type", "text")
     text = _first(part, ("text", "value"))
     if kind in ("text", "input_text", "output_text"):
         if text is None:
-            raise BadRow("content part without text", f'give {part!r:.60} a "type" and its "text"')
+            raise BadRow("A content part has no text", f'Give {part!r:.60} a "type" and its "text".')
         return {"type": "text", "text": to_text(text)}
     if kind == "image_url" and "value" in part:
         return {"type": kind, kind: {"url": to_text(part["value"])}}
     return _checked(part)
 
 
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+def _convert_tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     if not isinstance(function, dict) or not function.get("name"):
-        raise BadRow("tool call without a name", f'add the function\'s "name" to {call!r:.60}')
+        raise BadRow("A tool call has no name", f'Add the function\'s "name" to {call!r:.60}.')
     arguments = _first(function, ("arguments", "input")) or {}
     if isinstance(arguments, str):
         # Templates take a mapping. But models do write broken JSON, and a log of that is not a broken row.
@@ -162,19 +170,19 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """A list of objects, from one or several, or from either as JSON text."""
+    """Return a list of objects, given one object or a list of them, or either as JSON text."""
     if not value:
         return []
     if isinstance(value, str):
         value = parse_json(value.strip() or "[]") or []
     objects = list(value) if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in objects):
-        raise BadRow(f"unreadable {what}", f"write {value!r:.60} as a list of JSON objects")
+        raise BadRow(f"The {what} cannot be read", f"Write {value!r:.60} as a list of JSON objects.")
     return objects
 
 
 def _checked(value: Any, depth: int = 1) -> Any:
-    """A structure that is passed on as it is, once its depth and text are known to be sound."""
+    """Return a structure unchanged, after checking its depth and its text."""
     if depth > MAX_NESTING:
         raise too_deep()
     if isinstance(value, dict):

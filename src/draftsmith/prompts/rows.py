@@ -1,8 +1,8 @@
-"""What a container hands to the reader: numbered rows, within limits."""
+"""The rows that every file format yields, the errors that reading them raises, and the limits on their size."""
 
 import json
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from draftsmith.errors import DraftsmithError
 
@@ -10,49 +10,64 @@ MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 256_000_000
+BLANK = " \t\r\n\ufeff"  # Files joined with `cat` keep their byte-order marks.
 
-# A place (usually a line number) and the row there. A broken row is yielded as a BadRow, not raised, so that
-# the container can go on to the next one.
-Rows = Iterator[tuple[int | str, Any]]
+
+class Row(NamedTuple):
+    """The location is usually a line number. A broken row's value is a BadRow, so that reading can go on after it."""
+
+    location: int | str
+    value: Any
+
+
+Rows = Iterator[Row]
 
 
 class BadRow(Exception):
-    """A row that cannot be used. The summary counts rows by `reason`, so particulars go in `mend`."""
+    """A row cannot be used. Skipped rows are counted by `reason`, so the particulars belong in `hint`."""
 
-    def __init__(self, reason: str, mend: str) -> None:
-        super().__init__(f"{reason}: {mend}")
+    def __init__(self, reason: str, hint: str) -> None:
+        super().__init__(f"{reason}. {hint}")
         self.reason = reason
 
 
 class BadFile(DraftsmithError):
-    """A fault that skipping a row would not get past. The reader puts the file's name in front."""
+    """Skipping a row would not get past this error. The reader puts the file's name in front of the message."""
 
-    def __init__(self, message: str, place: int | str | None = None) -> None:
+    def __init__(self, message: str, location: int | str | None = None) -> None:
         super().__init__(message)
-        self.place = place
-
-    def within(self, name: str) -> DraftsmithError:
-        return DraftsmithError(f"{name}:{self.place}: {self}" if self.place else f"{name}: {self}")
+        self.location = location
 
 
-def too_long(place: int | None = None) -> BadFile:
-    return BadFile(f"a row is over the limit of {MAX_ROW_CHARACTERS:,} characters: split or remove it", place)
+def too_long(line: int | None = None) -> BadFile:
+    return BadFile(f"A row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it.", line)
 
 
 def too_deep() -> BadRow:
-    return BadRow("nested too deeply", f"flatten it to the limit of {MAX_NESTING} levels")
+    return BadRow("The row is nested too deeply", f"Flatten it to the limit of {MAX_NESTING} levels.")
 
 
-def check_expansion(packed: int, unpacked: int) -> None:
-    if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed):
+def invalid_json(error: ValueError) -> BadRow:
+    if not isinstance(error, json.JSONDecodeError):
+        return BadRow("The JSON is invalid", "A number has thousands of digits, so put it in quotes.")
+    excerpt = error.doc[max(0, error.pos - 25) : error.pos + 25].strip()
+    return BadRow(
+        "The JSON is invalid",
+        f"The parser reports {error.msg.removesuffix(' at')!r} near {excerpt!r}. "
+        "Complete the row if it was cut off, and remove any comment, stray comma or single quotes.",
+    )
+
+
+def check_expansion(compressed_bytes: int, decompressed_bytes: int) -> None:
+    if decompressed_bytes > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * compressed_bytes):
         raise BadFile(
-            f"it decompresses to over the limit of {MAX_EXPANSION} times its size: "
-            "if that is meant, save it uncompressed, as JSON Lines or CSV"
+            f"The file decompresses to over the limit of {MAX_EXPANSION} times its size. "
+            "If that is intended, save it uncompressed, as JSON Lines or CSV."
         )
 
 
 def bounded_lines(text: TextIO) -> Iterator[str]:
-    """Lines with their ends. Unlike `str.splitlines`, only CR and LF end one."""
+    """Yield lines with their line endings. Unlike in `str.splitlines`, only CR and LF end a line."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_long(number)
@@ -65,14 +80,4 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        raise BadRow("invalid JSON", describe_json_error(error)) from None
-
-
-def describe_json_error(error: ValueError) -> str:
-    if not isinstance(error, json.JSONDecodeError):
-        return "a number has thousands of digits; put it in quotes"
-    near = error.doc[max(0, error.pos - 25) : error.pos + 25].strip()
-    return (
-        f"{error.msg.removesuffix(' at')} near {near!r}; "
-        "complete the row if it was cut off, and remove any comment, stray comma or single quotes"
-    )
+        raise invalid_json(error) from None

@@ -1,4 +1,4 @@
-"""A seeded sample of several sources, kept on disk so that memory stays flat."""
+"""Draws a seeded sample from several sources, and keeps it on the disk so that memory stays flat."""
 
 from __future__ import annotations
 
@@ -11,26 +11,33 @@ import weakref
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, overload
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, overload
 
 from pydantic_core import to_json
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.conversation import Conversation
-from draftsmith.prompts.reader import Summary, read_prompts
+from draftsmith.prompts.files import STDIN, find_prompt_files, is_hub_path
+from draftsmith.prompts.reader import ReadSummary, read_prompts
+from draftsmith.utils.files import atomic_write, check_format_version, digest_files, fingerprint
 
 if TYPE_CHECKING:
     import numpy as np
 
 logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
 LENGTH_BYTES = 4
 
 
 class Selection(Sequence[Conversation]):
-    """Conversations in their shuffled order. `digest` covers all rows read and the weights, nothing else."""
+    """A selection holds conversations in shuffled order. `digest` covers every row read and the weights only."""
 
-    def __init__(self, spool: IO[bytes], offsets: np.ndarray, counts: dict[str, int], digest: str) -> None:
+    def __init__(self, spool: IO[bytes], offsets: np.ndarray | array[int], counts: dict[str, int], digest: str) -> None:
+        spool.flush()
         self._descriptor = os.dup(spool.fileno())
         weakref.finalize(self, os.close, self._descriptor)
         self._offsets = offsets
@@ -54,60 +61,138 @@ class Selection(Sequence[Conversation]):
         messages, category, tools = json.loads(content)
         return Conversation(messages, category, tools, origin.decode(errors="surrogatepass"))
 
+    def save(self, path: Path, count: int) -> None:
+        """Write the first `count` conversations atomically as JSON Lines, between a header and a checksum."""
+        count = min(count, len(self))
+        header = {
+            "format_version": FORMAT_VERSION,
+            "conversations": count,
+            "counts": self.counts,
+            "digest": self.digest,
+        }
+        checksum = hashlib.sha256()
+        with atomic_write(path) as partial, partial.open("wb") as file:
+            for fields in chain([header], map(vars, islice(self, count))):
+                line = _json_line(fields)
+                checksum.update(line)
+                file.write(line)
+            file.write(_json_line({"sha256": checksum.hexdigest()}))
+
+    @classmethod
+    def load(cls, path: Path) -> Selection:
+        """Return the selection that `save` wrote."""
+        try:
+            with path.open("rb") as file, _spool() as spool:
+                line = file.readline()
+                header = json.loads(line)
+                check_format_version(path, header["format_version"], FORMAT_VERSION)
+                checksum = hashlib.sha256(line)
+                offsets = array("q")
+                position = 0
+                for line in islice(file, header["conversations"]):
+                    checksum.update(line)
+                    conversation = Conversation(**json.loads(line))
+                    offsets.append(position)
+                    position += spool.write(_spool_entry(_serialize(conversation), conversation.origin))
+                if json.loads(file.read(1000))["sha256"] != checksum.hexdigest():
+                    raise ValueError("The checksum differs.")
+                return cls(spool, offsets, header["counts"], header["digest"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DraftsmithError(
+                f"{path} is missing, damaged or not Draftsmith's. Restore it, or remove its folder."
+            ) from error
+
+
+def files_digest(sources: Sequence[PromptSource]) -> str | None:
+    """Return a digest of the sources' options and of their files' bytes, but not of their paths.
+
+    Unlike `Selection.digest`, it does not depend on how the files are parsed. It is None if any source is
+    standard input, a pipe or on the Hub, since those cannot be read twice, or not cheaply.
+    """
+    inputs = []
+    for source in sources:
+        if source.path in (STDIN, "/dev/stdin") or is_hub_path(source.path):
+            return None
+        files = list(map(Path, find_prompt_files(source.path, warn=False)))
+        if not all(file.is_file() for file in files):
+            return None
+        # Defaults are left out so that an option added in a later release changes no digest.
+        options = source.model_dump(exclude={"path"}, exclude_defaults=True)
+        inputs.append({"options": options, "files": digest_files(files)})
+    return fingerprint({"sources": inputs})
+
 
 def select_prompts(
     sources: Sequence[PromptSource], rows: int | None, seed: int, exclude: Collection[int] = ()
 ) -> Selection:
-    """Reads every source to its end, drops duplicates and keys in `exclude`, then samples and shuffles."""
+    """Read every source to its end, drop duplicates and the keys in `exclude`, then sample `rows` and shuffle."""
     import numpy as np
 
     excluded = frozenset(exclude)
     counts = dict.fromkeys(["read", "skipped", "duplicates", "evaluation_prompts"], 0)
     digest = hashlib.sha256()
-    offsets, identities, ends, position = array("q"), array("q"), [], 0
+    offsets = array("q")
+    identities = array("q")
+    source_ends = []
+    position = 0
     with _spool() as spool:
         for source in sources:
-            summary = Summary()
+            summary = ReadSummary()
             digest.update(f"weight {source.weight}".encode())
             for conversation in read_prompts(source, summary):
-                content = to_json([conversation.messages, conversation.category, conversation.tools])
+                content = _serialize(conversation)
                 digest.update(content)
-                if (key := conversation.key) in excluded:
+                key = conversation.key
+                if key in excluded:
                     counts["evaluation_prompts"] += 1
                     continue
                 offsets.append(position)
-                identities.append(key ^ conversation.setting)
-                record = content + b"\n" + conversation.origin.encode(errors="surrogatepass")
-                position += spool.write(len(record).to_bytes(LENGTH_BYTES) + record)
-            counts["read"] += summary.shapes.total()
+                identities.append(key ^ conversation.system_digest)
+                position += spool.write(_spool_entry(content, conversation.origin))
+            counts["read"] += summary.read.total()
             counts["skipped"] += summary.skipped.total()
-            ends.append(len(offsets))
-        spool.flush()
+            source_ends.append(len(offsets))
         if not offsets:
-            raise DraftsmithError("no prompts are left once the evaluation prompts are set aside: add others")
+            raise DraftsmithError("No prompts are left once the evaluation prompts are set aside. Add other prompts.")
 
-        keep = _first_occurrences(np.frombuffer(identities, np.int64))
+        # Each array is deleted as soon as possible, since together they set the peak memory.
+        is_first = _first_occurrences(np.frombuffer(identities, np.int64))
         del identities
-        counts["duplicates"] = len(keep) - int(keep.sum())
-        per_source = zip(np.split(np.frombuffer(offsets, np.int64), ends[:-1]), np.split(keep, ends[:-1]), strict=True)
-        pools = [starts[kept] for starts, kept in per_source]
-        del offsets, per_source
+        counts["duplicates"] = len(is_first) - int(is_first.sum())
+        pools = np.split(np.frombuffer(offsets, np.int64), source_ends[:-1])
+        pools = [pool[mask] for pool, mask in zip(pools, np.split(is_first, source_ends[:-1]), strict=True)]
+        del offsets
 
-        random = np.random.default_rng(seed % 2**64)
+        rng = np.random.default_rng(seed % 2**64)
         if rows is not None and any(source.weight for source in sources):
             for pool in pools:
-                random.shuffle(pool)
+                rng.shuffle(pool)
             quotas = _quotas(sources, [len(pool) for pool in pools], rows)
             pools = [pool[:quota] for pool, quota in zip(pools, quotas, strict=True)]
         chosen = np.concatenate(pools)
         del pools
-        random.shuffle(chosen)
+        rng.shuffle(chosen)
         selection = Selection(spool, chosen[:rows].copy(), counts, digest.hexdigest())
     logger.info(
-        f"{len(selection):,} of {counts['read']:,} prompts chosen; {counts['duplicates']:,} duplicates and "
-        f"{counts['evaluation_prompts']:,} evaluation prompts left out"
+        f"Chose {len(selection):,} of {counts['read']:,} prompts, after leaving out {counts['duplicates']:,} "
+        f"duplicates and {counts['evaluation_prompts']:,} evaluation prompts."
     )
     return selection
+
+
+def _serialize(conversation: Conversation) -> bytes:
+    """Return the bytes that `Selection.digest` covers. Run folders store that digest, so they must not change."""
+    return to_json([conversation.messages, conversation.category, conversation.tools])
+
+
+def _spool_entry(content: bytes, origin: str) -> bytes:
+    entry = content + b"\n" + origin.encode(errors="surrogatepass")
+    return len(entry).to_bytes(LENGTH_BYTES) + entry
+
+
+def _json_line(fields: dict[str, Any]) -> bytes:
+    # A file's name may have undecodable bytes, whose backslash escapes are valid JSON.
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 @contextmanager
@@ -117,29 +202,30 @@ def _spool() -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise DraftsmithError(
-            f"cannot keep the prompts in a temporary file ({error.strerror}): free some space, or set TMPDIR"
+            f"Cannot keep the prompts in a temporary file ({error.strerror}). Free some space, or set TMPDIR."
         ) from error
 
 
 def _first_occurrences(values: np.ndarray) -> np.ndarray:
-    """A mask of each value's first occurrence. Sorts in place: `np.unique` takes twice the memory."""
+    """Return a mask of each value's first occurrence. This sorts in place, as `np.unique` takes twice the memory."""
     import numpy as np
 
     order = values.argsort(kind="stable")
     values.sort()
-    first = np.ones(len(values), bool)
-    first[order[1:]] = values[1:] != values[:-1]
-    return first
+    is_first = np.ones(len(values), bool)
+    is_first[order[1:]] = values[1:] != values[:-1]
+    return is_first
 
 
 def _quotas(sources: Sequence[PromptSource], sizes: list[int], rows: int) -> list[int]:
-    """Rows by weight. A source that runs short gives all it has, and the others make up the rest."""
+    """Share `rows` out by weight. A source that runs short gives all that it has, and the others make up the rest."""
     weights = [source.weight or 1.0 for source in sources]
     quotas = [0] * len(sources)
     order = sorted(range(len(sources)), key=lambda index: sizes[index] / weights[index])
     for done, index in enumerate(order):
-        share = round((rows - sum(quotas)) * weights[index] / sum(weights[other] for other in order[done:]))
+        remaining_weight = sum(weights[other] for other in order[done:])
+        share = round((rows - sum(quotas)) * weights[index] / remaining_weight)
         quotas[index] = min(share, sizes[index])
         if share > sizes[index]:
-            logger.warning(f"{sources[index].path} has {sizes[index]:,} prompts for its share of {share:,}")
+            logger.warning(f"{sources[index].path} has {sizes[index]:,} prompts for its share of {share:,}.")
     return quotas

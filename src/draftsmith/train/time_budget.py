@@ -1,4 +1,4 @@
-"""Turns a time budget into a number of steps, by timing a few. The weights are as they were afterwards."""
+"""Turns a time budget into a number of training steps, by timing a few steps that change no weight."""
 
 import logging
 import statistics
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from draftsmith.corpus.shards import Example
-from draftsmith.distributed.data_parallel import TrainableParams
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.eval.timing import seconds
 from draftsmith.models.hardware import tf32_matmuls
 from draftsmith.train.dataset import CorpusDataset, own_micro_batches
+from draftsmith.train.loop import loss_function, trainable_params
 from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.task import Task
@@ -20,60 +20,64 @@ logger = logging.getLogger(__name__)
 _TIMED_STEPS = 3
 
 
-def steps_within(minutes: float, task: Task, feed: CorpusDataset | OnlineDataset, team: ProcessGroup) -> int:
-    # A step's rows are of like length, so a few steps say little about the average one.
-    tokens = feed.tokens_per_step or statistics.mean(_tokens(feed.rows(step)) for step in range(_TIMED_STEPS))
-    step_seconds = max(team.all_gather_object(tokens * seconds_per_token(task, feed.rows, team)))
+def steps_within(minutes: float, task: Task, dataset: CorpusDataset | OnlineDataset, group: ProcessGroup) -> int:
+    # The examples of a step are of similar length, so the steps that we time say little about the average length.
+    tokens_per_step = dataset.tokens_per_step
+    if not tokens_per_step:
+        tokens_per_step = statistics.mean(_num_tokens(dataset.rows(step)) for step in range(_TIMED_STEPS))
+    own_seconds = tokens_per_step * seconds_per_token(task, dataset.rows, group)
+    step_seconds = max(group.all_gather_object(own_seconds))
     steps = max(1, int(60 * minutes / step_seconds))
-    logger.info("A step takes %.2f s, so %g minutes allow %d.", step_seconds, minutes, steps)
+    logger.info("A training step takes %.2f s, so %g minutes allow %d steps.", step_seconds, minutes, steps)
     return steps
 
 
 def seconds_per_token(
     task: Task,
-    rows_of: Callable[[int], list[Example]],
-    team: ProcessGroup = SINGLE_PROCESS,
+    examples_of_step: Callable[[int], list[Example]],
+    group: ProcessGroup = SINGLE_PROCESS,
     timed_steps: int = _TIMED_STEPS,
 ) -> float:
-    settings, device = task.settings, task.target.device
-    rehearsal = Rehearsal(task, team)
+    """Return the mean over a whole stage, whose early steps may train the first depth only."""
+    device = task.target.device
+    rehearsal = Rehearsal(task, group)
+    warmup_steps = 2 if device.type == "cuda" else 1  # A GPU compiles the loss for one shape, and then for any.
 
     def rehearse(step: int, first_depth_only: bool) -> int:
-        """Returns the tokens that it read."""
-        rows = rows_of(step)
-        rehearsal.step(rows, first_depth_only)
-        return _tokens(rows)
+        examples = examples_of_step(step)  # An online stage decodes them, so this is timed too.
+        rehearsal.step(examples, first_depth_only)
+        return _num_tokens(examples)
 
-    # A GPU compiles the loss for one shape, and then again for any.
-    warm_ups, total = 2 if device.type == "cuda" else 1, 0.0
-    for share, first_depth_only in ((settings.unroll_after, True), (1 - settings.unroll_after, False)):
-        if share:
-            timed = [seconds(partial(rehearse, n, first_depth_only), device) for n in range(warm_ups + timed_steps)]
-            total += share * statistics.median(elapsed / count for count, elapsed in timed[warm_ups:])
-    return total
+    def median_seconds(first_depth_only: bool) -> float:
+        steps = range(warmup_steps + timed_steps)
+        timings = [seconds(partial(rehearse, step, first_depth_only), device) for step in steps]
+        return statistics.median(elapsed / num_tokens for num_tokens, elapsed in timings[warmup_steps:])
+
+    early_fraction = task.settings.unroll_after
+    early = early_fraction * median_seconds(first_depth_only=True) if early_fraction else 0.0
+    return early + (1 - early_fraction) * median_seconds(first_depth_only=False)
 
 
 class Rehearsal:
-    """Steps as the trainer takes them, at a learning rate of zero."""
+    """Takes this rank's part of training steps at a learning rate of zero, with no backend wrapped around it."""
 
-    def __init__(self, task: Task, team: ProcessGroup = SINGLE_PROCESS) -> None:
+    def __init__(self, task: Task, group: ProcessGroup = SINGLE_PROCESS) -> None:
         self._task = task
-        self._team = team
-        self._weights = TrainableParams(task)
+        self._group = group
+        self._params = trainable_params(task)
         self._optimizer = Optimizer(task.drafter, task.settings.model_copy(update={"learning_rate": 0.0}))
 
-    def step(self, rows: list[Example], first_depth_only: bool = False) -> None:
-        target = self._task.target
-        with tf32_matmuls(target.hardware):
-            for batch in own_micro_batches(rows, [], self._task.settings, self._team):
-                inputs = {key: value.to(target.device) for key, value in batch.items()}
-                self._weights(first_depth_only=first_depth_only, **inputs).backward()
-            for weight in self._weights.parameters():
-                if weight.grad is not None:
-                    weight.grad.nan_to_num_(0, 0, 0)  # even at a rate of zero, one would spoil the weights
+    def step(self, examples: list[Example], first_depth_only: bool = False) -> None:
+        task = self._task
+        with tf32_matmuls(task.target.hardware):
+            for micro_batch in own_micro_batches(examples, [], task.settings, self._group):
+                self._params(loss_function(task, micro_batch, first_depth_only)).backward()
+            for parameter in self._params.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.nan_to_num_(0, 0, 0)  # Even at a learning rate of zero, a NaN would spoil a weight.
             self._optimizer.step()
         self._optimizer.zero_grad()
 
 
-def _tokens(rows: list[Example]) -> int:
-    return sum(len(row.token_ids) for row in rows)
+def _num_tokens(examples: list[Example]) -> int:
+    return sum(len(example.token_ids) for example in examples)

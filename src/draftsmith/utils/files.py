@@ -1,7 +1,6 @@
-"""Writes that appear whole or not at all, and records that say which inputs made them."""
+"""Atomic writes, file locks, and the fingerprints that tell whether stored work is stale."""
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -15,15 +14,15 @@ from pydantic import BaseModel
 
 from draftsmith.errors import DraftsmithError
 
-PARTIAL = ".partial"
+PARTIAL_SUFFIX = ".partial"
 
 
 class NewerFormatError(DraftsmithError):
-    """The file may well be whole."""
+    """A newer release wrote the file, so it must not be treated as damaged."""
 
 
 class Record(BaseModel):
-    """A JSON file with a format version."""
+    """A record is a JSON file that states its format version."""
 
     format_version: int = 1
 
@@ -31,11 +30,7 @@ class Record(BaseModel):
     def read(cls, path: Path) -> Self:
         try:
             content = json.loads(path.read_bytes())
-            newest = cls.model_fields["format_version"].default
-            if (version := content["format_version"]) > newest:
-                raise NewerFormatError(
-                    f"{path} has format version {version}, and this Draftsmith reads up to {newest}. Upgrade it."
-                )
+            check_format_version(path, content["format_version"], cls.model_fields["format_version"].default)
             return cls.model_validate(content)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DraftsmithError(
@@ -46,6 +41,13 @@ class Record(BaseModel):
         write_text(path, self.model_dump_json(indent=2) + "\n")
 
 
+def check_format_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this Draftsmith reads up to {newest}. Upgrade it."
+        )
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
@@ -53,8 +55,9 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives a place to write a file or folder, which takes the name `path` once it is on the disk."""
-    _remove(partial := partial_name(path))
+    """Yield a temporary path for a file or folder, and rename it to `path` once its content is on the disk."""
+    partial = partial_name(path)
+    _remove(partial)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -65,8 +68,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         partial.replace(path)
     except Exception as error:
         # torch and safetensors report a full disk in exceptions of their own.
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or free_disk(path) < 2**20
-        if full:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or free_disk(path) < 2**20:
             raise DraftsmithError(
                 f"The disk is full: {path} could not be written. Finished work is kept. "
                 "Free some space and run the same command again."
@@ -79,54 +81,61 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
 @contextmanager
 def run_lock(folder: Path, part: int | None = None) -> Iterator[None]:
-    """Jobs that each write a `part` of the corpus may share a folder with each other, and with nothing else."""
-    try:
-        with ExitStack() as held:
-            held.enter_context(
-                _lock(folder / ".lock", fcntl.LOCK_NB | (fcntl.LOCK_EX if part is None else fcntl.LOCK_SH))
-            )
-            if part is not None:
-                held.enter_context(_lock(folder / f".lock-{part}", fcntl.LOCK_NB | fcntl.LOCK_EX))
-            locks = held.pop_all()
-    except BlockingIOError as error:
-        raise DraftsmithError(f"Another run is writing to {folder}. Wait for it, or pass another --out.") from error
-    with locks:
+    """Keep other runs out of the folder. Jobs that each write a different `part` of the corpus may share it."""
+    from filelock import Timeout
+
+    # filelock has no shared flock. Instead, jobs enter one at a time, and each tries the locks that rule it out.
+    with ExitStack() as held:
+        try:
+            with file_lock(folder / "run"):
+                conflicting = folder.glob(".lock-*") if part is None else [folder / ".lock"]
+                for path in conflicting:
+                    with _lock(path, blocking=False):
+                        pass
+                own = ".lock" if part is None else f".lock-{part}"
+                held.enter_context(_lock(folder / own, blocking=False))
+        except Timeout as error:
+            raise DraftsmithError(f"Another run is writing to {folder}. Wait for it, or pass another --out.") from error
         yield
 
 
-def file_lock(path: Path) -> AbstractContextManager[None]:
-    """For processes that may all want to write `path`: each waits for the one before."""
-    return _lock(path.parent / ".locks" / path.name, fcntl.LOCK_EX)
+def file_lock(path: Path) -> AbstractContextManager[object]:
+    """Wait until no other process holds the lock on writing `path`, and hold it."""
+    return _lock(path.parent / ".locks" / path.name, blocking=True)
 
 
 @contextmanager
-def _lock(path: Path, mode: int) -> Iterator[None]:
-    """The system holds it, so it ends with its process."""
+def _lock(path: Path, blocking: bool) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # It is slow to import, and `--help` does not need it.
+
+    # The operating system releases a flock when its process ends. A soft lock could outlive a killed job.
+    lock = FileLock(path, blocking=blocking, fallback_to_soft=False)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+")
+        lock.acquire()
+    except Timeout:
+        raise
     except OSError as error:
-        raise DraftsmithError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
-    with file:
-        try:
-            fcntl.flock(file, mode)
-        except BlockingIOError:
-            raise
-        except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise DraftsmithError(
                 f"The file system of {path.parent} has no locks ({error.strerror}), so nothing would keep two jobs "
                 "from writing there. Choose another --out; on Lustre, mount with `flock`."
             ) from error
+        raise DraftsmithError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def free_disk(path: Path) -> int:
-    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
+    """Return the free bytes of the disk on which `path` is, or would be created."""
+    existing = next(candidate for candidate in (path, *path.absolute().parents) if candidate.exists())
+    return shutil.disk_usage(existing).free
 
 
 def fingerprint(inputs: Mapping[str, Any]) -> str:
@@ -144,15 +153,15 @@ def digest_files(paths: Iterable[Path]) -> str:
     return fingerprint({"files": digests})
 
 
-def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], mend: str = "") -> None:
-    """Work made from other inputs is never reused, and never deleted."""
+def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], hint: str = "") -> None:
+    """Raise if the folder's work was made from other inputs. Such work is never reused, and never deleted."""
     changes = [
         f"{key} was {stored.get(key)!r}, is {value!r}" for key, value in wanted.items() if stored.get(key) != value
     ]
     if changes:
         raise DraftsmithError(
             f"{folder} holds work of another run ({'; '.join(changes[:4])}). "
-            f"Pass another --out{mend}, or delete that folder to redo it."
+            f"Pass another --out{hint}, or delete that folder to redo it."
         )
 
 

@@ -17,3 +17,12 @@ def local_rank() -> int:
 
 def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def is_launched() -> bool:
+    """Return whether a launcher started this process. A job scheduler alone may also set RANK and WORLD_SIZE."""
+    return "LOCAL_RANK" in os.environ
+
+
+def restart_count() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))

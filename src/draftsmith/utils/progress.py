@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then in a log file."""
+"""Shows progress on stderr, as a bar on a terminal and as an occasional line in a log file."""
 
 import logging
 import time
@@ -17,44 +17,47 @@ _SECONDS_TO_SETTLE = 120
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with each amount of work finished."""
+    """Yield a function that the caller calls with each amount of work that it finishes."""
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    shown = console.is_terminal and logger.isEnabledFor(logging.INFO)
+    show_bar = console.is_terminal and logger.isEnabledFor(logging.INFO)
     bar = Progress(
-        *columns,
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
         TextColumn("{task.fields[left]}"),
         console=console,
-        disable=not shown,
+        disable=not show_bar,
         redirect_stdout=False,
-        refresh_per_second=1,  # drawing takes time from whatever is being timed
+        refresh_per_second=1,  # Drawing takes time from whatever is being timed.
     )
     task = bar.add_task(title, total=total, completed=done, left="")
-    began = last_line = time.monotonic()
-    gained = 0.0
+    started_at = time.monotonic()
+    logged_at = started_at
+    advanced = 0.0
 
     def advance(amount: float) -> None:
-        nonlocal last_line, gained
-        gained, now = gained + amount, time.monotonic()
+        nonlocal logged_at, advanced
+        advanced += amount
+        now = time.monotonic()
         left = "estimating the time left"
-        # The first steps carry the start-up, and would promise days.
-        if gained > 0.03 * (total - done) or (gained >= 1 and now - began > _SECONDS_TO_SETTLE):
-            left = f"about {_clock((now - began) * (total - done - gained) / gained)} left"
-        if shown:
-            bar.update(task, completed=done + gained, left=left)
-        elif now - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = now
-            logger.info("%s: %d of %d, %s", title, done + gained, total, left)
+        # The first steps include the start-up time, so an estimate from them would be far too long.
+        if advanced > 0.03 * (total - done) or (advanced >= 1 and now - started_at > _SECONDS_TO_SETTLE):
+            left = f"about {_duration((now - started_at) * (total - done - advanced) / advanced)} left"
+        if show_bar:
+            bar.update(task, completed=done + advanced, left=left)
+        elif now - logged_at > _SECONDS_BETWEEN_LINES:
+            logged_at = now
+            logger.info("%s: %d of %d, %s", title, done + advanced, total, left)
 
-    if shown:
+    if show_bar:
         bar.start()
     try:
         yield advance
-        bar.update(task, completed=total, left=f"took {_clock(time.monotonic() - began)}")
+        bar.update(task, completed=total, left=f"took {_duration(time.monotonic() - started_at)}")
     finally:
-        if shown:
+        if show_bar:
             bar.stop()
 
 
-def _clock(seconds: float) -> timedelta:
+def _duration(seconds: float) -> timedelta:
     return timedelta(seconds=max(0, round(seconds)))

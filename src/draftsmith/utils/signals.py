@@ -1,4 +1,4 @@
-"""Stopping on request. All that a run writes is whole or absent, so only training has something to save first."""
+"""Stops on a signal. Every file of a run is written atomically, so only training has something to save first."""
 
 import logging
 import signal
@@ -9,14 +9,16 @@ from typing import NoReturn
 
 logger = logging.getLogger(__name__)
 
-REQUEUE = 75  # EX_TEMPFAIL of sysexits.h
+REQUEUE = 75  # This exit status, EX_TEMPFAIL in sysexits.h, asks a job script to requeue the job.
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def stop(number: int) -> NoReturn:
     logger.warning("Stopped by %s. Run the same command again to go on from here.", signal.Signals(number).name)
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(REQUEUE)
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(REQUEUE)
 
 
 @contextmanager
@@ -27,27 +29,29 @@ def exit_on_signal() -> Iterator[None]:
 
 @contextmanager
 def defer_signals() -> Iterator[list[int]]:
-    """Gives the list of signals that have come, for the caller to `stop` on. A second Ctrl-C does not wait."""
+    """Yield the list of signals received so far, for the caller to `stop` on. A second Ctrl-C stops at once."""
     received: list[int] = []
 
-    def note(number: int) -> None:
+    def defer(number: int) -> None:
         if number == signal.SIGINT and number in received:
             stop(number)
         received.append(number)
         logger.info("Saving a checkpoint after this step, and then stopping.")
 
-    with _handled_by(note):
+    with _handled_by(defer):
         yield received
 
 
 @contextmanager
 def _handled_by(handler: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread can handle signals, and one that the caller ignores stays ignored."""
-    is_main = threading.current_thread() is threading.main_thread()
-    ours = [number for number in _SIGNALS if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None)]
-    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in ours}
+    """Install the handler for a while. Only the main thread can, and a signal that is ignored stays ignored."""
+    previous = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous[number] = signal.signal(number, lambda received, _: handler(received))
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+        for number, previous_handler in previous.items():
+            signal.signal(number, previous_handler)

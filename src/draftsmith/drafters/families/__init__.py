@@ -1,8 +1,8 @@
-"""One module for each family, and the tables that name them."""
+"""One module for each drafter family, and the tables that name them."""
 
 from collections.abc import Callable
 
-from draftsmith.drafters.base import Drafter, TrainableDrafter
+from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families.dflash import DFlash, DSpark
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.drafters.families.eagle3 import Eagle3
@@ -12,7 +12,8 @@ from draftsmith.drafters.families.kangaroo import Kangaroo
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.families.medusa import Medusa
 from draftsmith.drafters.families.recycling import Recycling
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.drafters.trainable import TrainableDrafter
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 
 FAMILIES: dict[str, type[TrainableDrafter]] = {
     family.family: family
@@ -28,7 +29,7 @@ FAMILIES: dict[str, type[TrainableDrafter]] = {
     )
 }
 
-TRAINING_FREE: dict[str, Callable[[LanguageModel], Drafter]] = {
+TRAINING_FREE: dict[str, Callable[[EmbeddingsAndHead], Drafter]] = {
     Lookup.family: lambda target: Lookup(),
     Recycling.family: Recycling,
 }

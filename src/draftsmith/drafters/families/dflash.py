@@ -1,9 +1,10 @@
-"""DFlash (arXiv 2602.06036) and DSpark (DeepSeek's DeepSpec): a whole block of drafts from one pass.
+"""DFlash (arXiv 2602.06036) and DSpark (DeepSeek's DeepSpec) draft a whole block of tokens in one forward pass.
 
-A block is its anchor x_a, which in decoding is the root, and then mask tokens. It sees all of itself, and the fused
-target features of positions before a. DFlash's slot k predicts x_{a+k}, so the anchor's slot predicts nothing.
-DSpark's predicts x_{a+k+1}. DSpark also adds a low-rank bias from the token before each draft (the Markov head),
-and forecasts each draft's acceptance. We do not refit that forecast's temperature for each slot, as its paper does.
+A block is its anchor token x_a, which in decoding is the root, followed by mask tokens. It attends to all of itself,
+and to the target's fused hidden states at the positions before a. In DFlash, offset k of the block predicts x_{a+k},
+so the anchor predicts nothing. In DSpark it predicts x_{a+k+1}. DSpark also adds a low-rank bias from the token before
+each draft (the Markov head), and has a confidence head. Its paper refits that head's temperature for each offset, and
+we do not.
 """
 
 from dataclasses import replace
@@ -15,24 +16,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    DrafterInitArgs,
-    DrafterState,
-    DraftOutput,
-    Prediction,
-    TrainingBatch,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.kv_cache import DraftKVCache
-from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, rotary_cos_sin
+from draftsmith.drafters.layers import DecoderLayer, KeysAndValues, RMSNorm, training_attention
+from draftsmith.drafters.trainable import DrafterInitArgs, Prediction, TrainingBatch
 from draftsmith.drafters.tree import Tree, batched_index
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.models.buckets import length_bucket
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.decode_backend import ForwardBatch
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 
 
 class DFlash(FeatureDrafter):
@@ -40,171 +34,187 @@ class DFlash(FeatureDrafter):
     options = frozenset(
         {"depth", "layers", "feature_layers", "anchors", "vocab_size", "train_head", "mlp_width", "key_value_heads"}
     )
-    reads_drafts = False
-    first_slot = 1  # the one that gives the first draft
+    is_autoregressive = False
+    first_draft_offset = 1  # in the block
 
-    def __init__(self, sizes: DrafterConfig) -> None:
-        super().__init__(sizes)
-        self.max_depth, self.block_size = sizes.depth, self.first_slot + sizes.depth
-        self.fc = nn.Linear(len(sizes.feature_layers) * sizes.width, sizes.width, bias=False)
-        self.layers: Any = nn.ModuleList(DecoderLayer(sizes, normed=True) for _ in range(sizes.layers))
-        self.hidden_norm, self.norm, self.lm_head = Norm(sizes), Norm(sizes), DraftLMHead(sizes)
-        if sizes.markov_rank:
-            self.markov_w1 = nn.Embedding(sizes.target_vocab_size, sizes.markov_rank)
-            self.markov_w2 = nn.Linear(sizes.markov_rank, sizes.vocab_size, bias=False)
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        self.max_depth = config.depth
+        self.block_size = self.first_draft_offset + config.depth
+        self.fc = nn.Linear(len(config.aux_layer_ids) * config.hidden_size, config.hidden_size, bias=False)
+        self.layers: Any = nn.ModuleList(DecoderLayer(config, qk_norm=True) for _ in range(config.num_hidden_layers))
+        self.hidden_norm = RMSNorm(config)
+        self.norm = RMSNorm(config)
+        self.lm_head = DraftLMHead(config)
+        if config.markov_rank:
+            self.markov_w1 = nn.Embedding(config.target_vocab_size, config.markov_rank)
+            self.markov_w2 = nn.Linear(config.markov_rank, config.draft_vocab_size, bias=False)
             nn.init.normal_(self.markov_w1.weight, std=0.01)
-        self._recomputes = False
 
     @staticmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
-        # The outputs of five layers, evenly from the second to the third last.
-        low, high = min(2, target_layers - 1), max(target_layers - 2, 0)
-        spaced = {round(low + (high - low) * step / 4) for step in range(5)}
-        return {"depth": 15, "layers": 5, "anchors": 512, "feature_layers": sorted(spaced)}
+    def defaults(num_target_layers: int) -> dict[str, Any]:
+        # It reads the outputs of five layers, spaced evenly from the second to the third last.
+        lowest = min(2, num_target_layers - 1)
+        highest = max(num_target_layers - 2, 0)
+        layer_ids = {round(lowest + (highest - lowest) * step / 4) for step in range(5)}
+        return {"depth": 15, "num_hidden_layers": 5, "anchors": 512, "aux_layer_ids": sorted(layer_ids)}
 
     @property
-    def state_width(self) -> int:
-        return self.sizes.width + self.sizes.markov_rank
+    def output_size(self) -> int:
+        return self.config.hidden_size + self.config.markov_rank
 
-    def fuse(self, features: Tensor) -> Tensor:
-        return self.hidden_norm(self.fc(features.to(self.like.dtype)))
+    def fuse(self, aux_hidden_states: Tensor) -> Tensor:
+        return self.hidden_norm(self.fc(aux_hidden_states.to(self.dtype)))
 
-    def embed_blocks(self, anchor_tokens: Tensor) -> Tensor:
-        """[rows, anchors] to [rows, anchors * block size, width]."""
-        tokens = F.pad(anchor_tokens[..., None], (0, self.block_size - 1), value=self.sizes.mask_token)
-        return self.embed(tokens.flatten(1))
+    def block_token_ids(self, anchor_ids: Tensor) -> Tensor:
+        """Turn [batch, anchors] into [batch, anchors * block size]."""
+        return F.pad(anchor_ids[..., None], (0, self.block_size - 1), value=self.config.mask_token_id).flatten(1)
 
-    def within_block(self, layer: int) -> Tensor:
-        """[block size, block size]: the slots that each one sees."""
-        sees = self.like.new_ones(self.block_size, self.block_size, dtype=torch.bool)
-        return sees.tril() if layer in self.sizes.causal_layers else sees
+    def block_mask(self, layer_id: int) -> Tensor:
+        """Return the attention mask within a block."""
+        mask = torch.ones(self.block_size, self.block_size, dtype=torch.bool, device=self.device)
+        return mask.tril() if layer_id in self.config.causal_layers else mask
 
-    def forward(self, text: TrainingBatch) -> list[Prediction]:
-        length, device = text.tokens.shape[1], text.tokens.device
-        anchors = self._choose_anchors(text)
-        angles = rotary_cos_sin(self.sizes, length + self.block_size, self.like)
-        turned = angles[(anchors[..., None] + torch.arange(self.block_size, device=device)).flatten(1)]
-        columns, starts = torch.arange(length, device=device), anchors.repeat_interleave(self.block_size, 1)[..., None]
-        before = columns < starts
-        context, states = self.fuse(text.features), self.embed_blocks(text.tokens.gather(1, anchors))
+    def forward(self, batch: TrainingBatch) -> list[Prediction]:
+        length = batch.token_ids.shape[1]
+        anchors = self._choose_anchors(batch)
+        cos_sin = self.cos_sin(length + self.block_size)
+        block_cos_sin = cos_sin[(anchors[..., None] + torch.arange(self.block_size, device=self.device)).flatten(1)]
+        key_positions = torch.arange(length, device=self.device)
+        query_anchors = anchors.repeat_interleave(self.block_size, 1)[..., None]
+        before_anchor = key_positions < query_anchors
+        fused = self.fuse(batch.hidden_states.aux)
+        hidden_states = self.embed(self.block_token_ids(batch.token_ids.gather(1, anchors)))
 
-        def run(index: int, states: Tensor, context: Tensor) -> Tensor:
-            layer, sees, visible = self.layers[index], self.within_block(index), before
-            if window := self.sizes.window(index):
-                visible = before & (columns >= starts + sees.sum(1, keepdim=True).repeat(anchors.shape[1], 1) - window)
-            attention, inputs = layer.self_attn, layer.input_layernorm(states)
-            keys, values = (
-                part.unflatten(2, (-1, self.block_size)) for part in attention.keys_and_values(inputs, turned)
-            )
-            shared: tuple[Tensor, Tensor] = attention.keys_and_values(context, angles[:length])
-            mixed = attend_in_training(attention.queries(inputs, turned), *shared, (keys, values), visible, sees)
-            return layer.finish(states, attention.output(mixed))
+        def run_layer(layer_id: int, hidden_states: Tensor, fused: Tensor) -> Tensor:
+            layer = self.layers[layer_id]
+            attention = layer.self_attn
+            block_mask = self.block_mask(layer_id)
+            attn_mask = before_anchor
+            if window := self.config.layer_window(layer_id):
+                keys_in_block = block_mask.sum(1, keepdim=True).repeat(anchors.shape[1], 1)
+                attn_mask = before_anchor & (key_positions >= query_anchors + keys_in_block - window)
+            inputs = layer.input_layernorm(hidden_states)
+            flat_kv = attention.keys_and_values(inputs, block_cos_sin)
+            block_kv = KeysAndValues(*(part.unflatten(2, (-1, self.block_size)) for part in flat_kv))
+            shared_kv = attention.keys_and_values(fused, cos_sin[:length])
+            queries = attention.queries(inputs, block_cos_sin)
+            attn_output = training_attention(queries, shared_kv, block_kv, attn_mask, block_mask)
+            return layer.residual_and_mlp(hidden_states, attention.output(attn_output))
 
-        for index in range(self.sizes.layers):
-            inputs = index, states, context
-            states = checkpoint(run, *inputs, use_reentrant=False) if self._recomputes else run(*inputs)
-        drafts = self.norm(states).unflatten(1, (-1, self.block_size))[:, :, self.first_slot :]
-        head = self.lm_head.head
-        if self.sizes.markov_rank:
-            # The bias is linear too, so the shared loss sees one wider state under one wider head.
-            previous = torch.stack([text.ahead(depth).gather(1, anchors) for depth in range(self.sizes.depth)], -1)
-            drafts = torch.cat([drafts, self.markov_w1(previous)], -1)
-            head = replace(head, weight=torch.cat([head.weight, self.markov_w2.weight], 1))
-        return [Prediction(hidden, head, anchors + depth) for depth, hidden in enumerate(drafts.unbind(2))]
+        for layer_id in range(len(self.layers)):
+            if self.gradient_checkpointing:
+                hidden_states = checkpoint(run_layer, layer_id, hidden_states, fused, use_reentrant=False)
+            else:
+                hidden_states = run_layer(layer_id, hidden_states, fused)
+        drafts = self.norm(hidden_states).unflatten(1, (-1, self.block_size))[:, :, self.first_draft_offset :]
+        lm_head = self.lm_head.as_lm_head()
+        if self.config.markov_rank:
+            # The bias is linear too, so the loss sees one wider hidden state under one wider LM head.
+            previous = [batch.shifted(depth).gather(1, anchors) for depth in range(self.config.depth)]
+            drafts = torch.cat([drafts, self.markov_w1(torch.stack(previous, -1))], -1)
+            lm_head = replace(lm_head, weight=torch.cat([lm_head.weight, self.markov_w2.weight], 1))
+        return [Prediction(at_depth, lm_head, anchors + depth) for depth, at_depth in enumerate(drafts.unbind(2))]
 
-    def checkpoint_activations(self) -> None:
-        self._recomputes = True
-
-    def session(self, room: CacheConfig) -> DrafterState:
-        return _Session(self, room)
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return _State(self, cache_config)
 
     def default_policy(self, on_gpu: bool) -> str:
-        return f"chain:{self.sizes.depth}" if on_gpu else "tree:4"
+        return f"chain:{self.config.depth}" if on_gpu else "tree:4"
 
-    def _choose_anchors(self, text: TrainingBatch) -> Tensor:
-        """Positions that a reply token follows: a sample, or else all. The last position pads a row."""
-        eligible = F.pad(text.reply_mask[:, 1:], (0, 1))
+    def _choose_anchors(self, batch: TrainingBatch) -> Tensor:
+        """Return all or a sample of the positions that a reply token follows, padded with the last position."""
+        eligible = F.pad(batch.loss_mask[:, 1:], (0, 1))
+        length = eligible.shape[1]
         count = max(1, int(eligible.sum(1).max()))
-        if self.target.hardware.static:
-            count = min(length_bucket(count), eligible.shape[1])
-        chosen = torch.where(eligible, text.noise, -1).topk(
-            min(count, self.sizes.anchors) if text.may_sample else count
-        )
-        return torch.where(chosen.values >= 0, chosen.indices, eligible.shape[1] - 1).sort().values
+        if self.target.hardware.static_shapes:
+            count = min(length_bucket(count), length)
+        if batch.may_sample:
+            count = min(count, self.config.anchors)
+        chosen = torch.where(eligible, batch.noise, -1).topk(count)
+        return torch.where(chosen.values >= 0, chosen.indices, length - 1).sort().values
 
 
 class DSpark(DFlash):
     family = "dspark"
     options = DFlash.options | {"markov_rank"}
-    forecasts = True
-    first_slot = 0
+    has_confidence_head = True
+    first_draft_offset = 0
 
     @staticmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
-        return DFlash.defaults(target_layers) | {"depth": 7, "markov_rank": 256}
+    def defaults(num_target_layers: int) -> dict[str, Any]:
+        return DFlash.defaults(num_target_layers) | {"depth": 7, "markov_rank": 256}
 
     @classmethod
-    def create(cls, target: LanguageModel, origin: DrafterInitArgs) -> Self:
-        return super().create(target, origin)._with_head(origin.stored.confidence if origin.stored else None)
+    def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:
+        return super().create(target, args)._add_confidence_head(args.weights.confidence if args.weights else None)
 
     @classmethod
-    def restore(cls, target: LanguageModel, stored: DrafterWeights) -> Self:
-        drafter = super().restore(target, stored)
-        return drafter._with_head(stored.confidence) if stored.confidence else drafter
+    def restore(cls, target: EmbeddingsAndHead, weights: DrafterWeights) -> Self:
+        drafter = super().restore(target, weights)
+        return drafter._add_confidence_head(weights.confidence) if weights.confidence else drafter
 
     def default_policy(self, on_gpu: bool) -> str:
-        can_stop = self.acceptance_head and not on_gpu
-        return f"chain:{self.sizes.depth},risk=0.6" if can_stop else super().default_policy(on_gpu)
+        if self.acceptance_head and not on_gpu:
+            return f"chain:{self.config.depth},risk=0.6"
+        return super().default_policy(on_gpu)
 
-    def _with_head(self, weights: dict[str, Tensor] | None) -> Self:
-        self.acceptance_head = AcceptanceHead(self.state_width, blocks=0, looks_ahead=True).to(self.like.device)
-        if weights:
-            self.acceptance_head.load_state_dict(weights)
+    def _add_confidence_head(self, state_dict: dict[str, Tensor] | None) -> Self:
+        self.acceptance_head = AcceptanceHead(self.output_size, blocks=0, looks_ahead=True).to(self.device)
+        if state_dict:
+            self.acceptance_head.load_state_dict(state_dict)
         return self
 
 
-class _Session(DrafterState):
-    """Only features stay in the cache. A block's own keys are overwritten by the next reading."""
+class _State(DrafterState):
+    """Only the target's hidden states stay in the KV caches. A block's own keys are overwritten by `extend`."""
 
-    def __init__(self, drafter: DFlash, room: CacheConfig) -> None:
-        sizes, self.drafter = drafter.sizes, drafter
-        self.memories = [
-            DraftKVCache(layer.self_attn, sizes, room, drafter.block_size, index)
-            for index, layer in enumerate(drafter.layers)
+    def __init__(self, drafter: DFlash, cache_config: CacheConfig) -> None:
+        config = drafter.config
+        self.drafter = drafter
+        self.kv_caches = [
+            DraftKVCache(layer.self_attn, config, cache_config, layer_id, extra_tokens=drafter.block_size)
+            for layer_id, layer in enumerate(drafter.layers)
         ]
-        self.sees = [drafter.within_block(index) for index in range(sizes.layers)]
-        self.states = drafter.like.new_zeros(room.rows, sizes.depth, sizes.width)
-        self.projected = drafter.like.new_zeros(room.rows, sizes.depth, sizes.vocab_size)
+        self.block_masks = [drafter.block_mask(layer_id) for layer_id in range(config.num_hidden_layers)]
+        self.hidden_states = drafter.new_zeros(cache_config.max_batch_size, config.depth, config.hidden_size)
+        self.projected = drafter.new_zeros(cache_config.max_batch_size, config.depth, config.draft_vocab_size)
 
-    def read(self, reading: AcceptedTokens) -> None:
-        context = self.drafter.fuse(reading.features)
-        for memory in self.memories:
-            memory.keep(context, reading)
+    def extend(self, accepted: AcceptedTokens) -> None:
+        fused = self.drafter.fuse(accepted.hidden_states.aux)
+        for kv_cache in self.kv_caches:
+            kv_cache.write(fused, accepted)
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        drafter, head = self.drafter, self.drafter.lm_head.head
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        drafter = self.drafter
         if tree.size == 1:
-            self._draft_block(context, tree)
-        slots = tree.depths[:, -(width if depth is None else 1) :].clamp(max=drafter.sizes.depth - 1)
-        states, projected = (
-            batched_index(self.states[context.rows], slots),
-            batched_index(self.projected[context.rows], slots),
-        )
-        if drafter.sizes.markov_rank:
-            previous = drafter.markov_w1(tree.tokens[:, -width:])
-            states = torch.cat([states.expand(-1, width, -1), previous], -1)
+            self._draft_block(batch, tree.token_ids)
+        num_distinct = num_nodes if depth is None else 1  # nodes at one depth share their part of the block
+        depths = tree.depths[:, -num_distinct:].clamp(max=drafter.config.depth - 1)
+        hidden_states = batched_index(self.hidden_states[batch.slots], depths)
+        projected = batched_index(self.projected[batch.slots], depths)
+        if drafter.config.markov_rank:
+            previous = drafter.markov_w1(tree.token_ids[:, -num_nodes:])
+            hidden_states = torch.cat([hidden_states.expand(-1, num_nodes, -1), previous], -1)
             projected = projected + drafter.markov_w2(previous)
-        return DraftOutput(head.finish(projected).expand(-1, width, -1), vocabulary=head.vocabulary, states=states)
+        lm_head = drafter.lm_head.as_lm_head()
+        logits = lm_head.scale_and_cap(projected).expand(-1, num_nodes, -1)
+        return DraftOutput(logits, draft_vocab=lm_head.draft_vocab, hidden_states=hidden_states)
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        for memory in self.memories:
-            memory.copy(source, destination, length)
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        for kv_cache in self.kv_caches:
+            kv_cache.copy_sequence(source, destination, seq_len)
 
-    def _draft_block(self, context: DecodeBatch, root: Tree) -> None:
-        drafter, size = self.drafter, self.drafter.block_size
-        states, depths = drafter.embed_blocks(root.tokens), torch.arange(size, device=root.tokens.device)
-        for layer, memory, sees in zip(drafter.layers, self.memories, self.sees, strict=True):
-            where = context.rows, context.span + size, context.lengths, sees.expand(len(states), -1, -1), depths
-            states = layer.finish(states, memory.attend(layer.input_layernorm(states), *where))
-        self.states[context.rows] = states = drafter.norm(states[:, drafter.first_slot :])
-        self.projected[context.rows] = drafter.lm_head.project(states)
+    def _draft_block(self, batch: DecodeBatch, roots: Tensor) -> None:
+        drafter = self.drafter
+        token_ids = drafter.block_token_ids(roots)
+        positions = batch.seq_lens[:, None] + torch.arange(drafter.block_size, device=roots.device)
+        hidden_states = drafter.embed(token_ids)
+        for layer, kv_cache, block_mask in zip(drafter.layers, self.kv_caches, self.block_masks, strict=True):
+            mask = block_mask.expand(len(roots), -1, -1)
+            block = ForwardBatch(batch.slots, token_ids, batch.seq_lens, mask, batch.kv_len + drafter.block_size)
+            attn_output = kv_cache.attend(layer.input_layernorm(hidden_states), block, positions)
+            hidden_states = layer.residual_and_mlp(hidden_states, attn_output)
+        hidden_states = drafter.norm(hidden_states[:, drafter.first_draft_offset :])
+        self.hidden_states[batch.slots] = hidden_states
+        self.projected[batch.slots] = drafter.lm_head.project(hidden_states)

@@ -1,6 +1,7 @@
-"""A small language model with the target's tokenizer (arXiv 2211.17192, 2302.01318).
+"""A draft model is a small language model with the target's tokenizer (arXiv 2211.17192, 2302.01318).
 
-Having read x_0..x_t it predicts x_{t+1}, so position t answers to teacher row t. It reads no target features.
+From x_0..x_t it predicts x_{t+1}, and is trained on the target's distribution at position t. It reads none of the
+target's hidden states. Recipes and stored drafters call this family `standalone`.
 """
 
 from pathlib import Path
@@ -9,23 +10,14 @@ from typing import Any, Self
 import torch
 from transformers import GenerationConfig
 
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    DrafterInfo,
-    DrafterInitArgs,
-    DrafterState,
-    DraftOutput,
-    Prediction,
-    TrainableDrafter,
-    TrainingBatch,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.target_lora import with_lora
+from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs, Prediction, TrainableDrafter, TrainingBatch
 from draftsmith.drafters.tree import Tree, batched_index
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.kv_cache import KVCache
-from draftsmith.models.language_model import LanguageModel, causal_mask
+from draftsmith.models.decode_backend import ForwardBatch
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import round_for_serving
 
@@ -33,93 +25,100 @@ from draftsmith.models.prepack import round_for_serving
 class DraftModel(TrainableDrafter):
     family = "standalone"
     options = frozenset({"lora"})
-    reads_target = False
+    needs_hidden_states = False
 
-    def __init__(self, draft: LanguageModel, adapted: Any = None) -> None:
+    def __init__(self, language_model: LanguageModel, peft_model: Any = None) -> None:
         super().__init__()
-        self.draft = draft
-        self.model = adapted or draft.model
-        self.cache_bytes_per_token = draft.cache_bytes_per_token
+        self.language_model = language_model
+        self.model = peft_model or language_model.model
+        self.cache_bytes_per_token = language_model.backend.cache_bytes_per_token
 
     @classmethod
-    def outline(cls, origin: DrafterInitArgs) -> DrafterInfo:
-        if not origin.draft:
+    def info(cls, args: DrafterInitArgs) -> DrafterInfo:
+        if not args.draft:
             raise DraftsmithError("This recipe starts from a small model, and names none. Pass --draft MODEL.")
-        draft = ModelSpec(origin.draft, origin.target.hardware)
-        return DrafterInfo(draft.parameter_count, draft.config)
+        spec = ModelSpec(args.draft, args.target.hardware)
+        return DrafterInfo(spec.parameter_count, spec.config)
 
     @classmethod
-    def initial_model(cls, origin: DrafterInitArgs) -> Any:
-        assert origin.draft
-        return ModelSpec(origin.draft, origin.target.hardware).load(torch.float32)
+    def initial_model(cls, args: DrafterInitArgs) -> Any:
+        assert args.draft
+        return ModelSpec(args.draft, args.target.hardware).load(torch.float32)
 
     @classmethod
-    def create(cls, target: LanguageModel, origin: DrafterInitArgs) -> Self:
-        model = fit_vocabulary(cls.initial_model(origin), target.vocab_size).to(target.device).requires_grad_()
-        adapted = with_lora(model, origin.settings.lora) if origin.settings.lora else None
-        return cls(LanguageModel(model, target.hardware, origin.draft or cls.family, frozen=False), adapted)
+    def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:
+        model = fit_vocabulary(cls.initial_model(args), target.vocab_size).to(target.device).requires_grad_()
+        peft_model = with_lora(model, args.settings.lora) if args.settings.lora else None
+        return cls(LanguageModel(model, target.hardware, args.draft or cls.family, frozen=False), peft_model)
 
-    def save(self, folder: Path, target: ModelSpec, depth: int) -> None:
-        model = self.model if self.model is self.draft.model else self.model.merge_and_unload()
-        round_for_serving(model.parameters(), target.hardware.dtype)
-        save_assistant(model, folder, target, depth)
+    def save(self, folder: Path, target: ModelSpec, num_speculative_tokens: int) -> None:
+        model = self.model if self.model is self.language_model.model else self.model.merge_and_unload()
+        for weight in model.parameters():  # `model.to` would round RoPE's frequencies too
+            weight.data = round_for_serving(weight.data, target.hardware.dtype)
+        save_assistant(model, folder, target, num_speculative_tokens)
 
-    def forward(self, text: TrainingBatch) -> list[Prediction]:
-        readable = slice(None), slice(self.draft.context)
-        return [Prediction(self.draft.read(text.tokens[readable])[0], self.draft.head, text.positions()[readable])]
+    def forward(self, batch: TrainingBatch) -> list[Prediction]:
+        length = self.language_model.max_model_len
+        hidden_states = self.language_model.forward(batch.token_ids[:, :length]).last
+        return [Prediction(hidden_states, self.language_model.lm_head, batch.positions()[:, :length])]
 
     @property
-    def state_width(self) -> int:
-        return self.draft.width
+    def output_size(self) -> int:
+        return self.language_model.hidden_size
 
-    def checkpoint_activations(self) -> None:
-        self.draft.model.activation_checkpointing_enable()
+    def gradient_checkpointing_enable(self) -> None:
+        self.language_model.model.activation_checkpointing_enable()
 
-    def session(self, room: CacheConfig) -> DrafterState:
-        return _Session(self.draft, room)
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return _State(self.language_model, cache_config)
 
 
-class _Session(DrafterState):
-    """Its cache runs one token ahead of the target's: it has read the root."""
+class _State(DrafterState):
+    """Its KV cache is one token ahead of the target's, because it holds the root."""
 
-    def __init__(self, draft: LanguageModel, room: CacheConfig) -> None:
-        self.draft = draft
-        self.cache = KVCache(draft.shapes, room.rows, room.capacity)
-        self.roots = draft.head.weight.new_zeros(room.rows, draft.width, device=draft.device)
+    def __init__(self, model: LanguageModel, cache_config: CacheConfig) -> None:
+        self.model = model
+        self.cache = model.backend.new_cache(cache_config.max_batch_size, cache_config.max_seq_len)
+        shape = (cache_config.max_batch_size, model.hidden_size)
+        self.root_states = torch.zeros(shape, dtype=model.lm_head.weight.dtype, device=model.device)
 
-    def read(self, reading: AcceptedTokens) -> None:
-        tokens, start, last = reading.tokens, reading.start, reading.count
-        if reading.is_own_chain:
-            # Drafting left all but the chain's last token in the right slots already.
-            tokens = tokens.gather(1, torch.stack([last - 1, last], 1))
-            start, last = start + last - 1, torch.ones_like(last)
-        elif not reading.is_prompt:
-            tokens, start, last = tokens[:, 1:], start + 1, last - 1
-        ancestors = causal_mask(len(tokens), tokens.shape[1], tokens.device)
-        hidden, _ = self.draft.step(
-            self.cache, reading.rows, reading.span, tokens, start, ancestors, compiled=not reading.is_prompt
-        )
-        self.roots[reading.rows] = batched_index(hidden, last)
+    def extend(self, accepted: AcceptedTokens) -> None:
+        token_ids = accepted.token_ids
+        seq_lens = accepted.seq_lens
+        new_root = accepted.counts  # its index in `token_ids`
+        if accepted.is_own_chain:
+            # Drafting has left all but the chain's last token at the right positions already.
+            token_ids = token_ids.gather(1, torch.stack([new_root - 1, new_root], 1))
+            seq_lens = seq_lens + new_root - 1
+            new_root = torch.ones_like(new_root)
+        elif not accepted.is_prefill:
+            token_ids = token_ids[:, 1:]
+            seq_lens = seq_lens + 1
+            new_root = new_root - 1
+        batch = ForwardBatch.causal(accepted.slots, token_ids, seq_lens, accepted.kv_len)
+        hidden_states = self.model.backend.forward(self.cache, batch, compiled=not accepted.is_prefill).last
+        self.root_states[accepted.slots] = batched_index(hidden_states, new_root)
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
         if tree.size == 1:
-            hidden = self.roots[context.rows, None]
+            hidden_states = self.root_states[batch.slots, None]
         else:
-            nodes = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]
-            hidden, _ = self.draft.step(self.cache, context.rows, context.span, *nodes, compiled=True)
-        return DraftOutput(self.draft.logits(hidden), states=hidden)
+            nodes = batch.last_nodes(tree, num_nodes)
+            hidden_states = self.model.backend.forward(self.cache, nodes, compiled=True).last
+        return DraftOutput(self.model.logits(hidden_states), hidden_states=hidden_states)
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        self.cache.copy(source, destination, length)
-        self.roots[destination] = self.roots[source]
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.cache.copy_sequence(source, destination, seq_len)
+        self.root_states[destination] = self.root_states[source]
 
 
-def save_assistant(model: Any, folder: Path, target: ModelSpec, depth: int) -> None:
+def save_assistant(model: Any, folder: Path, target: ModelSpec, num_speculative_tokens: int) -> None:
+    """Write a transformers model that serves as an `assistant_model` for the target."""
     model.config.use_cache = True
-    # transformers' assisted generation reads these from the draft, and ignores them as arguments.
+    # transformers' assisted generation reads these from the draft model, and ignores them as arguments.
     model.generation_config = GenerationConfig(
         use_cache=True,
-        num_assistant_tokens=depth,
+        num_assistant_tokens=num_speculative_tokens,
         num_assistant_tokens_schedule="constant",
         bos_token_id=target.tokenizer.bos_token_id,
         eos_token_id=sorted(target.stop_ids) or None,
@@ -128,12 +127,13 @@ def save_assistant(model: Any, folder: Path, target: ModelSpec, depth: int) -> N
     target.tokenizer.save_pretrained(folder)
 
 
-def fit_vocabulary(model: Any, size: int) -> Any:
-    """Pads or cuts the draft's vocabulary to the target's. A padding token gets the mean row: an unlikely one."""
-    if (known := model.get_output_embeddings().out_features) != size:
-        model.resize_token_embeddings(size, mean_resizing=False)
-        head = model.get_output_embeddings()
-        for table in (model.get_input_embeddings().weight, head.weight, head.bias):
+def fit_vocabulary(model: Any, vocab_size: int) -> Any:
+    """Pad or cut the model's vocabulary to the target's. A padding token gets the mean weights, so it is unlikely."""
+    own_size = model.get_output_embeddings().out_features
+    if own_size != vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        lm_head = model.get_output_embeddings()
+        for table in (model.get_input_embeddings().weight, lm_head.weight, lm_head.bias):
             if table is not None:
-                table.data[known:] = table.data[:known].mean(0)
+                table.data[own_size:] = table.data[:own_size].mean(0)
     return model

@@ -1,10 +1,11 @@
-"""EAGLE-3 (arXiv 2503.01840): one decoder layer over fused target features, fed its own output to go deeper.
+"""EAGLE-3 (arXiv 2503.01840) is one decoder layer over the target's fused hidden states, fed its own output.
 
-At step j, row t reads x_{t+1+j} with the fused feature g_t (j = 0) or its own last output. It stands at position
-t + j and answers to teacher row t + 1 + j. It sees the step-0 keys of rows up to t, and its own row's later ones.
+Training unrolls it. At step j, index t reads the token x_{t+1+j}, with the fused hidden state g_t if j = 0 and
+otherwise with its own last output. It stands at position t + j, and is trained on the target's distribution at
+position t + 1 + j. It attends to the step-0 keys up to index t, and to the later keys of its own index.
 
-Each feature is normalised before they are fused, and the state that is fed back is the normalised one. vLLM, SGLang
-and speculators call these options `fc_norm` and `norm_output`. An imported drafter may have their others.
+Each aux hidden state is normalized before they are fused, and the output that is fed back is the normalized one. vLLM,
+SGLang and speculators call these options `fc_norm` and `norm_output`. An imported drafter may have their other options.
 """
 
 from typing import Any, Self
@@ -13,35 +14,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    DrafterInitArgs,
-    DrafterState,
-    DraftOutput,
-    Prediction,
-    TrainingBatch,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.induction_heads import init_induction_heads
 from draftsmith.drafters.kv_cache import DraftKVCache
-from draftsmith.drafters.layers import DecoderLayer, Norm, attend_in_training, rotary_cos_sin
+from draftsmith.drafters.layers import DecoderLayer, KeysAndValues, RMSNorm, training_attention
+from draftsmith.drafters.trainable import DrafterInitArgs, Prediction, TrainingBatch
 from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
 
 
 class _Layer(DecoderLayer):
-    def __init__(self, sizes: DrafterConfig) -> None:
-        super().__init__(sizes, 2 * sizes.width, sizes.qk_norm)
-        self.hidden_norm, self._norms_residual = Norm(sizes), sizes.norm_before_residual
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config, 2 * config.hidden_size, config.qk_norm)
+        self.hidden_norm = RMSNorm(config)
+        self.norm_before_residual = config.norm_before_residual
 
-    def inputs(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], -1)
+    def attention_input(self, embeddings: Tensor, hidden_states: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden_states)], -1)
 
-    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
-        return super().finish(self.hidden_norm(residual) if self._norms_residual else residual, attended)
+    def residual_and_mlp(self, residual: Tensor, attn_output: Tensor) -> Tensor:
+        if self.norm_before_residual:
+            residual = self.hidden_norm(residual)
+        return super().residual_and_mlp(residual, attn_output)
 
 
 class Eagle3(FeatureDrafter):
@@ -50,105 +48,123 @@ class Eagle3(FeatureDrafter):
         {"depth", "feature_layers", "vocab_size", "train_head", "mlp_width", "key_value_heads", "wired"}
     )
 
-    def __init__(self, sizes: DrafterConfig) -> None:
-        super().__init__(sizes)
-        features = len(sizes.feature_layers) * sizes.width
-        self.input_norm = Norm(sizes, features) if sizes.norm_before_fc else nn.Identity()
-        self.fc_norm = nn.ModuleList(Norm(sizes) if sizes.fc_norm else nn.Identity() for _ in sizes.feature_layers)
-        self.fc = nn.Linear(features, sizes.width, bias=False)
-        self.midlayer, self.norm, self.lm_head = _Layer(sizes), Norm(sizes), DraftLMHead(sizes)
-        self._recomputes = False
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        aux_size = len(config.aux_layer_ids) * config.hidden_size
+        self.input_norm = RMSNorm(config, aux_size) if config.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(RMSNorm(config) if config.fc_norm else nn.Identity() for _ in config.aux_layer_ids)
+        self.fc = nn.Linear(aux_size, config.hidden_size, bias=False)
+        self.midlayer = _Layer(config)
+        self.norm = RMSNorm(config)
+        self.lm_head = DraftLMHead(config)
 
     @staticmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
-        # The paper has 2, N / 2 and N - 3. Later layers know more of what comes next, and did better here.
-        layers = [min(2, target_layers // 4), target_layers * 7 // 10, max(target_layers - 2, target_layers // 2)]
-        return {"depth": 7, "feature_layers": layers, "vocab_size": 32000}
+    def defaults(num_target_layers: int) -> dict[str, Any]:
+        # The paper reads layers 2, N / 2 and N - 3. These lie later, where more is known of the next tokens.
+        low = min(2, num_target_layers // 4)
+        middle = num_target_layers * 7 // 10
+        high = max(num_target_layers - 2, num_target_layers // 2)
+        return {"depth": 7, "aux_layer_ids": [low, middle, high], "draft_vocab_size": 32000}
 
     @classmethod
-    def create(cls, target: LanguageModel, origin: DrafterInitArgs) -> Self:
-        drafter = super().create(target, origin)
-        if not origin.draft and origin.settings.wired is not False:
-            init_induction_heads(drafter, drafter.fc, drafter.midlayer.self_attn, drafter.lm_head.head.weight)
+    def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:
+        drafter = super().create(target, args)
+        if args.draft or args.settings.wired is False:
+            return drafter
+        if not isinstance(target, LanguageModel):
+            raise DraftsmithError("Initializing induction heads runs the target's first layers. Set drafter.wired=false.")
+        lm_head = drafter.lm_head.as_lm_head()
+        init_induction_heads(drafter, target, drafter.fc, drafter.midlayer.self_attn, lm_head.weight)
         return drafter
 
-    def fuse(self, features: Tensor) -> Tensor:
-        parts = self.input_norm(features.to(self.like.dtype)).chunk(len(self.fc_norm), -1)
-        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
+    def fuse(self, aux_hidden_states: Tensor) -> Tensor:
+        by_layer = self.input_norm(aux_hidden_states.to(self.dtype)).chunk(len(self.fc_norm), -1)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, by_layer, strict=True)], -1))
 
-    def finish(self, states: Tensor, attended: Tensor) -> Tensor:
-        """The state that is fed back."""
-        if self._recomputes and torch.is_grad_enabled():
-            states = checkpoint(self.midlayer.finish, states, attended, use_reentrant=False)
+    def next_hidden_states(self, residual: Tensor, attn_output: Tensor) -> Tensor:
+        """Run the rest of the layer, and return the hidden states that are fed back into it."""
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            hidden_states = checkpoint(self.midlayer.residual_and_mlp, residual, attn_output, use_reentrant=False)
         else:
-            states = self.midlayer.finish(states, attended)
-        return self.norm(states) if self.sizes.norm_output else states
+            hidden_states = self.midlayer.residual_and_mlp(residual, attn_output)
+        return self.norm(hidden_states) if self.config.norm_output else hidden_states
 
-    def for_head(self, states: Tensor) -> Tensor:
-        return states if self.sizes.norm_output else self.norm(states)
+    def lm_head_input(self, hidden_states: Tensor) -> Tensor:
+        return hidden_states if self.config.norm_output else self.norm(hidden_states)
 
-    def forward(self, text: TrainingBatch) -> list[Prediction]:
-        attention, head, length = self.midlayer.self_attn, self.lm_head.head, text.tokens.shape[1]
-        steps = 1 if text.first_depth_only else self.sizes.depth
-        angles = rotary_cos_sin(self.sizes, length + steps, self.like)
-        states = self.fuse(text.features)
-        inputs = self.midlayer.inputs(self.embed(text.ahead(1)), states)
-        keys, values = attention.keys_and_values(inputs, angles[:length])
-        # Rows before this predict no reply token at any step. They are needed as keys, and for nothing else.
-        first = max(0, int(text.reply_mask.any(0).byte().argmax()) - 1 - steps)
-        states, inputs, positions = states[:, first:], inputs[:, first:], text.positions()[:, first:]
-        later: list[tuple[Tensor, Tensor]] = []
+    def forward(self, batch: TrainingBatch) -> list[Prediction]:
+        attention = self.midlayer.self_attn
+        lm_head = self.lm_head.as_lm_head()
+        length = batch.token_ids.shape[1]
+        num_steps = 1 if batch.first_depth_only else self.config.depth
+        cos_sin = self.cos_sin(length + num_steps)
+        hidden_states = self.fuse(batch.hidden_states.aux)
+        inputs = self.midlayer.attention_input(self.embed(batch.shifted(1)), hidden_states)
+        shared_kv = attention.keys_and_values(inputs, cos_sin[:length])
+
+        # The indices before this one predict no reply token at any step, so only their keys are needed.
+        first = max(0, int(batch.loss_mask.any(0).byte().argmax()) - 1 - num_steps)
+        hidden_states = hidden_states[:, first:]
+        inputs = inputs[:, first:]
+        positions = batch.positions()[:, first:]
+        later_steps_kv: list[KeysAndValues] = []
+        local_kv = None
+        attn_mask = None
         predictions = []
-        for step in range(steps):
-            turned, own, visible = angles[first + step : length + step], None, None
-            if window := self.sizes.window(0):
-                behind = positions[..., None] - text.positions()[:, None]
-                visible = (behind >= 0) & (behind + step < window)
-            if step:
-                inputs = self.midlayer.inputs(self.embed(text.ahead(step + 1)[:, first:]), states)
-                later.append(attention.keys_and_values(inputs, turned))
-                own = torch.stack([key for key, _ in later], 3), torch.stack([value for _, value in later], 3)
-            mixed = attend_in_training(attention.queries(inputs, turned), keys, values, own, visible)
-            states = self.finish(states, attention.output(mixed))
-            predictions.append(Prediction(self.for_head(states), head, positions + step + 1))
+        for step in range(num_steps):
+            step_cos_sin = cos_sin[first + step : length + step]
+            if window := self.config.layer_window(0):
+                distances = positions[..., None] - batch.positions()[:, None]
+                attn_mask = (distances >= 0) & (distances + step < window)
+            if step > 0:
+                inputs = self.midlayer.attention_input(self.embed(batch.shifted(step + 1)[:, first:]), hidden_states)
+                later_steps_kv.append(attention.keys_and_values(inputs, step_cos_sin))
+                local_kv = KeysAndValues(
+                    keys=torch.stack([kv.keys for kv in later_steps_kv], 3),
+                    values=torch.stack([kv.values for kv in later_steps_kv], 3),
+                )
+            attn_output = training_attention(attention.queries(inputs, step_cos_sin), shared_kv, local_kv, attn_mask)
+            hidden_states = self.next_hidden_states(hidden_states, attention.output(attn_output))
+            predictions.append(Prediction(self.lm_head_input(hidden_states), lm_head, positions + step + 1))
         return predictions
 
-    def checkpoint_activations(self) -> None:
-        self._recomputes = True
-
-    def session(self, room: CacheConfig) -> DrafterState:
-        return _Session(self, room)
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return _State(self, cache_config)
 
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:48,depth=6" if on_gpu else "tree:5"
 
 
-class _Session(DrafterState):
-    """Slot t holds the key of g_t with x_{t+1}, so the root lies one slot earlier than in the target's cache."""
+class _State(DrafterState):
+    """Position t of its KV cache pairs g_t with x_{t+1}, so the root lies one position earlier than in the target's."""
 
-    def __init__(self, drafter: Eagle3, room: CacheConfig) -> None:
-        self.drafter, self.memory = drafter, DraftKVCache(drafter.midlayer.self_attn, drafter.sizes, room)
-        self.states = drafter.like.new_zeros(room.rows, room.nodes, drafter.sizes.width)
+    def __init__(self, drafter: Eagle3, cache_config: CacheConfig) -> None:
+        self.drafter = drafter
+        self.kv_cache = DraftKVCache(drafter.midlayer.self_attn, drafter.config, cache_config)
+        shape = (cache_config.max_batch_size, cache_config.max_tree_nodes, drafter.config.hidden_size)
+        self.node_states = drafter.new_zeros(*shape)
 
-    def read(self, reading: AcceptedTokens) -> None:
-        """Even an accepted draft is read again: its key was made from a predicted state, not a true feature."""
+    def extend(self, accepted: AcceptedTokens) -> None:
+        """Even an accepted draft is run again, since its key came from a predicted hidden state and not a true one."""
         drafter = self.drafter
-        fused = drafter.fuse(reading.features)
-        inputs = drafter.midlayer.inputs(drafter.embed(reading.tokens[:, 1:]), fused)
-        attended = self.memory.keep_and_attend(inputs, reading)
-        self.states[reading.rows, :1] = drafter.finish(batched_index(fused, reading.count[:, None] - 1), attended)
+        fused = drafter.fuse(accepted.hidden_states.aux)
+        inputs = drafter.midlayer.attention_input(drafter.embed(accepted.token_ids[:, 1:]), fused)
+        attn_output = self.kv_cache.write_and_attend(inputs, accepted)
+        self.node_states[accepted.slots, :1] = drafter.next_hidden_states(accepted.at_last_token(fused), attn_output)
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        drafter, states = self.drafter, self.states[context.rows]
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        drafter = self.drafter
+        node_states = self.node_states[batch.slots]
         if tree.size == 1:
-            return drafter.lm_head(drafter.for_head(states[:, :1]))
-        parents = batched_index(states, tree.parents[:, -width:])
-        inputs = drafter.midlayer.inputs(drafter.embed(tree.tokens[:, -width:]), parents)
-        root = (context.lengths - 1).clamp(min=0)  # a row that only pads the batch has no length
-        attended = self.memory.attend(inputs, context.rows, context.span, root, tree.ancestors[:, -width:])
-        states[:, tree.size - width : tree.size] = outputs = drafter.finish(parents, attended)
-        return drafter.lm_head(drafter.for_head(outputs))
+            return drafter.lm_head(drafter.lm_head_input(node_states[:, :1]))
+        root_positions = (batch.seq_lens - 1).clamp(min=0)  # a slot that only pads the batch has no tokens
+        nodes = batch.last_nodes(tree, num_nodes)._replace(seq_lens=root_positions)
+        parent_states = batched_index(node_states, tree.parents[:, -num_nodes:])
+        inputs = drafter.midlayer.attention_input(drafter.embed(nodes.token_ids), parent_states)
+        hidden_states = drafter.next_hidden_states(parent_states, self.kv_cache.attend(inputs, nodes))
+        node_states[:, tree.size - num_nodes : tree.size] = hidden_states
+        return drafter.lm_head(drafter.lm_head_input(hidden_states))
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        self.memory.copy(source, destination, length)
-        self.states[destination, 0] = self.states[source, 0]
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.kv_cache.copy_sequence(source, destination, seq_len)
+        self.node_states[destination, 0] = self.node_states[source, 0]

@@ -1,6 +1,6 @@
-"""FastDraft (arXiv 2411.11055): a small Llama with the target's vocabulary, made from nothing.
+"""FastDraft (arXiv 2411.11055) is a small Llama with the target's vocabulary, trained from scratch.
 
-It is a standalone draft in every other way. It is wide rather than deep, because each layer adds latency.
+In every other way it is a draft model like any other. It is wide rather than deep, because each layer adds latency.
 """
 
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from draftsmith.drafters.base import DrafterInfo, DrafterInitArgs
 from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.introspection import UNLIMITED_LENGTH
 
-_HEAD_WIDTH = 64
+_HEAD_DIM = 64
 
 
 class FastDraft(DraftModel):
@@ -20,30 +21,29 @@ class FastDraft(DraftModel):
     options = frozenset({"width", "layers", "mlp_width"})
 
     @classmethod
-    def outline(cls, origin: DrafterInitArgs) -> DrafterInfo:
-        if origin.draft:
-            return super().outline(origin)
+    def info(cls, args: DrafterInitArgs) -> DrafterInfo:
+        if args.draft:
+            return super().info(args)
         with torch.device("meta"):
-            model = cls.initial_model(origin)
+            model = cls.initial_model(args)
         return DrafterInfo(model.num_parameters(), model.config)
 
     @classmethod
-    def initial_model(cls, origin: DrafterInitArgs) -> Any:
-        if origin.draft:
-            return super().initial_model(origin)
-        settings, target = origin.settings, origin.target.config
-        width = settings.width or 512
-        if width % _HEAD_WIDTH:
-            raise DraftsmithError(f"drafter.width is {width}, but it should be a multiple of {_HEAD_WIDTH}.")
+    def initial_model(cls, args: DrafterInitArgs) -> Any:
+        if args.draft:
+            return super().initial_model(args)
+        hidden_size = args.settings.width or 512
+        if hidden_size % _HEAD_DIM:
+            raise DraftsmithError(f"drafter.width is {hidden_size}, but it should be a multiple of {_HEAD_DIM}.")
         config = LlamaConfig(
-            vocab_size=target.vocab_size,
-            hidden_size=width,
-            intermediate_size=settings.mlp_width or 3 * width,
-            num_hidden_layers=settings.layers or 6,
-            num_attention_heads=width // _HEAD_WIDTH,
-            max_position_embeddings=getattr(target, "max_position_embeddings", None) or 2**20,
+            vocab_size=args.target.config.vocab_size,
+            hidden_size=hidden_size,
+            intermediate_size=args.settings.mlp_width or 3 * hidden_size,
+            num_hidden_layers=args.settings.layers or 6,
+            num_attention_heads=hidden_size // _HEAD_DIM,
+            max_position_embeddings=getattr(args.target.config, "max_position_embeddings", None) or UNLIMITED_LENGTH,
             tie_word_embeddings=True,
-            bos_token_id=origin.target.tokenizer.bos_token_id,
-            eos_token_id=origin.target.tokenizer.eos_token_id,
+            bos_token_id=args.target.tokenizer.bos_token_id,
+            eos_token_id=args.target.tokenizer.eos_token_id,
         )
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32)

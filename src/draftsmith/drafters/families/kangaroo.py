@@ -1,27 +1,20 @@
-"""Kangaroo (arXiv 2404.18911): the target's own first layers, an attention adapter, and the target's head.
+"""Kangaroo (arXiv 2404.18911) is the target's own first layers, an attention adapter, and the target's LM head.
 
-From the shallow states up to t it predicts x_{t+1}, so position t answers to teacher row t. Drafting fills the
-target's cache for those layers, and a chain is verified by the remaining ones alone. A tree's leaves need a shallow
-pass in any case, so a tree is verified whole.
+From the early hidden states up to position t it predicts x_{t+1}, and is trained on the target's distribution at t.
+Drafting fills the target's KV cache for the shared layers, so a chain is verified by the remaining layers alone.
+A tree's leaves would need a pass through the shared layers in any case, so a tree is verified by the whole target.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    DrafterState,
-    DraftOutput,
-    Prediction,
-    TrainingBatch,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.kv_cache import DraftKVCache
-from draftsmith.drafters.layers import Attention, Norm, rotary_cos_sin
+from draftsmith.drafters.layers import Attention, RMSNorm
+from draftsmith.drafters.trainable import Prediction, TrainingBatch
 from draftsmith.drafters.tree import Tree
 
 
@@ -29,56 +22,58 @@ class Kangaroo(FeatureDrafter):
     family = "kangaroo"
     options = frozenset({"exit_layer", "vocab_size", "train_head", "key_value_heads"})
 
-    def __init__(self, sizes: DrafterConfig) -> None:
-        super().__init__(sizes)
-        (self.shared_layers,) = sizes.feature_layers
-        self.input_layernorm, self.self_attn, self.norm = Norm(sizes), Attention(sizes), Norm(sizes)
-        self.lm_head = DraftLMHead(sizes)
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        (self.num_shared_layers,) = config.aux_layer_ids
+        self.input_layernorm = RMSNorm(config)
+        self.self_attn = Attention(config)
+        self.norm = RMSNorm(config)
+        self.lm_head = DraftLMHead(config)
 
     @staticmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
-        return {"exit_layer": max(1, round(target_layers / 14))}  # the paper's 2 of 32, and 3 of 40
+    def defaults(num_target_layers: int) -> dict[str, Any]:
+        return {"exit_layer": max(1, round(num_target_layers / 14))}  # the paper has 2 of 32, and 3 of 40
 
-    def forward(self, text: TrainingBatch) -> list[Prediction]:
-        angles = rotary_cos_sin(self.sizes, text.tokens.shape[1], self.like)
-        attended = self.self_attn.causal(self.input_layernorm(text.features), angles)
-        return [Prediction(self.norm(text.features + attended), self.lm_head.head, text.positions())]
+    def forward(self, batch: TrainingBatch) -> list[Prediction]:
+        early_states = batch.hidden_states.aux
+        attn_output = self.self_attn(self.input_layernorm(early_states), self.cos_sin(early_states.shape[1]))
+        return [Prediction(self.norm(early_states + attn_output), self.lm_head.as_lm_head(), batch.positions())]
 
-    def session(self, room: CacheConfig) -> DrafterState:
-        return _Session(self, room)
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return _State(self, cache_config)
 
     def default_policy(self, on_gpu: bool) -> str:
         return "chain:6,confidence=0.6"
 
 
-class _Session(DrafterState):
-    def __init__(self, drafter: Kangaroo, room: CacheConfig) -> None:
-        self.drafter, self.target_cache = drafter, room.target_cache
-        self.memory = DraftKVCache(drafter.self_attn, drafter.sizes, room)
-        dtype = drafter.target.head.weight.dtype
-        self.shallow = drafter.like.new_zeros(room.rows, room.nodes, drafter.sizes.width, dtype=dtype)
+class _State(DrafterState):
+    def __init__(self, drafter: Kangaroo, cache_config: CacheConfig) -> None:
+        self.drafter = drafter
+        self.target_backend = cache_config.target_backend
+        self.target_cache = cache_config.target_cache
+        self.kv_cache = DraftKVCache(drafter.self_attn, drafter.config, cache_config)
+        shape = (cache_config.max_batch_size, cache_config.max_tree_nodes, drafter.config.hidden_size)
+        self.early_states = drafter.new_zeros(*shape).to(drafter.target.lm_head.weight.dtype)
 
-    def read(self, reading: AcceptedTokens) -> None:
-        self.memory.keep(self.drafter.input_layernorm(reading.features), reading)
+    def extend(self, accepted: AcceptedTokens) -> None:
+        self.kv_cache.write(self.drafter.input_layernorm(accepted.hidden_states.aux), accepted)
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        drafter, states = self.drafter, self._run_shared_layers(context, tree, width)
-        attended = self.memory.attend(
-            drafter.input_layernorm(states), context.rows, context.span, context.lengths, tree.ancestors[:, -width:]
-        )
-        return drafter.lm_head(drafter.norm(states + attended))
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        drafter = self.drafter
+        early_states = self._run_shared_layers(batch, tree, num_nodes)
+        attn_output = self.kv_cache.attend(drafter.input_layernorm(early_states), batch.last_nodes(tree, num_nodes))
+        return drafter.lm_head(drafter.norm(early_states + attn_output))
 
-    def shared_states(self, context: DecodeBatch, chain: Tree) -> Tensor:
-        self._run_shared_layers(context, chain, 1)  # nothing was drafted from the last node
-        return self.shallow[context.rows, : chain.size]
+    def shared_layers_output(self, batch: DecodeBatch, chain: Tree) -> Tensor:
+        self._run_shared_layers(batch, chain, 1)  # nothing was drafted from the last node, so it has not run yet
+        return self.early_states[batch.slots, : chain.size]
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        self.memory.copy(source, destination, length)
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.kv_cache.copy_sequence(source, destination, seq_len)
 
-    def _run_shared_layers(self, context: DecodeBatch, tree: Tree, width: int) -> Tensor:
-        nodes = tree.tokens[:, -width:], context.lengths, tree.ancestors[:, -width:]
-        states, _ = self.drafter.target.step(
-            self.target_cache, context.rows, context.span, *nodes, compiled=True, until=self.drafter.shared_layers
-        )
-        self.shallow[context.rows, tree.size - width : tree.size] = states
-        return states
+    def _run_shared_layers(self, batch: DecodeBatch, tree: Tree, num_nodes: int) -> Tensor:
+        nodes = batch.last_nodes(tree, num_nodes)
+        end_layer = self.drafter.num_shared_layers
+        early_states = self.target_backend.forward(self.target_cache, nodes, compiled=True, end_layer=end_layer).last
+        self.early_states[batch.slots, tree.size - num_nodes : tree.size] = early_states
+        return early_states

@@ -1,7 +1,7 @@
-"""Prompt lookup: what followed this n-gram earlier in the prompt or the reply? No training, no state.
+"""Prompt lookup, which vLLM calls `ngram`, drafts what followed the same n-gram earlier in the prompt or the reply.
 
-The usual form copies from the earliest match. Here every match votes, a longer one with more weight, which
-gives the ranked guesses and rough probabilities that trees and confidence stops need.
+It needs no training and keeps no state. The usual form copies from the earliest match. Here every match votes, a longer
+one with more weight, which gives the ranked candidates and rough probabilities that trees and confidence stops need.
 """
 
 import torch
@@ -10,44 +10,48 @@ import torch.nn.functional as F
 from draftsmith.drafters.base import CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
 from draftsmith.drafters.tree import Tree
 
-_LONGEST_NGRAM = 4
-_VOTERS = 8
-# A match of n tokens weighs 3^n, against this much for "none of them": a lone bigram is trusted about half.
-_DOUBT = 10.0
+_MAX_NGRAM = 4
+_MAX_VOTERS = 8
+# A match of n tokens weighs 3^n, against this much for "none of them". So a lone bigram is trusted about half.
+_NO_MATCH_WEIGHT = 10.0
 
 
 class Lookup(Drafter):
     family = "lookup"
-    has_probabilities = reads_target = False
+    has_probabilities = False
+    needs_hidden_states = False
 
-    def session(self, room: CacheConfig) -> DrafterState:
-        return LookupSession()
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return LookupState()
 
     def default_policy(self, on_gpu: bool) -> str:
         return "chain:10" if on_gpu else "chain:5"
 
 
-class LookupSession(DrafterState):
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        history, span = context.history, context.span
-        ends = torch.arange(span, device=history.device)
-        earlier = F.pad(history, (_LONGEST_NGRAM, 0), value=-1)[:, None]
+class LookupState(DrafterState):
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        history = batch.token_ids
+        match_ends = torch.arange(batch.kv_len, device=history.device)
+        padded_history = F.pad(history, (_MAX_NGRAM, 0), value=-1)[:, None]
         # Walk back from each node, first up the tree and then through the history.
-        node = torch.arange(tree.size - width, tree.size, device=history.device).expand(len(history), -1)
-        position = context.lengths[:, None].expand_as(node)
-        matching = ends < position[..., None]  # [rows, width, span]: an n-gram ending here still agrees
-        matched = torch.zeros_like(matching, dtype=torch.float32)
-        for back in range(_LONGEST_NGRAM):
+        node = torch.arange(tree.size - num_nodes, tree.size, device=history.device).expand(len(history), -1)
+        position = batch.seq_lens[:, None].expand_as(node)
+        still_matches = match_ends < position[..., None]  # [batch, nodes, kv_len]
+        match_lengths = torch.zeros_like(still_matches, dtype=torch.float32)
+        for distance in range(_MAX_NGRAM):
             in_tree = node > 0
-            token = torch.where(in_tree, tree.tokens.gather(1, node), history.gather(1, position.clamp(min=0)))
-            matching = matching & (earlier.narrow(2, _LONGEST_NGRAM - back, span) == token[..., None])
-            matched += matching
-            node, position = tree.parents.gather(1, node), torch.where(in_tree, position, position - 1)
+            token = torch.where(in_tree, tree.token_ids.gather(1, node), history.gather(1, position.clamp(min=0)))
+            earlier_tokens = padded_history.narrow(2, _MAX_NGRAM - distance, batch.kv_len)
+            still_matches = still_matches & (earlier_tokens == token[..., None])
+            match_lengths += still_matches
+            node = tree.parents.gather(1, node)
+            position = torch.where(in_tree, position, position - 1)
 
-        # Among matches of one length the latest wins. The tilt must not depend on the batch's span.
-        recency = 0.1 * ends / context.lengths.clamp(min=1)[:, None, None]
-        weights, places = ((3**matched + recency) * (matched > 0)).topk(min(_VOTERS, span))
-        tokens = history.gather(1, (places.flatten(1) + 1).clamp(max=span - 1)).view_as(places)
-        same = tokens[..., None] == tokens[..., None, :]
-        votes = (same * weights[..., None, :]).sum(-1) * ~same.tril(-1).any(-1)
-        return DraftOutput((votes / (weights.sum(-1, keepdim=True) + _DOUBT)).log(), tokens)
+        # Among matches of one length the latest wins. This bonus must not depend on the rest of the batch.
+        recency = 0.1 * match_ends / batch.seq_lens.clamp(min=1)[:, None, None]
+        weights, voters = ((3**match_lengths + recency) * (match_lengths > 0)).topk(min(_MAX_VOTERS, batch.kv_len))
+        token_ids = history.gather(1, (voters.flatten(1) + 1).clamp(max=batch.kv_len - 1)).view_as(voters)
+        same_token = token_ids[..., None] == token_ids[..., None, :]
+        is_first_voter = ~same_token.tril(-1).any(-1)
+        votes = (same_token * weights[..., None, :]).sum(-1) * is_first_voter
+        return DraftOutput((votes / (weights.sum(-1, keepdim=True) + _NO_MATCH_WEIGHT)).log(), token_ids)

@@ -1,7 +1,8 @@
-"""Medusa (arXiv 2401.10774): a residual head for each depth, on the target's last hidden state.
+"""Medusa (arXiv 2401.10774) has a residual head for each depth, on the target's last hidden state.
 
-From h_t the target itself gives x_{t+1}, the root. Head k = 1..K predicts x_{t+k+1} and answers to teacher row
-t + k. It sees neither the root nor the other heads. Each block has its own weights; the reference code repeats one.
+From h_t the target itself gives x_{t+1}, which is the root. Head k = 1..K predicts x_{t+k+1}, and is trained on the
+target's distribution at position t + k. It sees neither the root nor the other heads. Each block has its own weights,
+whereas the authors' code repeats one.
 """
 
 from dataclasses import replace
@@ -10,75 +11,71 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    DrafterState,
-    DraftOutput,
-    Prediction,
-    TrainingBatch,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.layers import ResidualBlock
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.trainable import Prediction, TrainingBatch
+from draftsmith.drafters.tree import Tree
 
 
 class Medusa(FeatureDrafter):
     family = "medusa"
     options = frozenset({"depth", "layers", "vocab_size", "train_head"})
-    reads_drafts = False
+    is_autoregressive = False
 
-    def __init__(self, sizes: DrafterConfig) -> None:
-        super().__init__(sizes)
-        self.max_depth = sizes.depth
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        self.max_depth = config.depth
         self.blocks = nn.ModuleList(
-            nn.Sequential(*(ResidualBlock(sizes.width) for _ in range(sizes.layers))) for _ in range(sizes.depth)
+            nn.Sequential(*(ResidualBlock(config.hidden_size) for _ in range(config.num_hidden_layers)))
+            for _ in range(config.depth)
         )
-        self.lm_heads: Any = nn.ModuleList(DraftLMHead(sizes) for _ in range(sizes.depth))
+        self.lm_heads: Any = nn.ModuleList(DraftLMHead(config) for _ in range(config.depth))
 
     @staticmethod
-    def defaults(target_layers: int) -> dict[str, Any]:
+    def defaults(num_target_layers: int) -> dict[str, Any]:
         return {"depth": 4, "train_head": True}
 
-    def forward(self, text: TrainingBatch) -> list[Prediction]:
-        hidden, positions = text.hidden.to(self.like.dtype), text.positions()
+    def forward(self, batch: TrainingBatch) -> list[Prediction]:
+        hidden_states = batch.hidden_states.last.to(self.dtype)
+        positions = batch.positions()
         return [
-            Prediction(blocks(hidden), output.head, positions + depth + 1)
-            for depth, (blocks, output) in enumerate(zip(self.blocks, self.lm_heads, strict=True))
+            Prediction(blocks(hidden_states), self.lm_heads[depth].as_lm_head(), positions + depth + 1)
+            for depth, blocks in enumerate(self.blocks)
         ]
 
-    def session(self, room: CacheConfig) -> DrafterState:
-        return HeadsSession(self, room)
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
+        return MedusaState(self, cache_config)
 
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:63" if on_gpu else "tree:4"
 
 
-class HeadsSession(DrafterState):
-    """For drafters with a head for each depth. Its state is one vector a row."""
+class MedusaState(DrafterState):
+    """It keeps one hidden state for each sequence, and suits any drafter with a head for each depth."""
 
-    def __init__(self, drafter: Any, room: CacheConfig) -> None:
+    def __init__(self, drafter: Any, cache_config: CacheConfig) -> None:
         self.drafter = drafter
-        self.states = drafter.like.new_zeros(room.rows, 1, drafter.sizes.width)
+        self.hidden_states = drafter.new_zeros(cache_config.max_batch_size, 1, drafter.config.hidden_size)
 
-    def read(self, reading: AcceptedTokens) -> None:
-        self.states[reading.rows] = batched_index(reading.hidden, reading.count[:, None] - 1)
+    def extend(self, accepted: AcceptedTokens) -> None:
+        self.hidden_states[accepted.slots] = accepted.at_last_token(accepted.hidden_states.last)
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        hidden_states = self.hidden_states[batch.slots]
         if depth is not None:
-            return self.guess_at(depth, self.states[context.rows], tree, width)
-        # The rows' nodes lie at different depths, so every head runs and each node takes its own.
-        depths = range(min(self.drafter.sizes.depth, tree.size))
-        every = [self.guess_at(depth, self.states[context.rows], tree, width) for depth in depths]
-        own = tree.depths[:, -width:, None, None].clamp(max=len(every) - 1)
-        scores = torch.stack([guesses.scores for guesses in every], 2).take_along_dim(own, 2)[:, :, 0]
-        return DraftOutput(scores, vocabulary=every[0].vocabulary)
+            return self.run_head(depth, hidden_states, tree, num_nodes)
+        # The nodes lie at different depths, so every head runs and each node takes the output of its own.
+        num_heads = min(self.drafter.config.depth, tree.size)
+        outputs = [self.run_head(depth, hidden_states, tree, num_nodes) for depth in range(num_heads)]
+        depths = tree.depths[:, -num_nodes:, None, None].clamp(max=num_heads - 1)
+        logits = torch.stack([output.scores for output in outputs], 2).take_along_dim(depths, 2)[:, :, 0]
+        return DraftOutput(logits, draft_vocab=outputs[0].draft_vocab)
 
-    def guess_at(self, depth: int, states: Tensor, tree: Tree, width: int) -> DraftOutput:
-        guesses = self.drafter.lm_heads[depth](self.drafter.blocks[depth](states))
-        return replace(guesses, scores=guesses.scores.expand(-1, width, -1))
+    def run_head(self, depth: int, hidden_states: Tensor, tree: Tree, num_nodes: int) -> DraftOutput:
+        output = self.drafter.lm_heads[depth](self.drafter.blocks[depth](hidden_states))
+        return replace(output, scores=output.scores.expand(-1, num_nodes, -1))
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        self.states[destination] = self.states[source]
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.hidden_states[destination] = self.hidden_states[source]

@@ -1,0 +1,112 @@
+"""draftsmith.json, the record beside a drafter's weights that says what the drafter was trained for."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from draftsmith.config.recipe import ExportFormat, TemplateSettings
+from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.model_spec import find_file
+from draftsmith.utils.files import Record
+
+RECORD_FILE = "draftsmith.json"
+ACCEPTANCE_HEAD_FILE = "acceptance_head.safetensors"
+ADAPTER_FOLDER = "target_adapter"
+ADAPTER_FILES = (f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors")
+
+
+class Measured(BaseModel):
+    """A model card may show this part of a report. It holds no prompt, path or category."""
+
+    verdict: list[str]
+    figures: dict[str, float]
+    conditions: dict[str, str]
+
+
+class Export(BaseModel):
+    """An export's record says this about how it was made."""
+
+    format: ExportFormat
+    # The config values that the engine's files would misstate, since they may hold copies of the target's weights.
+    sizes: dict[str, bool] = Field(default_factory=dict)
+    weights: str | None = None  # the digest of the export's weight files, as they were written
+    source_weights: str | None = None  # the digest of the source drafter's, unless the export drafts differently
+    measured: Measured | None = None  # from the source drafter's report
+
+
+class Tuned(BaseModel):
+    """`tune` found this on one kind of hardware, for greedy or for sampled decoding."""
+
+    hardware: dict[str, str | int]
+    greedy: bool
+    policy: str
+    by_batch_size: list[dict[str, Any]]
+
+    def holds_for(self, hardware: dict[str, str | int], greedy: bool) -> bool:
+        return greedy == self.greedy and all(hardware.get(key) == value for key, value in self.hardware.items())
+
+
+class DrafterRecord(Record):
+    family: str
+    target: str  # empty in a published drafter whose target was a local folder
+    target_revision: str
+    target_shape: dict[str, int | str] = Field(default_factory=dict)  # the target's `ModelSpec.signature`
+    template: TemplateSettings
+    policy: str | None
+    recipe: str | None  # None if another tool trained the drafter
+    fingerprint: str
+    has_acceptance_head: bool = False
+    # Set if the drafter comes with a LoRA adapter for the target. It holds `divergence` and `agreement`, if any
+    # examples were held out to measure them.
+    target_change: dict[str, float] | None = None
+    tuning: dict[str, Any] | None = None  # how the policy was chosen, if it was chosen by measuring
+    tuned: list[Tuned] = Field(default_factory=list)
+    export: Export | None = None
+
+    @property
+    def format(self) -> ExportFormat:
+        return self.export.format if self.export else "draftsmith"
+
+    @property
+    def extra_files(self) -> list[str]:
+        """Return the files of the acceptance head and the target's adapter, where the folder should have them."""
+        files = []
+        if self.has_acceptance_head and self.format == "draftsmith":
+            files.append(ACCEPTANCE_HEAD_FILE)
+        if self.target_change is not None:
+            files.extend(ADAPTER_FILES)
+        return files
+
+
+def read_record(name: str) -> DrafterRecord | None:
+    """Return the record in a folder or Hub repository, or None for a drafter that Draftsmith did not write."""
+    if name in TRAINING_FREE:
+        return None
+    path = find_file(name, RECORD_FILE)
+    if not path:
+        return None
+    record = DrafterRecord.read(path)
+    if record.family not in FAMILIES:
+        raise DraftsmithError(
+            f"{name} is a {record.family} drafter, which this version of Draftsmith does not support. Upgrade it."
+        )
+    return record
+
+
+def refuse_run_folder(name: str) -> None:
+    drafter = Path(name, "drafter")
+    if (drafter / RECORD_FILE).is_file():
+        raise DraftsmithError(f"{name} is a whole run. Give its drafter, {drafter}.")
+
+
+def describe_change(change: dict[str, float]) -> str:
+    """Return the warning that goes with a record's `target_change`."""
+    text = "This drafter CHANGES THE TARGET: it comes with a LoRA adapter, and replies are the adapted model's."
+    if not change:
+        return f"{text} No examples were held out, so its divergence from the original is not measured."
+    return (
+        f"{text} On held-out replies its KL divergence from the original is {change['divergence']:.4f} nats a token, "
+        f"and its greedy token differs at {1 - change['agreement']:.1%} of positions."
+    )

@@ -1,0 +1,164 @@
+"""EAGLE-3 and DFlash are both decoder layers over the target's hidden states, and share this part of config.json.
+
+Our `aux_layer_ids` count a layer's input: id k is the input of the target's layer k. Some of the engines' keys count
+the same way. Others count a layer's output, and so hold k - 1. A file that confuses the two loads without an error,
+and then has almost no draft accepted.
+"""
+
+from typing import Any, Literal
+
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from transformers import AutoConfig
+
+from draftsmith.config.recipe import ExportFormat
+from draftsmith.drafters.config import PORTABLE_ROPE, DrafterConfig
+from draftsmith.drafters.weights import DrafterWeights
+from draftsmith.models.model_spec import ModelSpec
+
+# `DrafterConfig` and transformers' configs have these in common.
+_SHARED_FIELDS = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "intermediate_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "rope_parameters",
+    "rms_norm_eps",
+)
+
+
+def unsupported_decoder_reason(format: ExportFormat, config: DrafterConfig) -> str | None:
+    if format != "speculators" and (config.sliding_layers or config.causal_layers):
+        return "it has sliding-window or causal layers"
+    if format == "sglang" and 0 in config.aux_layer_ids:
+        return "SGLang cannot capture the input of layer 0 (drafter.feature_layers)"
+    return None
+
+
+def decoder_config(config: DrafterConfig, model_type: str) -> dict[str, Any]:
+    """Return the keys that describe the drafter's layers as those of an ordinary Llama or Qwen3."""
+    rope = config.rope_parameters
+    layers = range(config.num_hidden_layers)
+    decoder = {
+        "hidden_size": config.hidden_size,
+        "vocab_size": config.target_vocab_size,
+        **{field: getattr(config, field) for field in _SHARED_FIELDS},
+        "model_type": model_type,
+        "hidden_act": "silu",
+        # An engine on transformers 4 reads RoPE only from these two keys, and would silently use its defaults.
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "layer_types": ["sliding_attention" if config.window(layer) else "full_attention" for layer in layers],
+        "tie_word_embeddings": False,  # or SGLang uses the embeddings as the LM head
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    if config.sliding_layers:
+        decoder |= {"sliding_window": config.sliding_window, "use_sliding_window": True}
+    return decoder
+
+
+def common_options(weights: DrafterWeights) -> dict[str, Any]:
+    return {"dtype": str(weights.dtype).removeprefix("torch."), "draft_vocab_size": weights.config.draft_vocab_size}
+
+
+def output_layer_ids(config: DrafterConfig) -> list[int]:
+    """Return `aux_layer_ids` for the keys that count a layer's output."""
+    return [layer - 1 for layer in config.aux_layer_ids]
+
+
+def speculators_header(
+    architecture: str, algorithm: str, target: ModelSpec, num_speculative_tokens: int
+) -> dict[str, Any]:
+    """Return the keys that open every config.json of the speculators library."""
+    return {
+        "architectures": [architecture],
+        "speculators_model_type": algorithm,
+        "speculators_config": {
+            "algorithm": algorithm,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": num_speculative_tokens}],
+            "verifier": {"name_or_path": target.location, "architectures": target.config.architectures or []},
+        },
+    }
+
+
+def stated_architecture(config_json: dict[str, Any]) -> str:
+    """Return what a config.json calls its model, in lower case."""
+    return str(config_json.get("speculators_model_type") or config_json.get("architectures")).lower()
+
+
+def nested_or_top(section: str, key: str, *aliases: str | AliasPath, default: Any = None) -> Any:
+    """Return a field whose key may stand in a section of config.json or at its top level."""
+    return Field(default, validation_alias=AliasChoices(AliasPath(section, key), key, *aliases))
+
+
+class DecoderOptions(BaseModel):
+    """A config.json may hold these keys beyond an ordinary decoder's. The defaults are the engines'."""
+
+    model_type: Literal["llama", "qwen3", "muse_glimmer_assistant"]
+    hidden_act: Literal["silu"] = "silu"
+    draft_vocab_size: int | None = None
+    input_layer_ids: list[int] | None = Field(
+        None, validation_alias=AliasChoices("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids")
+    )
+    output_layer_ids: list[int] | None = nested_or_top(
+        "dflash_config", "target_layer_ids", AliasPath("eagle_config", "eagle_aux_hidden_state_layer_ids")
+    )
+    # These variants are refused here, because they have no tensors of their own by which they would be noticed.
+    is_neox_style: Literal[True] = True
+    use_gemma_norm: Literal[False] = False
+    use_swa: Literal[False] = nested_or_top("dflash_config", "use_swa", default=False)
+    attention_value_scale: None = nested_or_top("dflash_config", "attention_value_scale")
+
+    def aux_layer_ids(self, num_target_layers: int, default: list[int] | None = None) -> list[int]:
+        from_outputs = [layer + 1 for layer in self.output_layer_ids or ()]
+        if self.input_layer_ids and from_outputs and self.input_layer_ids != from_outputs:
+            raise ValueError(
+                f"vLLM would read layers {self.input_layer_ids} by its top-level ids, and SGLang {from_outputs} by "
+                "its nested ones. Remove the list that it was not trained with"
+            )
+        layer_ids = self.input_layer_ids or from_outputs or default
+        if not layer_ids:
+            raise ValueError("it names no target_layer_ids")
+        if not all(0 <= layer < num_target_layers for layer in layer_ids):
+            raise ValueError(
+                f"it reads the inputs of layers {layer_ids}, and the target's layers run from 0 to "
+                f"{num_target_layers - 1}"
+            )
+        return layer_ids
+
+
+def flatten_config(config_json: dict[str, Any]) -> dict[str, Any]:
+    """Return a config.json with the decoder's keys at the top level, wherever its layout has them."""
+    return config_json | config_json.get("transformer_layer_config", {})
+
+
+def read_decoder(config_json: dict[str, Any], options: DecoderOptions, target_config: Any) -> dict[str, Any]:
+    """Return the fields of a `DrafterConfig` that describe the decoder layers and the vocabulary."""
+    stated = config_json.get("transformer_layer_config", config_json)
+    # transformers fills in the model type's defaults, and reads both spellings of RoPE.
+    decoder = AutoConfig.for_model(**stated)
+    fields = {field: getattr(decoder, field) for field in _SHARED_FIELDS}
+    fields["hidden_size"] = decoder.hidden_size
+    fields["target_vocab_size"] = decoder.vocab_size
+    fields["draft_vocab_size"] = options.draft_vocab_size or decoder.vocab_size
+    fields["rope_parameters"] = _portable_rope(decoder.rope_parameters)
+    # Many files state the length that they were trained at, which an engine would take for a limit.
+    max_model_len = getattr(target_config, "max_position_embeddings", None) or 0
+    fields["max_position_embeddings"] = max(decoder.max_position_embeddings, max_model_len)
+    layer_types = getattr(decoder, "layer_types", None) or ()
+    fields["sliding_layers"] = [layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention"]
+    if fields["sliding_layers"]:
+        fields["sliding_window"] = stated.get("sliding_window", getattr(decoder, "sliding_window", None))
+    return fields
+
+
+def _portable_rope(stated: dict[str, Any]) -> dict[str, Any]:
+    rope = {key: value for key, value in stated.items() if key not in ("type", "partial_rotary_factor")}
+    rotates_whole_head = stated.get("partial_rotary_factor") in (None, 1) and "mrope_section" not in stated
+    if rope["rope_type"] not in ("default", *PORTABLE_ROPE) or not rotates_whole_head:
+        raise ValueError(f"its RoPE is {stated}, and Draftsmith runs only default, linear, llama3 and YaRN")
+    return rope

@@ -1,0 +1,61 @@
+"""A draft model is an ordinary transformers model to every engine but llama.cpp, which reads it from a GGUF file."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from draftsmith.config.recipe import ExportFormat
+from draftsmith.drafters.families.draft_model import DraftModel, save_assistant
+from draftsmith.export.converters.base import Converter
+from draftsmith.export.converters.gguf import GGUF_FILE, unsupported_gguf_reason, write_gguf
+from draftsmith.models.model_spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+class DraftModelConverter(Converter):
+    family = DraftModel
+    formats = ("transformers", "vllm", "sglang", "gguf")
+    vllm_method = "draft_model"
+    sglang_algorithm = "STANDALONE"
+    transformers_class = "AutoModelForCausalLM"
+
+    def unsupported_reason(self, format: ExportFormat, config: Any, target: ModelSpec) -> str | None:
+        return unsupported_gguf_reason(config, target.tokenizer) if format == "gguf" else None
+
+    def caveat(self, format: ExportFormat, config: Any) -> str | None:
+        return "Replace target.gguf with your own GGUF file of the target." if format == "gguf" else None
+
+    def recognizes(self, config_json: dict[str, Any]) -> bool:
+        return True  # any causal language model can draft
+
+
+def write_draft_model(
+    model: Any, format: ExportFormat, folder: Path, target: ModelSpec, num_speculative_tokens: int
+) -> None:
+    _extend_max_model_len(model.config, target.config)
+    if format == "gguf":
+        write_gguf(model, target.tokenizer, folder / GGUF_FILE)
+        # llama.cpp ignores these files. Draftsmith needs them to load the export.
+        model.config.save_pretrained(folder)
+        target.tokenizer.save_pretrained(folder)
+    else:
+        save_assistant(model, folder, target, num_speculative_tokens)
+
+
+def _extend_max_model_len(draft_config: Any, target_config: Any) -> None:
+    """Raise the draft model's limit to the target's, because engines stop drafting there or refuse to start."""
+    draft_len = getattr(draft_config, "max_position_embeddings", None)
+    target_len = getattr(target_config, "max_position_embeddings", None)
+    if not draft_len or not target_len or draft_len >= target_len:
+        return
+    rope = getattr(draft_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("default", "linear", "llama3"):  # these rotations do not depend on the limit
+        draft_config.max_position_embeddings = target_len
+    else:
+        logger.warning(
+            "The draft model's context is %d tokens and the target's is %d. An engine may stop drafting at the "
+            "shorter one, or refuse to start.",
+            draft_len,
+            target_len,
+        )

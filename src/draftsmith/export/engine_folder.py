@@ -1,0 +1,91 @@
+"""An engine keeps a feature drafter as config.json and weight files. The family's converter knows their content."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from draftsmith.config.recipe import ExportFormat
+from draftsmith.drafters.layers import rotary_cos_sin
+from draftsmith.drafters.weights import WEIGHTS, DrafterWeights, read_tensors, write_tensors
+from draftsmith.errors import DraftsmithError
+from draftsmith.export.converters.base import Converter
+from draftsmith.export.converters.tensors import sort_aux_layers
+from draftsmith.models.model_spec import ModelSpec, find_file
+
+CONFIG_FILE = "config.json"
+
+
+def write_engine_folder(
+    converter: Converter,
+    weights: DrafterWeights,
+    format: ExportFormat,
+    folder: Path,
+    target: ModelSpec,
+    target_model: Any,
+    num_speculative_tokens: int,
+) -> None:
+    weights = sort_aux_layers(weights)
+    write_tensors(converter.export_tensors(weights, format, target_model), folder)
+    config_json = converter.export_config(weights, format, target, num_speculative_tokens)
+    (folder / CONFIG_FILE).write_text(json.dumps(config_json, indent=2) + "\n")
+
+
+def read_engine_folder(converter: Converter, name: str, target_config: Any, allow_pickle: bool) -> DrafterWeights:
+    """Read a folder or Hub repository in an engine's layout, whether Draftsmith or another tool wrote it."""
+    if find_file(name, "mask_embedding.pt"):
+        raise DraftsmithError(f"{name} has a mask embedding of its own, which Draftsmith does not support.")
+    config_json = read_json(name, CONFIG_FILE)
+    tensors = _read_weight_files(converter, name, allow_pickle)
+    try:
+        weights = converter.import_weights(config_json, tensors, target_config)
+        if not rotary_cos_sin(weights.config, 2, torch.zeros(())).isfinite().all():
+            raise ValueError(f"its RoPE, {weights.config.rope_parameters}, gives angles that are not finite")
+    except Exception as error:  # transformers can fail in any way on a foreign config
+        raise DraftsmithError(
+            f"Cannot use {name} as a {converter.family.family} drafter: {_describe(error)}. See its {CONFIG_FILE}."
+        ) from error
+    return weights
+
+
+def read_json(name: str, filename: str) -> dict[str, Any]:
+    """Return the object in a JSON file of a folder or Hub repository, or an empty one if there is no such file."""
+    path = find_file(name, filename)
+    try:
+        return {**json.loads(path.read_bytes())} if path else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise DraftsmithError(f"{name}: {filename} is damaged ({error}). Restore it.") from error
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        return f"{key}: {first['msg'].lower()}"
+    return " ".join(str(error).split())
+
+
+def _read_weight_files(converter: Converter, name: str, allow_pickle: bool) -> dict[str, Tensor]:
+    shards = set(read_json(name, f"{WEIGHTS}.index.json").get("weight_map", {}).values())
+    if shards:
+        return {key: tensor for shard in shards for key, tensor in read_tensors(name, shard).items()}
+    for filename in converter.safetensors_files:
+        if find_file(name, filename):
+            return read_tensors(name, filename)
+    for filename in converter.pickle_files:
+        if path := find_file(name, filename):
+            return _read_pickle(name, path, allow_pickle)
+    raise DraftsmithError(f"{name} lacks {WEIGHTS}. Restore it.")
+
+
+def _read_pickle(name: str, path: Path, allow_pickle: bool) -> dict[str, Tensor]:
+    if not allow_pickle:
+        raise DraftsmithError(f"{name} has no safetensors weights. If you trust its pickled ones, pass --allow-pickle.")
+    try:
+        return {key: tensor.detach().clone() for key, tensor in torch.load(path, "cpu", weights_only=True).items()}
+    except (OSError, EOFError, RuntimeError, AttributeError, pickle.UnpicklingError) as error:
+        raise DraftsmithError(f"{path} is damaged, or holds more than tensors. Restore it.") from error
