@@ -7,12 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DeepSpeedPlugin, GradientAccumulationPlugin, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.integrations import unset_hf_deepspeed_config
-
-from draftsmith.utils import private_apis
 
 # Checkpoints store these names. "replicas" is DDP, or a single process.
 Backend = Literal["replicas", "zero2", "zero3", "fsdp"]
@@ -74,14 +73,14 @@ class DataParallel:
         params: TrainableParams,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
-        micro_batches_per_step: int,
+        accumulation_steps: int,
         max_grad_norm: float,
     ) -> None:
         self.params = params
         self.max_grad_norm = max_grad_norm
         self.backend = launched_backend()
         self.is_deepspeed = self.backend in ("zero2", "zero3")
-        self.accelerator = self._create_accelerator(device, micro_batches_per_step)
+        self.accelerator = self._create_accelerator(device, accumulation_steps)
         self.model, self.optimizer = self.accelerator.prepare(params, optimizer)
 
     def forward_backward(self, compute_loss: Callable[[], Tensor], num_tokens: int, is_last: bool) -> Tensor:
@@ -135,9 +134,9 @@ class DataParallel:
         unset_hf_deepspeed_config()  # Otherwise transformers would partition every model that it loads from now on.
         self.accelerator.free_memory()
 
-    def _create_accelerator(self, device: torch.device, micro_batches_per_step: int) -> Accelerator:
-        private_apis.reset_accelerate_state()
-        deepspeed_plugin = self._deepspeed_plugin(micro_batches_per_step) if self.is_deepspeed else None
+    def _create_accelerator(self, device: torch.device, accumulation_steps: int) -> Accelerator:
+        AcceleratorState._reset_state(reset_partial_state=True)  # An earlier stage has left its own plugins there.
+        deepspeed_plugin = self._deepspeed_plugin(accumulation_steps) if self.is_deepspeed else None
         state = PartialState(cpu=device.type == "cpu")
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -149,22 +148,26 @@ class DataParallel:
             mixed_precision="no",  # The caller autocasts over float32 parameters, whatever the launcher's config says.
             deepspeed_plugin=deepspeed_plugin,
             # With more than one step, Accelerate would divide the loss by their number, except under DeepSpeed.
-            gradient_accumulation_plugin=GradientAccumulationPlugin(micro_batches_per_step if self.is_deepspeed else 1),
+            gradient_accumulation_plugin=GradientAccumulationPlugin(accumulation_steps if self.is_deepspeed else 1),
             # With one micro-batch a step, DDP's buckets then hold the only copy of the gradients.
             kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
 
-    def _deepspeed_plugin(self, micro_batches_per_step: int) -> DeepSpeedPlugin:
+    def _deepspeed_plugin(self, accumulation_steps: int) -> DeepSpeedPlugin:
         """Overrule the launcher's config wherever it would change the trained weights."""
-        private_apis.disable_deepspeed_shared_memory_kernel()
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is optional, and takes minutes to compile.
         plugin = DeepSpeedPlugin()
         config: dict[str, Any] = plugin.deepspeed_config
         config["gradient_clipping"] = self.max_grad_norm
-        config["gradient_accumulation_steps"] = micro_batches_per_step
+        config["gradient_accumulation_steps"] = accumulation_steps
         config["train_micro_batch_size_per_gpu"] = 1  # DeepSpeed requires one, but only counts samples with it.
         config["train_batch_size"] = "auto"
         config["bf16"] = {"enabled": False}
         config["fp16"] = {"enabled": False}
+        config.pop("optimizer", None)
+        config.pop("scheduler", None)
         num_parameters = sum(parameter.numel() for parameter in self.params.parameters())
         # The default bucket takes 2 GB, however small the model is.
         config["zero_optimization"].setdefault("reduce_bucket_size", min(num_parameters, 2**27))

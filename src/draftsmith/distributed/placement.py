@@ -23,7 +23,7 @@ def fits_one_process(spec: ModelSpec) -> bool:
         memory = torch.cuda.get_device_properties(hardware.device).total_memory
     else:
         memory = psutil.virtual_memory().total // launcher.local_world_size()
-    return hardware.spread or spec.parameter_count * hardware.dtype.itemsize <= _MAX_MEMORY_FRACTION * memory
+    return hardware.is_spread or spec.parameter_count * hardware.dtype.itemsize <= _MAX_MEMORY_FRACTION * memory
 
 
 class Placement:
@@ -36,7 +36,8 @@ class Placement:
     def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
         self.spec = spec
         self.group = group
-        self._hardware = hardware = spec.hardware
+        self._hardware = spec.hardware
+        hardware = spec.hardware
         shard_target = hardware.runtime.shard_target
         fits = group.world_size == 1 or shard_target is False or all(group.all_gather_object(fits_one_process(spec)))
         self.is_sharded = group.world_size > 1 and (bool(shard_target) or not fits)

@@ -103,7 +103,7 @@ def _init_process_group(on_gpus: bool) -> tuple[ProcessGroup, dist.Store]:
     """Also set up torch's default process group, which Accelerate and DeepSpeed adopt for training."""
     store, rank, world_size = next(dist.rendezvous("env://"))
     # The launcher's store outlives a restart, and would still hold the failure that caused it.
-    store = dist.PrefixStore(f"draftsmith-{launcher.restart_count()}", store)
+    store = dist.PrefixStore(f"draftsmith-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     return ProcessGroup(rank, world_size, dist.new_group(timeout=_TIMEOUT, backend="gloo")), store
@@ -111,7 +111,11 @@ def _init_process_group(on_gpus: bool) -> tuple[ProcessGroup, dist.Store]:
 
 @contextmanager
 def _exit_when_another_rank_fails(store: dist.Store) -> Iterator[None]:
-    """Poll from a thread, because the main thread may be blocked in a collective with the rank that failed."""
+    """Poll the launcher's store from a thread.
+
+    Gloo alone would not do. It notices a failed rank only in a collective, only once that process has closed its
+    sockets, and cannot pass on the error message or the exit status.
+    """
     finished = threading.Event()
 
     def poll() -> None:

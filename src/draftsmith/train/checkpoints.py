@@ -8,7 +8,8 @@ The folder `checkpoint-STEP` holds:
     trainer_state.json    the step and the log
     checkpoint.json       a `CheckpointRecord`
 
-No random state is stored, because every step seeds torch from its own number.
+No random state is stored, because every step seeds torch from its own number. Format version 1 had transformers'
+`Trainer` add more files and keys to these, and nothing reads those.
 """
 
 import json
@@ -57,6 +58,7 @@ class TrainingState:
 
 
 class CheckpointRecord(Record):
+    format_version: int = 2
     checksums: dict[str, int] = Field(default_factory=dict)  # The CRC-32 of every other file.
     backend: Backend = "replicas"
     processes: int = 1
@@ -77,7 +79,7 @@ def list_checkpoints(stage: Path) -> list[Path]:
 
 
 def latest_intact_checkpoint(stage: Path) -> Path | None:
-    """Any newer checkpoint is damaged, and is renamed so that training can write that step again."""
+    """Damaged checkpoints after it are renamed, so that training can write their steps again."""
     for checkpoint in list_checkpoints(stage):
         if _is_intact(checkpoint):
             return checkpoint
@@ -179,7 +181,12 @@ def _save_weights(drafter: nn.Module, folder: Path) -> None:
 
 
 def _trainable_parameters(drafter: nn.Module) -> dict[str, torch.Tensor]:
-    return {name: parameter.detach() for name, parameter in drafter.named_parameters() if parameter.requires_grad}
+    """The keys are the stored names, in which the target's LoRA is `tuned_target`."""
+    return {
+        name.replace("target_lora.", "tuned_target."): parameter.detach()
+        for name, parameter in drafter.named_parameters()
+        if parameter.requires_grad
+    }
 
 
 def _is_intact(checkpoint: Path) -> bool:

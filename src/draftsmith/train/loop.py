@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,11 +14,10 @@ from transformers import get_scheduler
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.data_parallel import DataParallel, TrainableParams
 from draftsmith.distributed.process_group import ProcessGroup
-from draftsmith.engine.sampling import derive_seed
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hardware import tf32_matmuls
 from draftsmith.train import checkpoints
-from draftsmith.train.dataset import CorpusDataset, collate, own_micro_batches, passes_per_step
+from draftsmith.train.dataset import Dataset, MicroBatch, micro_batches, micro_batches_per_step
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.optimizer import Optimizer
@@ -25,6 +25,7 @@ from draftsmith.train.task import Task
 from draftsmith.train.trackers import Trackers
 from draftsmith.utils import signals
 from draftsmith.utils.progress import progress
+from draftsmith.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -33,19 +34,14 @@ _MAX_KEYS_NAMED = 8
 
 
 def trainable_params(task: Task) -> TrainableParams:
-    target_lora = task.drafter.tuned_target
-    return TrainableParams([task, target_lora.twin.model] if target_lora else [task])
+    target_lora = task.drafter.target_lora
+    return TrainableParams([task, target_lora.model.model] if target_lora else [task])
 
 
-def loss_function(task: Task, micro_batch: dict[str, Tensor], first_depth_only: bool) -> Callable[[], Tensor]:
-    """Prepare a micro-batch, and return the function that computes its summed loss."""
-    batch = {key: value.to(task.target.device) for key, value in micro_batch.items()}
-
-    def compute_loss() -> Tensor:
-        with task.target.hardware.autocast():
-            return task.train()(first_depth_only=first_depth_only, **batch)
-
-    return compute_loss
+def summed_loss(task: Task, micro_batch: MicroBatch, first_depth_only: bool) -> Tensor:
+    batch = task.make_batch(micro_batch.examples, micro_batch.seeds)
+    with task.target.hardware.autocast():
+        return task.train()(batch, first_depth_only)
 
 
 class TrainingLoop:
@@ -55,7 +51,7 @@ class TrainingLoop:
         self,
         folder: Path,
         task: Task,
-        dataset: CorpusDataset | OnlineDataset,
+        dataset: Dataset,
         on_policy: OnPolicy | None,
         num_steps: int,
         seed: int,
@@ -64,7 +60,7 @@ class TrainingLoop:
     ) -> None:
         self.folder = folder
         self.task = task
-        self.settings = settings = task.settings
+        self.settings = task.settings
         self.dataset = dataset
         self.on_policy = on_policy
         self.num_steps = num_steps
@@ -79,14 +75,14 @@ class TrainingLoop:
             logger.info("Resuming from %s.", checkpoint)
             self.state = checkpoints.load_state(checkpoint)
             checkpoints.load_weights(task.drafter, checkpoint)
+        settings = task.settings
         params = trainable_params(task)
-        device = task.target.hardware.device
         # The trackers come first, because their `TrainingArguments` would reset Accelerate's state.
-        self.trackers = Trackers(folder, params, settings, num_steps, seed, device)
+        self.trackers = Trackers(folder, task, num_steps, seed, group)
         optimizer = Optimizer(task.drafter, settings)
-        self.parallel = DataParallel(
-            params, optimizer, device, passes_per_step(settings, group), settings.max_grad_norm
-        )
+        accumulation_steps = micro_batches_per_step(settings, group)
+        device = task.target.hardware.device
+        self.parallel = DataParallel(params, optimizer, device, accumulation_steps, settings.max_grad_norm)
         schedule = "constant_with_warmup" if settings.schedule == "constant" else settings.schedule
         self.scheduler = get_scheduler(schedule, self.parallel.optimizer, int(settings.warmup * num_steps), num_steps)
         if checkpoint:
@@ -111,7 +107,8 @@ class TrainingLoop:
                 if stop_signal:
                     signals.stop(stop_signal)
             self.trackers.notify("on_train_end", self.state.steps)
-        if stop_signal := self._signal_to_any_rank(received_signals):  # It came during the last save.
+        stop_signal = self._signal_to_any_rank(received_signals)  # One may have come during the last save.
+        if stop_signal:
             signals.stop(stop_signal)
         self.parallel.unwrap()
 
@@ -120,7 +117,7 @@ class TrainingLoop:
         started = time.perf_counter()
         torch.manual_seed(derive_seed(self.seed, "step", self.state.steps) + self.group.rank)
         examples = self._next_examples()
-        num_tokens = sum(sum(example.reply_mask) for example in examples)
+        num_tokens = sum(sum(example.loss_mask) for example in examples)
         if num_tokens:
             loss = self._forward_backward(examples, num_tokens)
             grad_norm = self.parallel.clip_gradients()
@@ -143,25 +140,22 @@ class TrainingLoop:
 
     def finish_step(self, step_metrics: dict[str, float]) -> None:
         """Evaluate and log, if either is due."""
-        if self.dataset.facts:
-            self._log(self.dataset.facts)
+        if self.dataset.metrics:
+            self._log(self.dataset.metrics)
         if self._is_due(self.settings.eval_steps):
             self.evaluate()
         self.trackers.notify("on_step_end", self.state.steps)
         if self.state.steps % self.settings.log_steps == 0:
-            losses, self._unlogged_losses = self._unlogged_losses, []
-            own_part = float(sum(losses)) / max(1, len(losses))
-            self._log({"loss": sum(self.group.all_gather_object(own_part)), **step_metrics})
+            local_loss = float(sum(self._unlogged_losses)) / max(1, len(self._unlogged_losses))
+            self._unlogged_losses.clear()
+            self._log({"loss": sum(self.group.all_gather_object(local_loss)), **step_metrics})
 
     def evaluate(self) -> None:
         """Every rank scores all held-out examples, because a sharded target needs all ranks in each forward pass."""
         if not self._heldout:
             return
-        size = self.settings.micro_batch_rows
-        batches = (collate(self._heldout[start : start + size]) for start in range(0, len(self._heldout), size))
-        batches = ({key: value.to(self.task.target.device) for key, value in batch.items()} for batch in batches)
         with self.parallel.gathered(), self.task.target.hardware.autocast():
-            metrics = self.task.eval().summarise(batches)
+            metrics = self.task.eval().evaluate(self._heldout)
         self._log({f"eval_{name}": value for name, value in metrics.items()})
         listed = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
         logger.info("At step %d, the held-out examples give %s.", self.state.steps, listed)
@@ -175,13 +169,13 @@ class TrainingLoop:
         step = self.state.steps
         generator = self.dataset if isinstance(self.dataset, OnlineDataset) else self.on_policy
         if not generator:
-            return self.dataset.rows(step)
+            return self.dataset.examples(step)
         # These examples are decoded with the drafter as it is now, which needs its whole parameters.
         if self.parallel.backend != "replicas":
             generator.engine.release()  # Its CUDA graphs hold addresses, and gathered parameters move.
         self.task.eval()
         with self.parallel.gathered():
-            examples = self.dataset.rows(step)
+            examples = self.dataset.examples(step)
             return self.on_policy.rewrite(examples, step) if self.on_policy else examples
 
     def _forward_backward(self, examples: list[Example], num_tokens: int) -> Tensor:
@@ -189,12 +183,11 @@ class TrainingLoop:
         step = self.state.steps
         seeds = [derive_seed(self.seed, "row", step, index) for index in range(len(examples))]
         first_depth_only = step < self.settings.unroll_after * self.num_steps
-        own_batches = own_micro_batches(examples, seeds, self.settings, self.group)
+        batches = micro_batches(examples, seeds, self.settings, self.group)
         losses = []
-        for count, micro_batch in enumerate(own_batches, start=1):
-            compute_loss = loss_function(self.task, micro_batch, first_depth_only)
-            losses.append(self.parallel.forward_backward(compute_loss, num_tokens, is_last=count == len(own_batches)))
-            del compute_loss  # It holds the target's hidden states, which would lie beside the next micro-batch's.
+        for count, micro_batch in enumerate(batches, start=1):
+            compute_loss = partial(summed_loss, self.task, micro_batch, first_depth_only)
+            losses.append(self.parallel.forward_backward(compute_loss, num_tokens, is_last=count == len(batches)))
         return torch.stack(losses).sum()
 
     def _count_skipped_step(self, examples: list[Example]) -> None:
@@ -214,7 +207,7 @@ class TrainingLoop:
         )
 
     def _log(self, metrics: dict[str, float]) -> None:
-        # Stored logs have always called the finished fraction of the steps "epoch".
+        # In stored logs, "epoch" is the fraction of the stage's steps that are done.
         metrics = metrics | {"epoch": self.state.steps / self.num_steps}
         self.state.log.append(metrics | {"step": self.state.steps})
         self.trackers.notify("on_log", self.state.steps, logs=metrics)

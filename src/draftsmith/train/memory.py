@@ -11,7 +11,7 @@ from draftsmith.corpus.shards import Example
 from draftsmith.drafters.base import TrainableDrafter
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.train.distillation import DistillationTask
-from draftsmith.train.time_budget import Rehearsal
+from draftsmith.train.time_budget import DummyRun
 
 _STATE_BYTES = 16  # Each parameter has a float32 value, a gradient and AdamW's two moments.
 _BUCKET_BYTES = 4  # DDP's buckets lie beside the gradients while those accumulate.
@@ -34,16 +34,16 @@ def training_memory(
     allocated_before = torch.cuda.memory_allocated(device) if on_gpu else 0
     drafter = create_drafter()
     if settings.gradient_checkpointing:
-        drafter.checkpoint_activations()
+        drafter.gradient_checkpointing_enable()
     num_parameters = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
     needed = _STATE_BYTES * num_parameters
     if on_gpu:
         # The peak comes once the optimizer has its state, and one micro-batch has left its gradients for the next.
         batch_size = min(settings.batch_rows, 2 * settings.micro_batch_rows)
-        rehearsal = Rehearsal(DistillationTask(drafter, target, settings.model_copy(update={"batch_rows": batch_size})))
-        rehearsal.step([longest])
+        dummy_run = DummyRun(DistillationTask(drafter, target, settings.model_copy(update={"batch_rows": batch_size})))
+        dummy_run.step([longest])
         torch.cuda.reset_peak_memory_stats(device)
-        rehearsal.step([longest] * batch_size)
+        dummy_run.step([longest] * batch_size)
         needed = torch.cuda.max_memory_allocated(device) - allocated_before
     # If the target is spread over several GPUs, only some of its layers share a device with the drafter.
     needed += sum(parameter.nbytes for parameter in target.model.parameters() if parameter.device == device)

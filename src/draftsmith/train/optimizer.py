@@ -34,7 +34,7 @@ class Optimizer(torch.optim.AdamW):
             if parameter.requires_grad:
                 is_hidden = name in linears and not any(part in name for part in _NOT_HIDDEN)
                 options = _GroupOptions(
-                    lr=settings.learning_rate * (_TARGET_LORA_LR_SCALE if name.startswith("tuned_target") else 1),
+                    lr=settings.learning_rate * (_TARGET_LORA_LR_SCALE if name.startswith("target_lora.") else 1),
                     weight_decay=settings.weight_decay if parameter.ndim > 1 else 0,
                     muon=settings.optimizer == "muon" and is_hidden,
                 )

@@ -7,26 +7,25 @@ from functools import partial
 
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from draftsmith.eval.timing import seconds
 from draftsmith.models.hardware import tf32_matmuls
-from draftsmith.train.dataset import CorpusDataset, own_micro_batches
-from draftsmith.train.loop import loss_function, trainable_params
-from draftsmith.train.online_dataset import OnlineDataset
+from draftsmith.train.dataset import Dataset, micro_batches
+from draftsmith.train.loop import summed_loss, trainable_params
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.task import Task
+from draftsmith.utils.timer import Timer
 
 logger = logging.getLogger(__name__)
 
 _TIMED_STEPS = 3
 
 
-def steps_within(minutes: float, task: Task, dataset: CorpusDataset | OnlineDataset, group: ProcessGroup) -> int:
+def steps_within(minutes: float, task: Task, dataset: Dataset, group: ProcessGroup) -> int:
     # The examples of a step are of similar length, so the steps that we time say little about the average length.
     tokens_per_step = dataset.tokens_per_step
     if not tokens_per_step:
-        tokens_per_step = statistics.mean(_num_tokens(dataset.rows(step)) for step in range(_TIMED_STEPS))
-    own_seconds = tokens_per_step * seconds_per_token(task, dataset.rows, group)
-    step_seconds = max(group.all_gather_object(own_seconds))
+        tokens_per_step = statistics.mean(_num_tokens(dataset.examples(step)) for step in range(_TIMED_STEPS))
+    local_seconds = tokens_per_step * seconds_per_token(task, dataset.examples, group)
+    step_seconds = max(group.all_gather_object(local_seconds))
     steps = max(1, int(60 * minutes / step_seconds))
     logger.info("A training step takes %.2f s, so %g minutes allow %d steps.", step_seconds, minutes, steps)
     return steps
@@ -40,25 +39,24 @@ def seconds_per_token(
 ) -> float:
     """Return the mean over a whole stage, whose early steps may train the first depth only."""
     device = task.target.device
-    rehearsal = Rehearsal(task, group)
+    dummy_run = DummyRun(task, group)
     warmup_steps = 2 if device.type == "cuda" else 1  # A GPU compiles the loss for one shape, and then for any.
 
-    def rehearse(step: int, first_depth_only: bool) -> int:
-        examples = examples_of_step(step)  # An online stage decodes them, so this is timed too.
-        rehearsal.step(examples, first_depth_only)
-        return _num_tokens(examples)
-
     def median_seconds(first_depth_only: bool) -> float:
-        steps = range(warmup_steps + timed_steps)
-        timings = [seconds(partial(rehearse, step, first_depth_only), device) for step in steps]
-        return statistics.median(elapsed / num_tokens for num_tokens, elapsed in timings[warmup_steps:])
+        timings = []
+        for step in range(warmup_steps + timed_steps):
+            with Timer(device) as timer:
+                examples = examples_of_step(step)  # An online stage decodes them, so this is timed too.
+                dummy_run.step(examples, first_depth_only)
+            timings.append(timer.seconds / _num_tokens(examples))
+        return statistics.median(timings[warmup_steps:])
 
     early_fraction = task.settings.unroll_after
     early = early_fraction * median_seconds(first_depth_only=True) if early_fraction else 0.0
     return early + (1 - early_fraction) * median_seconds(first_depth_only=False)
 
 
-class Rehearsal:
+class DummyRun:
     """Takes this rank's part of training steps at a learning rate of zero, with no backend wrapped around it."""
 
     def __init__(self, task: Task, group: ProcessGroup = SINGLE_PROCESS) -> None:
@@ -70,8 +68,8 @@ class Rehearsal:
     def step(self, examples: list[Example], first_depth_only: bool = False) -> None:
         task = self._task
         with tf32_matmuls(task.target.hardware):
-            for micro_batch in own_micro_batches(examples, [], task.settings, self._group):
-                self._params(loss_function(task, micro_batch, first_depth_only)).backward()
+            for micro_batch in micro_batches(examples, [], task.settings, self._group):
+                self._params(partial(summed_loss, task, micro_batch, first_depth_only)).backward()
             for parameter in self._params.parameters():
                 if parameter.grad is not None:
                     parameter.grad.nan_to_num_(0, 0, 0)  # Even at a learning rate of zero, a NaN would spoil a weight.

@@ -2,6 +2,8 @@
 
 import os
 
+from draftsmith.errors import DraftsmithError
+
 
 def rank() -> int:
     return int(os.environ.get("RANK", 0))
@@ -24,5 +26,6 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
-def restart_count() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+def require_single_process(job: str) -> None:
+    if world_size() != 1:
+        raise DraftsmithError(f"{job} runs in one process, and {world_size()} were started. Leave out the launcher.")

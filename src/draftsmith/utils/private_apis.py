@@ -1,21 +1,38 @@
-"""Every private name of another library that Draftsmith uses, each with the reason why no public one will do.
+"""Every private or undocumented name of another library that Draftsmith uses, because no public one will do.
 
-tests/test_private_apis.py fails when one of them goes away, and when another module uses such a name.
+tests/test_private_apis.py fails when one of them goes away, and when the source uses one that is not listed here.
 """
 
-
-def reset_accelerate_state() -> None:
-    """Forget the device, precision and plugins of the last `Accelerator`, as transformers does for each `Trainer`.
-
-    Accelerate keeps them for the life of the process, and refuses a second `Accelerator` with other settings.
-    """
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def disable_deepspeed_shared_memory_kernel() -> None:
-    """Keep DeepSpeed from compiling an optional all-reduce for CPUs, which takes minutes. It has no setting for it."""
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Each name is an attribute of the object that it maps to, an attribute of that class's instances, or an argument.
+PRIVATE_NAMES = {
+    # Accelerate keeps its state for the life of the process, and refuses a second `Accelerator` with other settings.
+    "_reset_state": "accelerate.state:AcceleratorState",
+    # DeepSpeed has no setting that keeps it from compiling an optional all-reduce for CPUs, which takes minutes.
+    "__compatible_ops__": "deepspeed:ops",
+    # After ZeRO-3, transformers would partition every model that it loads.
+    "unset_hf_deepspeed_config": "transformers:integrations",
+    # We swap the attention function for one forward pass at a time, without the checks of `set_attn_implementation`.
+    "_attn_implementation_internal": "transformers:PreTrainedConfig",
+    # Some recurrent models declare themselves in no other way.
+    "_is_stateful": "transformers:PreTrainedModel",
+    # These arguments carry a layer's sliding window and attention sinks to a custom attention function.
+    "local_size": "transformers.masking_utils:sdpa_mask",
+    "s_aux": "transformers.integrations.flash_attention:flash_attention_forward",
+    # An optional file of a model must be found offline too, and its absence is no error.
+    "_raise_exceptions_for_missing_entries": "transformers.utils.hub:cached_files",
+    "_raise_exceptions_for_connection_errors": "transformers.utils.hub:cached_files",
+    # The Hub's client raises the exceptions of this HTTP library, whichever package provides it.
+    "httpx": "huggingface_hub:utils",
+    # GGUF stores RoPE scaling as a factor for each of these frequencies.
+    "inv_freq": "transformers.models.llama.modeling_llama:LlamaRotaryEmbedding",
+    # It marks a module that LoRA has wrapped.
+    "base_layer": "peft.tuners.lora:LoraLayer.__init__",
+    # Its config raises the recompile limit for our calls alone.
+    "_dynamo": "torch",
+    # torch has no public CPU matmul that keeps a weight packed between calls.
+    "linear_prepack_fp16": "torch:ops.quantized",
+    "linear_dynamic_fp16": "torch:ops.quantized",
+    "_op": "torch:ops.quantized.linear_dynamic_fp16.default",
+    "_reorder_linear_weight": "torch:ops.mkldnn",
+    "_linear_pointwise": "torch:ops.mkldnn",
+}
