@@ -5,7 +5,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from draftsmith.config.recipe import RuntimeSettings, TemplateSettings
+from draftsmith.config.options import ExportOptions
+from draftsmith.config.recipe import TemplateSettings
 from draftsmith.drafters.families import TRAINING_FREE
 from draftsmith.drafters.record import DrafterRecord, read_record, refuse_run_folder
 from draftsmith.errors import DraftsmithError
@@ -19,14 +20,16 @@ from draftsmith.utils.files import atomic_write
 logger = logging.getLogger(__name__)
 
 
-def export_drafter(drafter: str, format: str, out: Path, target: str | None, runtime: RuntimeSettings) -> str:
-    """Write the export to `out`, and return the command that serves it."""
-    out = out.resolve()
+def export_drafter(options: ExportOptions) -> str:
+    """Write the export, and return the command that serves it."""
+    drafter = options.drafter
+    format = options.format
+    out = options.out.resolve()
     if format not in FORMATS:
         raise DraftsmithError(f"--format is {format!r}. Use one of: {', '.join(FORMATS)}.")
     if drafter in TRAINING_FREE:
         raise DraftsmithError(f"{drafter} has no weights to export. Pass --drafter {drafter} to `generate` or `eval`.")
-    if runtime.dtype != "auto":
+    if options.dtype != "auto":
         raise DraftsmithError("An export keeps the drafter's dtype, and engines cast it. Leave out --dtype.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DraftsmithError(f"{out} is not empty, and an export overwrites nothing. Pass another --out.")
@@ -34,13 +37,13 @@ def export_drafter(drafter: str, format: str, out: Path, target: str | None, run
         raise DraftsmithError(f"{out} is inside the drafter's own folder. Pass another --out.")
     refuse_run_folder(drafter)
     record = read_record(drafter) or _record_of_foreign(drafter)
-    if not (target or record.target):
+    if not (options.target or record.target):
         raise DraftsmithError(f"{drafter} does not record its target. Pass --target MODEL.")
 
-    hardware = choose_hardware(runtime.model_copy(update={"device": "cpu", "dtype": "float32"}))
-    spec = ModelSpec(target or record.target, hardware)
+    hardware = choose_hardware(options.runtime.model_copy(update={"device": "cpu", "dtype": "float32"}))
+    spec = ModelSpec(options.target or record.target, hardware)
     check_drafter(drafter, spec)
-    if target:  # otherwise the export keeps the revision that the drafter was trained and measured on
+    if options.target:  # otherwise the export keeps the revision that the drafter was trained and measured on
         record.target = spec.location
         record.target_revision = spec.revision
         record.target_shape = spec.signature

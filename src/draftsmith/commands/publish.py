@@ -1,11 +1,14 @@
 """`draftsmith publish` uploads a drafter, an export or a corpus to the Hugging Face Hub."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from draftsmith.config.options import PublishOptions
 from draftsmith.config.recipe import RuntimeSettings
 from draftsmith.corpus.shards import MANIFEST
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, read_record, refuse_run_folder
@@ -15,30 +18,23 @@ from draftsmith.models.hardware import Hardware
 from draftsmith.models.model_spec import ModelSpec
 
 
-def publish_folder(
-    folder: Path,
-    repo: str,
-    *,
-    public: bool,
-    report: Path | None,
-    as_dataset: bool,
-    dry_run: bool,
-    trust_remote_code: bool,
-) -> str:
+def publish(options: PublishOptions) -> str:
     """Return the repository's address, or for a dry run, the list of files and the card."""
+    repo = options.repo
     if not _is_repo_id(repo):
         raise DraftsmithError(f"--repo is {repo!r}. Write OWNER/NAME, with letters, digits and single '-', '_' or '.'.")
-    if as_dataset and report:
+    if options.as_dataset and options.report:
         raise DraftsmithError("A corpus's card quotes no report. Leave out --report.")
-    if as_dataset:
-        upload = prepare_corpus(folder, repo)
+    if options.as_dataset:
+        upload = prepare_corpus(options.folder, repo)
     else:
-        record = _publishable_record(folder)
+        record = _publishable_record(options.folder)
         # Nothing is computed here, so the process's threads are not set, as `choose_hardware` would set them.
-        runtime = RuntimeSettings(device="cpu", trust_remote_code=trust_remote_code)
-        target = ModelSpec(record.target, Hardware(runtime, torch.device("cpu"), torch.float32))
-        upload = prepare_drafter(folder, record, target, repo, report)
-    return _describe(upload, repo, public) if dry_run else push(upload, repo, public)
+        runtime = RuntimeSettings(device="cpu", trust_remote_code=options.trust_remote_code)
+        with redirect_stdout(sys.stderr):  # loading a model can import DeepSpeed, which prints a greeting
+            target = ModelSpec(record.target, Hardware(runtime, torch.device("cpu"), torch.float32))
+            upload = prepare_drafter(options.folder, record, target, repo, options.report)
+    return _describe(upload, repo, options.public) if options.dry_run else push(upload, repo, options.public)
 
 
 def _is_repo_id(repo: str) -> bool:
@@ -52,7 +48,7 @@ def _is_repo_id(repo: str) -> bool:
 def _publishable_record(folder: Path) -> DrafterRecord:
     refuse_run_folder(str(folder))
     if (folder / MANIFEST).is_file():
-        raise DraftsmithError(f"{folder} is a corpus. To upload its prompts and replies, pass --as-dataset.")
+        raise DraftsmithError(f"{folder} is a corpus. To upload its prompts and responses, pass --as-dataset.")
     record = read_record(str(folder)) if folder.is_dir() else None
     if not record:
         raise DraftsmithError(f"{folder} holds no {RECORD_FILE}. Give a run's drafter, or an export.")
@@ -64,7 +60,7 @@ def _publishable_record(folder: Path) -> DrafterRecord:
 def _describe(upload: Upload, repo: str, public: bool) -> str:
     visibility = "public" if public else "private"
     lines = [f"These files would be uploaded to the {visibility} repository {repo} (sizes in bytes):"]
-    for name, content in sorted(upload.files_with_card.items()):
+    for name, content in sorted(upload.files.items()):
         size = len(content) if isinstance(content, bytes) else content.stat().st_size
         lines.append(f"{size:>15,}  {name}")
     return "\n".join([*lines, "", upload.card])

@@ -103,10 +103,10 @@ def refuse_run_folder(name: str) -> None:
 
 def describe_change(change: dict[str, float]) -> str:
     """Return the warning that goes with a record's `target_change`."""
-    text = "This drafter CHANGES THE TARGET: it comes with a LoRA adapter, and replies are the adapted model's."
+    text = "This drafter CHANGES THE TARGET: it comes with a LoRA adapter, and responses are the adapted model's."
     if not change:
         return f"{text} No examples were held out, so its divergence from the original is not measured."
     return (
-        f"{text} On held-out replies its KL divergence from the original is {change['divergence']:.4f} nats a token, "
+        f"{text} On held-out responses its KL divergence from the original is {change['divergence']:.4f} nats a token, "
         f"and its greedy token differs at {1 - change['agreement']:.1%} of positions."
     )

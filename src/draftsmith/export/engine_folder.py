@@ -9,30 +9,19 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.layers import rotary_cos_sin
-from draftsmith.drafters.weights import WEIGHTS, DrafterWeights, read_tensors, write_tensors
+from draftsmith.drafters.weights import WEIGHTS_FILE, DrafterWeights, read_tensors, write_tensors
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.converters.base import Converter
-from draftsmith.export.converters.tensors import sort_aux_layers
-from draftsmith.models.model_spec import ModelSpec, find_file
+from draftsmith.export.converter import Converter, ExportJob
+from draftsmith.export.tensors import rename
+from draftsmith.models.model_spec import find_file
 
 CONFIG_FILE = "config.json"
 
 
-def write_engine_folder(
-    converter: Converter,
-    weights: DrafterWeights,
-    format: ExportFormat,
-    folder: Path,
-    target: ModelSpec,
-    target_model: Any,
-    num_speculative_tokens: int,
-) -> None:
-    weights = sort_aux_layers(weights)
-    write_tensors(converter.export_tensors(weights, format, target_model), folder)
-    config_json = converter.export_config(weights, format, target, num_speculative_tokens)
-    (folder / CONFIG_FILE).write_text(json.dumps(config_json, indent=2) + "\n")
+def write_engine_folder(converter: Converter, job: ExportJob, folder: Path) -> None:
+    write_tensors(converter.export_tensors(job), folder)
+    (folder / CONFIG_FILE).write_text(json.dumps(converter.export_config(job), indent=2) + "\n")
 
 
 def read_engine_folder(converter: Converter, name: str, target_config: Any, allow_pickle: bool) -> DrafterWeights:
@@ -41,15 +30,16 @@ def read_engine_folder(converter: Converter, name: str, target_config: Any, allo
         raise DraftsmithError(f"{name} has a mask embedding of its own, which Draftsmith does not support.")
     config_json = read_json(name, CONFIG_FILE)
     tensors = _read_weight_files(converter, name, allow_pickle)
+    tensors = rename(tensors, {r"model\.": "", "embed_tokens.weight": "embeddings", **converter.import_names})
     try:
         weights = converter.import_weights(config_json, tensors, target_config)
-        if not rotary_cos_sin(weights.config, 2, torch.zeros(())).isfinite().all():
+        if not rotary_cos_sin(weights.config, 2, torch.float32, torch.device("cpu")).isfinite().all():
             raise ValueError(f"its RoPE, {weights.config.rope_parameters}, gives angles that are not finite")
     except Exception as error:  # transformers can fail in any way on a foreign config
         raise DraftsmithError(
             f"Cannot use {name} as a {converter.family.family} drafter: {_describe(error)}. See its {CONFIG_FILE}."
         ) from error
-    return weights
+    return weights.replace(weights.tensors, own_embeddings="embeddings" in tensors)
 
 
 def read_json(name: str, filename: str) -> dict[str, Any]:
@@ -70,16 +60,14 @@ def _describe(error: Exception) -> str:
 
 
 def _read_weight_files(converter: Converter, name: str, allow_pickle: bool) -> dict[str, Tensor]:
-    shards = set(read_json(name, f"{WEIGHTS}.index.json").get("weight_map", {}).values())
+    shards = set(read_json(name, f"{WEIGHTS_FILE}.index.json").get("weight_map", {}).values())
     if shards:
         return {key: tensor for shard in shards for key, tensor in read_tensors(name, shard).items()}
-    for filename in converter.safetensors_files:
-        if find_file(name, filename):
-            return read_tensors(name, filename)
-    for filename in converter.pickle_files:
+    for filename in converter.weight_files:
         if path := find_file(name, filename):
-            return _read_pickle(name, path, allow_pickle)
-    raise DraftsmithError(f"{name} lacks {WEIGHTS}. Restore it.")
+            is_pickle = not filename.endswith(".safetensors")
+            return _read_pickle(name, path, allow_pickle) if is_pickle else read_tensors(name, filename)
+    raise DraftsmithError(f"{name} lacks {WEIGHTS_FILE}. Restore it.")
 
 
 def _read_pickle(name: str, path: Path, allow_pickle: bool) -> dict[str, Tensor]:

@@ -6,22 +6,24 @@ from dataclasses import dataclass
 from typing import Any, Self, get_args
 
 from draftsmith.config.recipe import ExportFormat
-from draftsmith.drafters.base import TrainableDrafter
 from draftsmith.drafters.record import DrafterRecord
+from draftsmith.drafters.trainable import TrainableDrafter
+from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
+from draftsmith.export.converter import Converter
 from draftsmith.export.converters import converter_for
-from draftsmith.export.converters.base import Converter
-from draftsmith.export.converters.gguf import GGUF_FILE
+from draftsmith.export.gguf import GGUF_FILE
 from draftsmith.export.loading import family_of, read_weights
 from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
+_DEFAULT_SPECULATIVE_TOKENS = 3
 
 _TRANSFORMERS_SCRIPT = """python - <<'END'
 import transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained({target!r})
 target = transformers.AutoModelForCausalLM.from_pretrained({target!r}, device_map="auto")
-drafter = transformers.{auto_class}.from_pretrained({drafter!r}, dtype=target.dtype).to(target.device)
+drafter = transformers.{auto}.from_pretrained({drafter!r}, dtype=target.dtype).to(target.device)
 inputs = tokenizer("The sky is blue because", return_tensors="pt").to(target.device)
 output = target.generate(**inputs, {arguments}, max_new_tokens=64)
 print(tokenizer.decode(output[0]))
@@ -60,7 +62,13 @@ class EngineSupport:
 
     @property
     def num_speculative_tokens(self) -> int:
-        return self.converter.num_speculative_tokens(self.config, self.policy)
+        """Engines draft a chain of this length. They run no other policy."""
+        if self.converter.drafts_whole_depth:
+            return self.config.depth
+        policy = parse_schedule(self.policy)[1] if self.policy else None
+        if policy and policy.kind == "chain" and not policy.options:
+            return int(policy.size)
+        return _DEFAULT_SPECULATIVE_TOKENS
 
     def check(self, format: ExportFormat) -> None:
         if reason := self._unsupported_reason(format):
@@ -74,18 +82,30 @@ class EngineSupport:
 
     def command(self, format: ExportFormat, target: str, drafter: str) -> str:
         """Return the POSIX shell command that serves an export in this format."""
+        converter = self.converter
+        num_tokens = self.num_speculative_tokens
         match format:
             case "draftsmith":
-                models = ["--target", target, "--drafter", drafter]
-                return shlex.join(["draftsmith", "generate", *models, "--prompt", "Why is the sky blue?"])
-            case "transformers":
-                return self._transformers_command(target, drafter)
+                words = ["draftsmith", "generate", "--target", target, "--drafter", drafter]
+                words += ["--prompt", "Why is the sky blue?"]
             case "vllm" | "speculators":
-                return self._vllm_command(target, drafter)
+                # Without `method`, vLLM guesses it from the folder's name.
+                config = {"method": converter.vllm_method, "model": drafter, "num_speculative_tokens": num_tokens}
+                words = ["vllm", "serve", target, "--speculative-config", json.dumps(config)]
             case "sglang":
-                return self._sglang_command(target, drafter)
+                words = ["python", "-m", "sglang.launch_server", "--model-path", target]
+                words += ["--speculative-algorithm", converter.sglang_algorithm]
+                words += ["--speculative-draft-model-path", drafter, *converter.sglang_flags(num_tokens).split()]
             case "gguf":
-                return self._llama_cpp_command(drafter)
+                words = ["llama-server", "-m", "target.gguf", "-md", f"{drafter}/{GGUF_FILE}"]
+                words += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(num_tokens)]
+            case "transformers":
+                arguments = "assistant_model=drafter"
+                if converter.transformers_speculation_type:
+                    arguments += f', speculation_type="{converter.transformers_speculation_type}"'
+                auto_class = converter.transformers_class
+                return _TRANSFORMERS_SCRIPT.format(target=target, drafter=drafter, auto=auto_class, arguments=arguments)
+        return shlex.join(words)
 
     def _unsupported_reason(self, format: ExportFormat) -> str | None:
         if format == "draftsmith":
@@ -95,30 +115,3 @@ class EngineSupport:
         if self.changes_target:
             return "it comes with an adapter for its target"
         return self.converter.unsupported_reason(format, self.config, self.target)
-
-    def _transformers_command(self, target: str, drafter: str) -> str:
-        arguments = "assistant_model=drafter"
-        if self.converter.transformers_speculation_type:
-            arguments += f', speculation_type="{self.converter.transformers_speculation_type}"'
-        auto_class = self.converter.transformers_class
-        return _TRANSFORMERS_SCRIPT.format(target=target, drafter=drafter, auto_class=auto_class, arguments=arguments)
-
-    def _vllm_command(self, target: str, drafter: str) -> str:
-        speculative_config = {
-            "method": self.converter.vllm_method,  # or vLLM guesses it from the folder's name
-            "model": drafter,
-            "num_speculative_tokens": self.num_speculative_tokens,
-        }
-        return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(speculative_config)])
-
-    def _sglang_command(self, target: str, drafter: str) -> str:
-        words = ["python", "-m", "sglang.launch_server", "--model-path", target]
-        words += ["--speculative-algorithm", self.converter.sglang_algorithm, "--speculative-draft-model-path", drafter]
-        for flag, value in self.converter.sglang_flags(self.num_speculative_tokens).items():
-            words += [flag, str(value)]
-        return shlex.join(words)
-
-    def _llama_cpp_command(self, drafter: str) -> str:
-        words = ["llama-server", "-m", "target.gguf", "-md", f"{drafter}/{GGUF_FILE}"]
-        words += ["--spec-type", "draft-simple", "--spec-draft-n-max", str(self.num_speculative_tokens)]
-        return shlex.join(words)

@@ -40,10 +40,6 @@ class Upload(NamedTuple):
     record_file: str  # a repository that has this file was published by Draftsmith
     replaced_files: str  # a pattern for the files of an earlier upload, which this one replaces
 
-    @property
-    def files_with_card(self) -> dict[str, Path | bytes]:
-        return {**self.files, CARD_FILE: self.card.encode()}
-
 
 def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo: str, report: Path | None) -> Upload:
     name = str(folder)
@@ -64,7 +60,8 @@ def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo
             files[filename] = json.dumps(_without_paths(read_json(name, filename), public.target), indent=2).encode()
         elif re.fullmatch(_DRAFTER_FILES, filename):
             files[filename] = path
-    return Upload("model", files, render_card(folder, public, target, repo), RECORD_FILE, _DRAFTER_FILES)
+    card = render_card(folder, public, target, repo)
+    return Upload("model", files | {CARD_FILE: card.encode()}, card, RECORD_FILE, _DRAFTER_FILES)
 
 
 def prepare_corpus(folder: Path, repo: str) -> Upload:
@@ -75,11 +72,11 @@ def prepare_corpus(folder: Path, repo: str) -> Upload:
         path = shard_path(corpus.folder, index)
         read_shard(path)  # nothing damaged is uploaded
         files[path.name] = path
-    logger.warning("A corpus holds your prompts and the target's replies, as token ids that anyone can decode.")
+    logger.warning("A corpus holds your prompts and the target's responses, as token ids that anyone can decode.")
     configs = [{"config_name": "default", "data_files": "shard-*.parquet"}]
     metadata = DatasetCardData(tags=["speculative-decoding", "draftsmith"], configs=configs).to_yaml()
     card = render(Path(__file__).with_name("corpus_card.md.jinja"), metadata=metadata, manifest=public, repo=repo)
-    return Upload("dataset", files, card, MANIFEST, _CORPUS_FILES)
+    return Upload("dataset", files | {CARD_FILE: card.encode()}, card, MANIFEST, _CORPUS_FILES)
 
 
 def push(upload: Upload, repo: str, public: bool) -> str:
@@ -110,12 +107,10 @@ def _push(upload: Upload, repo: str, public: bool) -> str:
     existing = {sibling.rfilename for sibling in info.siblings or ()}
     if upload.record_file not in existing and existing - {".gitattributes", CARD_FILE}:
         raise DraftsmithError(f"{repo} holds files that Draftsmith did not publish. Pass another --repo.")
-    files = upload.files_with_card
     # An earlier upload in another format would leave files that contradict these.
-    stale = [name for name in sorted(existing - files.keys()) if re.fullmatch(upload.replaced_files, name)]
-    deletions = [CommitOperationDelete(name) for name in stale]
-    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-    operations = [*deletions, *additions]
+    stale = [name for name in sorted(existing - upload.files.keys()) if re.fullmatch(upload.replaced_files, name)]
+    additions = [CommitOperationAdd(name, content) for name, content in upload.files.items()]
+    operations = [*map(CommitOperationDelete, stale), *additions]
     api.create_commit(repo, operations, commit_message="Publish with Draftsmith", repo_type=upload.repo_type)
     return str(url)
 

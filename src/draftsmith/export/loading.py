@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.base import Drafter, TrainableDrafter
+from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
 from draftsmith.drafters.families.draft_model import DraftModel, fit_vocabulary
 from draftsmith.drafters.feature_drafter import FeatureDrafter
@@ -23,12 +23,14 @@ from draftsmith.drafters.record import (
     describe_change,
     read_record,
 )
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.drafters.weights import DrafterWeights, read_tensors
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.converters import CONVERTERS, converter_for, recognize_family
-from draftsmith.export.converters.gguf import GGUF_FILE, read_gguf
-from draftsmith.export.converters.tensors import share_target_weights
 from draftsmith.export.engine_folder import CONFIG_FILE, read_engine_folder, read_json
+from draftsmith.export.gguf import GGUF_FILE, read_gguf
+from draftsmith.export.tensors import share_target_weights
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec, find_file
 from draftsmith.utils.files import digest_files
@@ -67,7 +69,7 @@ def load_target(spec: ModelSpec, drafter: str) -> LanguageModel:
     return LanguageModel.load(spec, adapter_files[0].parent)
 
 
-def load_drafter(name: str, target: LanguageModel) -> Drafter:
+def load_drafter(name: str, target: EmbeddingsAndHead) -> Drafter:
     """Load a training-free drafter by its name, a trained one in any format, or any causal language model."""
     if name in TRAINING_FREE:
         return TRAINING_FREE[name](target)
@@ -75,7 +77,7 @@ def load_drafter(name: str, target: LanguageModel) -> Drafter:
     hardware = target.hardware
     drafter: TrainableDrafter
     if issubclass(family, FeatureDrafter):
-        weights = read_weights(name, target.model.config.get_text_config(), hardware.runtime.allow_pickle)
+        weights = read_weights(name, target.config, hardware.runtime.allow_pickle)
         drafter = family.restore(target, share_target_weights(weights, target.model)).prepare_for_inference()
     else:
         assert issubclass(family, DraftModel)
@@ -86,7 +88,9 @@ def load_drafter(name: str, target: LanguageModel) -> Drafter:
     return drafter
 
 
-def attach_head_and_policy(drafter: TrainableDrafter, name: str, record: DrafterRecord, target: LanguageModel) -> None:
+def attach_head_and_policy(
+    drafter: TrainableDrafter, name: str, record: DrafterRecord, target: EmbeddingsAndHead
+) -> None:
     """Give the drafter the policy that is stored at `name`, and the acceptance head if that was trained separately."""
     drafter.policy = record.policy
     if not record.has_acceptance_head or drafter.has_confidence_head:
@@ -94,7 +98,7 @@ def attach_head_and_policy(drafter: TrainableDrafter, name: str, record: Drafter
     path = required_file(name, ACCEPTANCE_HEAD_FILE)
     try:
         with safe_open(path, "pt") as file:
-            head = AcceptanceHead(drafter.state_width, **json.loads(file.metadata()["sizes"]))
+            head = AcceptanceHead(drafter.output_size, **json.loads(file.metadata()["sizes"]))
         head.load_state_dict(load_file(path))
     except (SafetensorError, RuntimeError, LookupError, TypeError, ValueError) as error:
         raise DraftsmithError(f"{name}: {ACCEPTANCE_HEAD_FILE} is damaged. Restore it.") from error
@@ -143,7 +147,7 @@ def weights_digest(name: str) -> str | None:
     if not marker:
         return None
     patterns = ["*.safetensors", "*.gguf", "pytorch_model*.bin"]
-    patterns += [filename for converter in CONVERTERS for filename in converter.pickle_files]
+    patterns += [filename for converter in CONVERTERS for filename in converter.weight_files]
     return digest_files(sorted({path for pattern in patterns for path in marker.parent.rglob(pattern)}))
 
 

@@ -3,20 +3,19 @@
 import shlex
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from huggingface_hub import EvalResult, ModelCardData, metadata_load
 
 from draftsmith.config.recipe import ExportFormat
-from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.drafters.record import DrafterRecord, Measured, describe_change, read_record
-from draftsmith.engine.speculative_config import parse_schedule
+from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.prompt_sets import BUILT_IN
 from draftsmith.export.engines import EngineSupport
 from draftsmith.export.loading import weights_digest
 from draftsmith.models.model_spec import ModelSpec, find_file
-from draftsmith.report.files import read_report, verdict
+from draftsmith.report.files import read_report
+from draftsmith.report.schema import BUILT_IN_PROMPTS, Report
+from draftsmith.report.text import verdict
 from draftsmith.utils.files import write_text
 from draftsmith.utils.templates import render
 
@@ -28,12 +27,6 @@ _FIGURES = {
     "speedup": "Speedup",
     "tokens_per_second": "Tokens per second",
 }
-
-
-class Usage(NamedTuple):
-    format: ExportFormat
-    commands: list[str]
-    caveat: str | None
 
 
 def write_card(folder: Path, record: DrafterRecord, target: ModelSpec) -> None:
@@ -53,7 +46,8 @@ def render_card(folder: Path, record: DrafterRecord, target: ModelSpec, repo: st
         change=None if record.target_change is None else describe_change(record.target_change),
         is_lossy=_is_lossy(record.policy),
         measured=measured,
-        usages=[_usage(format, record, support, repo) for format in formats],
+        commands={format: _commands(format, record, support, repo) for format in formats},
+        caveat=support.caveat,
     )
 
 
@@ -66,25 +60,27 @@ def find_measured(drafter: str, target_revision: str, report_path: Path | None =
         export = None
     quotable_weights = {digest, export.source_weights if export else None} - {None}
 
-    def quote(report: dict[str, Any]) -> Measured:
-        if report["drafter_weights"] not in quotable_weights or report["target_revision"] != target_revision:
+    def quote(path: Path) -> Measured:
+        report = read_report(path)
+        if report.drafter_weights not in quotable_weights or report.target_revision != target_revision:
             raise DraftsmithError(
-                f"The card cannot quote {report_path}: it measured other weights or another target. "
+                f"The card cannot quote {path}: it measured other weights or another target. "
                 "Make a report with `draftsmith eval`."
             )
         return _summarize(report)
 
     if report_path:
-        return read_report(report_path, quote)
+        return quote(report_path)
     if Path(drafter).is_dir():
         with suppress(DraftsmithError):
-            return read_report(Path(drafter).resolve().parent / "report", quote)
+            return quote(Path(drafter).resolve().parent / "report")
     if record and export and record.target_revision == target_revision:
         return export.measured
     return None
 
 
-def _usage(format: ExportFormat, record: DrafterRecord, support: EngineSupport, repo: str | None) -> Usage:
+def _commands(format: ExportFormat, record: DrafterRecord, support: EngineSupport, repo: str | None) -> list[str]:
+    """Return the commands that bring the drafter into this format and serve it."""
     target = record.target or "TARGET"
     drafter = repo or "."
     commands = []
@@ -96,8 +92,7 @@ def _usage(format: ExportFormat, record: DrafterRecord, support: EngineSupport, 
     elif format == "gguf" and repo:
         drafter = "drafter"
         commands.append(shlex.join(["hf", "download", repo, "--local-dir", drafter]))
-    commands.append(support.command(format, target, drafter))
-    return Usage(format, commands, support.caveat(format))
+    return [*commands, support.command(format, target, drafter)]
 
 
 def _is_lossy(schedule: str | None) -> bool:
@@ -105,58 +100,54 @@ def _is_lossy(schedule: str | None) -> bool:
     return any(policy and policy.options.get("verifier") == "typical" for policy in policies)
 
 
-def _summarize(report: dict[str, Any]) -> Measured:
-    overall = report["overall"]
-    settings = report["settings"]
-    sampling = "temperature {temperature}, top-p {top_p}, top-k {top_k}" if settings["temperature"] else "greedy"
-    stages = (report.get("training") or {}).values()
+def _summarize(report: Report) -> Measured:
+    settings = report.settings
+    hardware = report.hardware
+    sampling = "greedy"
+    if settings.temperature:
+        sampling = f"temperature {settings.temperature}, top-p {settings.top_p}, top-k {settings.top_k}"
+    is_built_in = report.prompts == [BUILT_IN_PROMPTS]
     conditions = {
-        "Prompts": "Draftsmith's built-in, model-written" if report["prompts"] == [BUILT_IN] else "The publisher's own",
-        "Policy": report["policy"],
-        "Decoding": f"{sampling}, batch {{batch_size}}, up to {{max_new_tokens}} new tokens".format(**settings),
-        "Hardware": "{device}, {dtype}, {threads} thread(s), torch {torch}".format(**report["hardware"]),
-        "Draftsmith": report["versions"]["draftsmith"],
-        "Training": "; ".join("{steps:,} steps on {tokens:,} tokens".format(**stage) for stage in stages),
+        "Prompts": "Draftsmith's built-in, model-written" if is_built_in else "The publisher's own",
+        "Policy": report.policy,
+        "Decoding": f"{sampling}, batch size {settings.batch_size}, up to {settings.max_new_tokens} new tokens",
+        "Hardware": f"{hardware.device}, {hardware.dtype}, {hardware.threads} thread(s), torch {hardware.torch}",
+        "Draftsmith": report.versions.draftsmith,
+        "Training": "; ".join(
+            f"{stage.steps:,} steps on {stage.tokens:,} tokens" for stage in report.training.values()
+        ),
     }
+    figures = {name: getattr(report.overall, name) for name in _FIGURES}
     return Measured(
         verdict=verdict(report),
-        figures={name: round(overall[name], 3) for name in _FIGURES if overall[name] is not None},
+        figures={name: round(value, 3) for name, value in figures.items() if value is not None},
         conditions={name: value for name, value in conditions.items() if value},
     )
 
 
 def _metadata(record: DrafterRecord, support: EngineSupport, measured: Measured | None, repo: str) -> str:
     """Return the YAML block from which the Hub takes a card's tags and results."""
-    family = DraftModel if issubclass(support.family, DraftModel) else support.family
+    results = []
+    if measured:
+        dataset = f"{measured.conditions['Prompts']} prompts"
+        for name, value in measured.figures.items():
+            title = f"{_FIGURES[name]} in Draftsmith's engine"
+            results.append(EvalResult("text-generation", "draftsmith-report", dataset, name, value, metric_name=title))
+    family = record.family if support.family.needs_hidden_states else support.converter.family.family
     return ModelCardData(
         base_model=record.target or None,
         library_name=record.format,
-        tags=["speculative-decoding", "draftsmith", family.family],
+        tags=["speculative-decoding", "draftsmith", family],
         model_name=repo.partition("/")[2],
-        eval_results=_eval_results(measured) if measured else None,
+        eval_results=results or None,
     ).to_yaml()
-
-
-def _eval_results(measured: Measured) -> list[EvalResult]:
-    return [
-        EvalResult(
-            task_type="text-generation",
-            dataset_type="draftsmith-report",
-            dataset_name=f"{measured.conditions['Prompts']} prompts",
-            metric_type=name,
-            metric_value=value,
-            metric_name=f"{_FIGURES[name]} in Draftsmith's engine",
-        )
-        for name, value in measured.figures.items()
-    ]
 
 
 def _license(target: ModelSpec) -> str:
     """Return the license that the target's own card states."""
     path = find_file(target.name, CARD_FILE)
-    metadata = None
+    metadata = {}
     if path:
         with suppress(Exception):  # huggingface_hub lets the errors of its YAML parser through
-            metadata = metadata_load(path)
-    stated = metadata and (metadata.get("license_name") or metadata.get("license"))
-    return str(stated or "not found in the target's card")
+            metadata = metadata_load(path) or {}
+    return str(metadata.get("license_name") or metadata.get("license") or "not found in the target's card")

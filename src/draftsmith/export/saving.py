@@ -6,22 +6,23 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.base import TrainableDrafter
 from draftsmith.drafters.record import ACCEPTANCE_HEAD_FILE, ADAPTER_FOLDER, RECORD_FILE, DrafterRecord
-from draftsmith.engine.speculative_config import parse_schedule
+from draftsmith.drafters.trainable import TrainableDrafter
+from draftsmith.engine.policy import parse_schedule
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils.files import atomic_write
 
 
-def save_drafter(drafter: TrainableDrafter, folder: Path, record: DrafterRecord, target: ModelSpec, depth: int) -> None:
-    """Write the drafter to a new folder, for serving with drafts of `depth` tokens."""
+def save_drafter(
+    drafter: TrainableDrafter, folder: Path, record: DrafterRecord, target: ModelSpec, num_speculative_tokens: int
+) -> None:
     record = record.model_copy(update={"has_acceptance_head": drafter.acceptance_head is not None})
     with atomic_write(folder) as partial:
-        drafter.save(partial, target, depth)
+        drafter.save(partial, target, num_speculative_tokens)
         if drafter.acceptance_head:
             save_acceptance_head(drafter.acceptance_head, partial)
-        if drafter.tuned_target:
-            drafter.tuned_target.save(partial / ADAPTER_FOLDER)
+        if drafter.target_lora:
+            drafter.target_lora.save(partial / ADAPTER_FOLDER)
         record.write(partial / RECORD_FILE)
 
 

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from draftsmith.config.recipe import ExportFormat
-from draftsmith.drafters.base import TrainingBatch
 from draftsmith.drafters.families.draft_model import fit_vocabulary
 from draftsmith.drafters.feature_drafter import FeatureDrafter
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export
+from draftsmith.drafters.trainable import TrainingBatch
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
+from draftsmith.export.converter import ExportJob
 from draftsmith.export.converters import converter_for
 from draftsmith.export.converters.draft_model import write_draft_model
-from draftsmith.export.converters.tensors import share_target_weights
 from draftsmith.export.engine_folder import write_engine_folder
 from draftsmith.export.engines import EngineSupport
 from draftsmith.export.loading import family_of, read_draft_model, read_weights, required_file, weights_digest
 from draftsmith.export.model_card import find_measured, write_card
 from draftsmith.export.saving import drop_acceptance_head, save_acceptance_head
+from draftsmith.export.tensors import share_target_weights, sort_aux_layers
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.model_spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,9 @@ _PROBE_LEN = 24
 class ExportWriter:
     """This writes the drafter that is stored at `source` to `folder`, and changes `record` into the export's."""
 
-    def __init__(self, source: str, record: DrafterRecord, format: ExportFormat, target: ModelSpec, folder: Path) -> None:
+    def __init__(
+        self, source: str, record: DrafterRecord, format: ExportFormat, target: ModelSpec, folder: Path
+    ) -> None:
         self.source = source
         self.record = record
         self.format = format
@@ -111,7 +115,8 @@ class ExportWriter:
                 save_acceptance_head(head, self.folder)
         else:
             num_tokens = support.num_speculative_tokens
-            write_engine_folder(self.converter, weights, self.format, self.folder, self.target, target_model, num_tokens)
+            job = ExportJob(sort_aux_layers(weights), self.format, self.target, target_model, num_tokens)
+            write_engine_folder(self.converter, job, self.folder)
 
         copy = read_weights(str(self.folder), self.target.config, allow_pickle=False)
         copy = share_target_weights(copy, target_model)
@@ -126,20 +131,20 @@ class ExportWriter:
         """Return a drafter's logits and confidences, given random hidden states that differ for each target layer."""
         token_ids = self.probe_token_ids
         shape = (self.target.config.num_hidden_layers + 1, *token_ids.shape, weights.config.hidden_size)
-        hidden_states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        aux_hidden_states = hidden_states[list(weights.config.aux_layer_ids)].permute(1, 2, 0, 3).flatten(2)
+        by_layer = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        hidden_states = HiddenStates.of_layers(by_layer[-1], [by_layer[k] for k in weights.config.aux_layer_ids])
         loss_mask = torch.ones_like(token_ids, dtype=torch.bool)
-        batch = TrainingBatch(token_ids, loss_mask, hidden_states[-1], aux_hidden_states, torch.zeros(token_ids.shape))
+        batch = TrainingBatch(token_ids, loss_mask, hidden_states, noise=torch.zeros(token_ids.shape))
         if not self.converter.stores_depth:  # the source and the copy must be unrolled equally far
             weights = weights.replace(weights.tensors, depth=2)
         drafter = self._restore(weights, shared)
         outputs = []
         for prediction in drafter(batch):
-            logits = prediction.head(prediction.hidden)
-            vocabulary = prediction.head.vocabulary
-            outputs.append(vocabulary.widen(logits) if vocabulary else logits)
+            logits = prediction.lm_head(prediction.hidden_states)
+            draft_vocab = prediction.lm_head.draft_vocab
+            outputs.append(draft_vocab.to_target(logits) if draft_vocab else logits)
             if drafter.acceptance_head:
-                outputs.append(drafter.acceptance_head(prediction.hidden))
+                outputs.append(drafter.acceptance_head(prediction.hidden_states))
         return torch.cat([output.flatten() for output in outputs])
 
     def _check_same(self, expected: Tensor, found: Tensor, dtype: torch.dtype) -> None:

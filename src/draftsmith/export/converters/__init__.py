@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from draftsmith.drafters.base import TrainableDrafter
-from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.converters.base import Converter
+from draftsmith.export.converter import Converter
 from draftsmith.export.converters.dflash import DFlashConverter, DSparkConverter
 from draftsmith.export.converters.draft_model import DraftModelConverter
 from draftsmith.export.converters.eagle3 import Eagle3Converter
@@ -22,17 +21,14 @@ CONVERTERS: list[Converter] = [
 
 
 def converter_for(family: type[TrainableDrafter]) -> Converter:
-    """Return a family's converter. One that has none gets the base class, which supports no engine."""
-    if issubclass(family, DraftModel):  # to an engine, it does not matter how a draft model was trained
-        family = DraftModel
-    return next((converter for converter in CONVERTERS if converter.family is family), Converter())
+    return next((converter for converter in CONVERTERS if converter.converts(family)), Converter())
 
 
 def recognize_family(name: str, config_json: dict[str, Any]) -> type[TrainableDrafter]:
     """Return the family of the drafter `name`, which another tool wrote."""
-    known = sorted(converter.family.family for converter in CONVERTERS if "speculators" in converter.formats)
     if "speculators_model_type" in config_json:
         stated = str(config_json["speculators_model_type"]).lower()
+        known = sorted(converter.family.family for converter in CONVERTERS if "speculators" in converter.formats)
         if stated not in known:
             raise DraftsmithError(f"{name} is a {stated} speculator. Draftsmith reads only these: {', '.join(known)}.")
     return next(converter.family for converter in CONVERTERS if converter.recognizes(config_json))

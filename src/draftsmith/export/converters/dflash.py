@@ -1,4 +1,4 @@
-"""DFlash for transformers, vLLM, SGLang and speculators, and DSpark, its extension, for vLLM and speculators."""
+"""DFlash is exported for transformers, vLLM, SGLang and speculators, and its extension DSpark for the vLLM formats."""
 
 from typing import Any, ClassVar, Literal
 
@@ -8,28 +8,9 @@ from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.families.dflash import DFlash, DSpark
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.export.converters.base import Converter
-from draftsmith.export.converters.decoder import (
-    DecoderOptions,
-    common_options,
-    decoder_config,
-    flatten_config,
-    nested_or_top,
-    output_layer_ids,
-    read_decoder,
-    speculators_header,
-    stated_architecture,
-    unsupported_decoder_reason,
-)
-from draftsmith.export.converters.tensors import (
-    copy_target_lm_head,
-    export_names,
-    export_vocabulary_as_d2t,
-    export_vocabulary_as_token_map,
-    import_names,
-    import_vocabulary,
-    unsupported_bias_reason,
-)
+from draftsmith.export import decoder
+from draftsmith.export.converter import Converter, ExportJob
+from draftsmith.export.tensors import engine_tensors, import_vocabulary, rename
 from draftsmith.models.model_spec import ModelSpec
 
 _TRANSFORMERS_MODEL_TYPE = "muse_glimmer_assistant"  # the only model type that transformers runs as DFlash
@@ -37,11 +18,11 @@ _TRANSFORMERS_NAMES = {"fc": "encoder.fc", "hidden_norm": "encoder.output_norm_e
 _CONFIDENCE_HEAD = "confidence_head."
 
 
-class DFlashOptions(DecoderOptions):
-    block_size: int | None = nested_or_top("dflash_config", "block_size")
-    mask_token_id: int | None = nested_or_top("dflash_config", "mask_token_id")
-    sample_from_anchor: bool | None = nested_or_top("dflash_config", "sample_from_anchor")
-    causal: bool | None = nested_or_top("dflash_config", "causal", "is_causal")
+class _Options(decoder.Options):
+    block_size: int | None = decoder.nested_or_top("dflash_config", "block_size")
+    mask_token_id: int | None = decoder.nested_or_top("dflash_config", "mask_token_id")
+    sample_from_anchor: bool | None = decoder.nested_or_top("dflash_config", "sample_from_anchor")
+    causal: bool | None = decoder.nested_or_top("dflash_config", "causal", "is_causal")
     sliding_window_non_causal: bool = False
     markov_rank: int = 0
     markov_head_type: Literal["vanilla"] = "vanilla"
@@ -57,139 +38,112 @@ class DFlashOptions(DecoderOptions):
 class DFlashConverter(Converter):
     family: ClassVar[type[DFlash]] = DFlash
     formats: ClassVar[tuple[ExportFormat, ...]] = ("transformers", "vllm", "sglang", "speculators")
+    drafts_whole_depth = True
     vllm_method = "dflash"
     sglang_algorithm = "DFLASH"
     transformers_class = "AutoModel"
     transformers_speculation_type = "dflash"
     architecture = "DFlashDraftModel"
     speculators_architecture = "DFlashSpeculator"
+    import_names: ClassVar = {r"markov_head\.": ""} | {theirs: ours for ours, theirs in _TRANSFORMERS_NAMES.items()}
 
     def unsupported_reason(self, format: ExportFormat, config: DrafterConfig, target: ModelSpec) -> str | None:
-        if format != "transformers":  # which calls the target's own modules
-            if reason := unsupported_bias_reason(config, target):
-                return reason
-            if type(target.meta_model.get_input_embeddings()) is not nn.Embedding:
-                return "the target scales its embeddings, and the engine may read them unscaled"
-        ignores_own_lm_head = format == "transformers" or (format == "speculators" and not config.is_reduced)
+        if format != "transformers" and type(target.meta_model.get_input_embeddings()) is not nn.Embedding:
+            return "the target scales its embeddings, and the engine may read them unscaled"
+        ignores_own_lm_head = format == "transformers" or (format == "speculators" and not config.has_draft_vocab)
         if config.train_head and ignores_own_lm_head:
             return "the engine would use the target's LM head in place of the drafter's own (drafter.train_head)"
         if config.own_embeddings and format != "vllm":
             return "the engine would use the target's embeddings in place of the drafter's own"
-        return unsupported_decoder_reason(format, config)
+        return super().unsupported_reason(format, config, target) or decoder.unsupported_reason(format, config)
 
     def caveat(self, format: ExportFormat, config: DrafterConfig) -> str | None:
-        if _loses_draft_vocabulary(format, config):
+        if format == "transformers" and config.has_draft_vocab:
             return (
                 "transformers drafts with the target's whole LM head, but this drafter was trained on a smaller "
                 "vocabulary, so fewer drafts may be accepted. To avoid that, train with --set drafter.vocab_size=null."
             )
         return None
 
-    def num_speculative_tokens(self, config: DrafterConfig, policy: str | None) -> int:
-        return config.depth
-
-    def sglang_flags(self, num_speculative_tokens: int) -> dict[str, int]:
-        return {"--speculative-dflash-block-size": num_speculative_tokens + 1}
+    def sglang_flags(self, num_tokens: int) -> str:
+        return f"--speculative-dflash-block-size {num_tokens + 1}"
 
     def as_served(self, weights: DrafterWeights, format: ExportFormat) -> DrafterWeights:
-        if not _loses_draft_vocabulary(format, weights.config):
-            return weights
-        tensors = {name: tensor for name, tensor in weights.tensors.items() if name != "vocabulary"}
-        return weights.replace(tensors, draft_vocab_size=weights.config.target_vocab_size)
+        if format == "transformers" and weights.config.has_draft_vocab:
+            tensors = {name: tensor for name, tensor in weights.tensors.items() if name != "vocabulary"}
+            return weights.replace(tensors, draft_vocab_size=weights.config.target_vocab_size)
+        return weights
 
-    def export_config(
-        self, weights: DrafterWeights, format: ExportFormat, target: ModelSpec, num_speculative_tokens: int
-    ) -> dict[str, Any]:
-        config = weights.config
-        decoder = decoder_config(config, "qwen3")
-        options = self._export_options(weights)
-        if format == "speculators":
-            return {
-                **speculators_header(self.speculators_architecture, weights.family, target, num_speculative_tokens),
-                "transformer_layer_config": decoder,
-                **options,
-                "aux_hidden_state_layer_ids": config.aux_layer_ids,
-                # Where this is false, vLLM makes even the layers without a sliding window causal.
-                "sliding_window_non_causal": not config.causal_layers,
-            }
-        if format == "transformers":
-            return {
-                **decoder,
-                **options,
-                "model_type": _TRANSFORMERS_MODEL_TYPE,
-                "architectures": ["MuseGlimmerAssistantModel"],
-                "target_layer_ids": output_layer_ids(config),
-            }
-        return {
-            **decoder,
-            **options,
-            "architectures": [self.architecture],
-            "dflash_config": {"mask_token_id": config.mask_token_id, "target_layer_ids": output_layer_ids(config)},
-            "num_target_layers": target.config.num_hidden_layers,
-            "has_own_lm_head": config.train_head or config.is_reduced,
-        }
+    def export_config(self, job: ExportJob) -> dict[str, Any]:
+        config = job.weights.config
+        layer_config = decoder.layer_config(config, "qwen3")
+        layer_ids = decoder.output_layer_ids(config)
+        options = self._export_options(job.weights)
+        if job.format == "speculators":
+            options["aux_hidden_state_layer_ids"] = config.aux_layer_ids
+            # Where this is false, vLLM makes even the layers without a sliding window causal.
+            options["sliding_window_non_causal"] = not config.causal_layers
+            return decoder.speculators_config(job, self.speculators_architecture, layer_config) | options
+        if job.format == "transformers":
+            options["model_type"] = _TRANSFORMERS_MODEL_TYPE
+            options["architectures"] = ["MuseGlimmerAssistantModel"]
+            options["target_layer_ids"] = layer_ids
+        else:
+            options["architectures"] = [self.architecture]
+            options["dflash_config"] = {"mask_token_id": config.mask_token_id, "target_layer_ids": layer_ids}
+            options["num_target_layers"] = job.target.config.num_hidden_layers
+            options["has_own_lm_head"] = config.train_head or config.has_draft_vocab
+        return layer_config | options
 
     def _export_options(self, weights: DrafterWeights) -> dict[str, Any]:
+        block_size = self.family.first_draft_offset + weights.config.depth
         return {
-            **common_options(weights),
-            "block_size": self.family.first_slot + weights.config.depth,
+            **decoder.common_options(weights),
+            "block_size": block_size,
             "mask_token_id": weights.config.mask_token_id,
         }
 
-    def export_tensors(self, weights: DrafterWeights, format: ExportFormat, target_model: Any) -> dict[str, Tensor]:
-        config = weights.config
-        tensors = dict(weights.tensors)
-        if config.is_reduced and not config.train_head:  # engines can share only the target's whole LM head
-            tensors["lm_head.weight"] = copy_target_lm_head(weights, target_model)
-        if format == "sglang":
-            export_vocabulary_as_token_map(tensors, config)
-        else:
-            export_vocabulary_as_d2t(tensors, config)
-        for name, tensor in (weights.confidence or {}).items():
-            tensors[_CONFIDENCE_HEAD + name] = tensor
-        rules = {"markov_": "markov_head.markov_"}
-        if format == "transformers":
-            rules |= _TRANSFORMERS_NAMES
-        return export_names(tensors, rules)
+    def export_tensors(self, job: ExportJob) -> dict[str, Tensor]:
+        # Engines can share the target's LM head, but only over the whole vocabulary.
+        lm_heads = ["lm_head.weight"] if job.weights.config.has_draft_vocab else []
+        tensors = engine_tensors(job, lm_heads, use_token_map=job.format == "sglang")
+        tensors |= {_CONFIDENCE_HEAD + name: tensor for name, tensor in (job.weights.confidence or {}).items()}
+        tensors = rename(tensors, {"markov_": "markov_head.markov_"})
+        return rename(tensors, _TRANSFORMERS_NAMES) if job.format == "transformers" else tensors
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
-        return "dflash" in stated_architecture(config_json) or config_json.get("model_type") == _TRANSFORMERS_MODEL_TYPE
+        is_for_transformers = config_json.get("model_type") == _TRANSFORMERS_MODEL_TYPE
+        return is_for_transformers or "dflash" in decoder.stated_architecture(config_json)
 
-    def import_weights(
-        self, config_json: dict[str, Any], tensors: dict[str, Tensor], target_config: Any
-    ) -> DrafterWeights:
-        rules = {theirs: ours for ours, theirs in _TRANSFORMERS_NAMES.items()}
-        tensors = import_names(tensors, {r"markov_head\.": "", **rules})
-        config = self._import_config(config_json, target_config)
+    def import_weights(self, config_json: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> DrafterWeights:
+        config = self._import_config(config_json, target)
         confidence_names = [name for name in tensors if name.startswith(_CONFIDENCE_HEAD)]
         confidence = {name.removeprefix(_CONFIDENCE_HEAD): tensors.pop(name) for name in confidence_names}
         if config_json.get("enable_confidence_head") and "proj.weight" not in confidence:
             raise ValueError(f"it lacks the tensor {_CONFIDENCE_HEAD}proj.weight")
         weights = DrafterWeights(self.family.family, config, tensors, confidence or None)
         weights = import_vocabulary(weights, output_layers=("lm_head", "markov_w2"))
-        # A file without an LM head shares the target's, which is possible only over the whole vocabulary.
-        has_lm_head = weights.config.is_reduced or "lm_head.weight" in tensors
-        return weights.replace(weights.tensors, train_head=has_lm_head, own_embeddings="embeddings" in tensors)
+        needs_own_lm_head = weights.config.has_draft_vocab or "lm_head.weight" in tensors
+        return weights.replace(weights.tensors, train_head=needs_own_lm_head)
 
-    def _import_config(self, config_json: dict[str, Any], target_config: Any) -> DrafterConfig:
-        options = DFlashOptions.model_validate(flatten_config(config_json))
-        decoder = read_decoder(config_json, options, target_config)
-        aux_layer_ids = options.aux_layer_ids(target_config.num_hidden_layers)
+    def _import_config(self, config_json: dict[str, Any], target: Any) -> DrafterConfig:
+        options = _Options.read(config_json)
+        fields = decoder.import_fields(config_json, options, target)
+        aux_layer_ids = options.aux_layer_ids(target.num_hidden_layers, default=[])
         if options.block_size is None or options.mask_token_id is None:
             raise ValueError("it lacks block_size or mask_token_id")
-        if options.mask_token_id >= decoder["target_vocab_size"]:
+        if options.mask_token_id >= fields["target_vocab_size"]:
             raise ValueError(f"its mask_token_id is {options.mask_token_id}, which is past the vocabulary")
-        samples_from_anchor = self.family.first_slot == 0
-        if options.sample_from_anchor not in (None, samples_from_anchor):
+        if options.sample_from_anchor not in (None, self.family.first_draft_offset == 0):
             raise ValueError(f"sample_from_anchor is {options.sample_from_anchor}, which this family does not support")
         return DrafterConfig(
-            **decoder,
-            aux_layer_ids=tuple(aux_layer_ids),
-            depth=options.block_size - self.family.first_slot,
+            **fields,
+            aux_layer_ids=aux_layer_ids,
+            depth=options.block_size - self.family.first_draft_offset,
             mask_token_id=options.mask_token_id,
             markov_rank=options.markov_rank,
-            anchors=self.family.defaults(target_config.num_hidden_layers)["anchors"],
-            causal_layers=options.causal_layers(decoder["num_hidden_layers"], decoder["sliding_layers"]),
+            anchors=self.family.defaults(target.num_hidden_layers)["anchors"],
+            causal_layers=options.causal_layers(fields["num_hidden_layers"], fields["sliding_layers"]),
         )
 
 
@@ -201,8 +155,7 @@ class DSparkConverter(DFlashConverter):
     speculators_architecture = "DSparkSpeculator"
 
     def _export_options(self, weights: DrafterWeights) -> dict[str, Any]:
-        return {
-            **super()._export_options(weights),
+        return super()._export_options(weights) | {
             "sample_from_anchor": True,
             "markov_rank": weights.config.markov_rank,
             "markov_head_type": "vanilla",
@@ -211,8 +164,4 @@ class DSparkConverter(DFlashConverter):
         }
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
-        return "dspark" in stated_architecture(config_json)
-
-
-def _loses_draft_vocabulary(format: ExportFormat, config: DrafterConfig) -> bool:
-    return format == "transformers" and config.is_reduced
+        return "dspark" in decoder.stated_architecture(config_json)

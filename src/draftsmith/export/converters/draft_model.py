@@ -6,8 +6,9 @@ from typing import Any
 
 from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.families.draft_model import DraftModel, save_assistant
-from draftsmith.export.converters.base import Converter
-from draftsmith.export.converters.gguf import GGUF_FILE, unsupported_gguf_reason, write_gguf
+from draftsmith.drafters.trainable import TrainableDrafter
+from draftsmith.export.converter import Converter
+from draftsmith.export.gguf import GGUF_FILE, unsupported_gguf_reason, write_gguf
 from draftsmith.models.model_spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,9 @@ class DraftModelConverter(Converter):
     sglang_algorithm = "STANDALONE"
     transformers_class = "AutoModelForCausalLM"
 
+    def converts(self, family: type[TrainableDrafter]) -> bool:
+        return issubclass(family, DraftModel)  # to an engine, it does not matter how a draft model was trained
+
     def unsupported_reason(self, format: ExportFormat, config: Any, target: ModelSpec) -> str | None:
         return unsupported_gguf_reason(config, target.tokenizer) if format == "gguf" else None
 
@@ -30,9 +34,7 @@ class DraftModelConverter(Converter):
         return True  # any causal language model can draft
 
 
-def write_draft_model(
-    model: Any, format: ExportFormat, folder: Path, target: ModelSpec, num_speculative_tokens: int
-) -> None:
+def write_draft_model(model: Any, format: ExportFormat, folder: Path, target: ModelSpec, num_tokens: int) -> None:
     _extend_max_model_len(model.config, target.config)
     if format == "gguf":
         write_gguf(model, target.tokenizer, folder / GGUF_FILE)
@@ -40,7 +42,7 @@ def write_draft_model(
         model.config.save_pretrained(folder)
         target.tokenizer.save_pretrained(folder)
     else:
-        save_assistant(model, folder, target, num_speculative_tokens)
+        save_assistant(model, folder, target, num_tokens)
 
 
 def _extend_max_model_len(draft_config: Any, target_config: Any) -> None:
@@ -53,9 +55,5 @@ def _extend_max_model_len(draft_config: Any, target_config: Any) -> None:
     if rope.get("rope_type") in ("default", "linear", "llama3"):  # these rotations do not depend on the limit
         draft_config.max_position_embeddings = target_len
     else:
-        logger.warning(
-            "The draft model's context is %d tokens and the target's is %d. An engine may stop drafting at the "
-            "shorter one, or refuse to start.",
-            draft_len,
-            target_len,
-        )
+        message = "The draft model's context is %d tokens, and the target's is %d. An engine may stop drafting early."
+        logger.warning(message, draft_len, target_len)

@@ -10,66 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.models.model_spec import ModelSpec
+from draftsmith.export.converter import ExportJob
 
 
-def export_names(tensors: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Tensor]:
-    """Rename tensors for an engine. Each rule maps a pattern at the start of a name to its replacement."""
-    return _rename(tensors, {"embeddings": "embed_tokens.weight", **rules})
-
-
-def import_names(tensors: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Tensor]:
-    """Rename an engine's tensors to ours, with rules like those of `export_names`."""
-    return _rename(tensors, {r"model\.": "", "embed_tokens.weight": "embeddings", **rules})
-
-
-def _rename(tensors: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Tensor]:
+def rename(tensors: dict[str, Tensor], rules: dict[str, str]) -> dict[str, Tensor]:
+    """Apply the rules in turn. Each maps a pattern at the start of a name to its replacement."""
     for pattern, replacement in rules.items():
         tensors = {re.sub(f"^(?:{pattern})", replacement, name): tensor for name, tensor in tensors.items()}
     return tensors
 
 
-def unsupported_bias_reason(config: DrafterConfig, target: ModelSpec) -> str | None:
-    """Return why an engine whose LM heads have no bias cannot run the drafter, or None if it can."""
-    if not config.train_head and target.meta_model.get_output_embeddings().bias is not None:
-        return "the target's LM head has a bias, and the engine's has none"
-    return None
+def engine_tensors(job: ExportJob, lm_heads: list[str], use_token_map: bool) -> dict[str, Tensor]:
+    """Return the drafter's tensors, with the named LM heads written out and the draft vocabulary in an engine's form.
 
-
-def copy_target_lm_head(weights: DrafterWeights, target_model: Any) -> Tensor:
-    """Return the target's LM head over the drafter's vocabulary, in the drafter's dtype."""
-    return _target_lm_head(weights, target_model).to(weights.dtype, copy=True)
-
-
-def _target_lm_head(weights: DrafterWeights, target_model: Any) -> Tensor:
-    weight = target_model.get_output_embeddings().weight.detach()
-    token_ids = weights.tensors.get("vocabulary")
-    return weight if token_ids is None else weight[token_ids.to(weight.device)]
-
-
-def export_vocabulary_as_d2t(tensors: dict[str, Tensor], config: DrafterConfig) -> None:
-    """Replace a draft vocabulary with `d2t`, the offsets to the target's token ids, and `t2d`, a mask over those."""
-    token_ids = tensors.pop("vocabulary", None)
-    if token_ids is not None:
-        tensors["d2t"] = token_ids - torch.arange(len(token_ids))
-        tensors["t2d"] = torch.zeros(config.target_vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
-
-
-def export_vocabulary_as_token_map(tensors: dict[str, Tensor], config: DrafterConfig) -> None:
-    """Replace a draft vocabulary with `token_map`, for loaders that take only LM heads over the whole vocabulary.
-
-    Every other token gets the mean of the LM head's weights. A mean never has the highest logit, so greedy drafts
-    stay the same.
+    That form is `d2t` and `t2d`, or `token_map` for a loader that takes only LM heads over the whole vocabulary.
     """
+    weights = job.weights
+    vocab_size = weights.config.target_vocab_size
+    tensors = rename(weights.tensors, {"embeddings": "embed_tokens.weight"})
+    if not weights.config.train_head:
+        tensors |= {name: _target_lm_head(weights, job.target_model).to(weights.dtype, copy=True) for name in lm_heads}
     token_ids = tensors.pop("vocabulary", None)
     if token_ids is None:
-        return
-    for name, weight in list(tensors.items()):
-        if name.startswith("lm_head"):
-            tensors[name] = weight.mean(0).repeat(config.target_vocab_size, 1).index_copy_(0, token_ids, weight)
-    tensors["token_map"] = token_ids
+        return tensors
+    if use_token_map:
+        # The other tokens get the mean weights. A mean never has the highest logit, so greedy drafts stay the same.
+        for name in lm_heads:
+            tensors[name] = tensors[name].mean(0).repeat(vocab_size, 1).index_copy_(0, token_ids, tensors[name])
+        tensors["token_map"] = token_ids
+    else:
+        tensors["d2t"] = token_ids - torch.arange(len(token_ids))
+        tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
+    return tensors
 
 
 def import_vocabulary(weights: DrafterWeights, output_layers: tuple[str, ...] = ("lm_head",)) -> DrafterWeights:
@@ -81,7 +54,7 @@ def import_vocabulary(weights: DrafterWeights, output_layers: tuple[str, ...] = 
     if offsets is not None:
         token_ids = offsets + torch.arange(len(offsets))
     if token_ids is None:
-        if config.is_reduced:
+        if config.has_draft_vocab:
             raise ValueError(f"its draft vocabulary of {config.draft_vocab_size} tokens needs the tensor d2t")
         return weights.replace(tensors)
 
@@ -109,6 +82,12 @@ def share_target_weights(weights: DrafterWeights, target_model: Any) -> DrafterW
     return weights
 
 
+def _target_lm_head(weights: DrafterWeights, target_model: Any) -> Tensor:
+    weight = target_model.get_output_embeddings().weight.detach()
+    token_ids = weights.tensors.get("vocabulary")
+    return weight if token_ids is None else weight[token_ids.to(weight.device)]
+
+
 def _drop_copies(weights: DrafterWeights, prefix: str, original: Tensor, **config_changes: bool) -> DrafterWeights:
     """Drop the tensors whose names have this prefix, if all of them equal `original`."""
     candidates = [tensor for name, tensor in weights.tensors.items() if name.startswith(prefix)]
@@ -119,7 +98,7 @@ def _drop_copies(weights: DrafterWeights, prefix: str, original: Tensor, **confi
 
 
 def sort_aux_layers(weights: DrafterWeights) -> DrafterWeights:
-    """Return an equivalent drafter that reads each target layer once and in ascending order, as engines capture them."""
+    """Return an equivalent drafter that reads each target layer once and in ascending order, as engines do."""
     listed = weights.config.aux_layer_ids
     layer_ids = tuple(sorted(set(listed)))
     if listed == layer_ids:

@@ -5,7 +5,7 @@ the same way. Others count a layer's output, and so hold k - 1. A file that conf
 and then has almost no draft accepted.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 from transformers import AutoConfig
@@ -13,22 +13,24 @@ from transformers import AutoConfig
 from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.config import PORTABLE_ROPE, DrafterConfig
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.models.model_spec import ModelSpec
+from draftsmith.export.converter import ExportJob
 
-# `DrafterConfig` and transformers' configs have these in common.
-_SHARED_FIELDS = (
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "intermediate_size",
-    "num_hidden_layers",
-    "max_position_embeddings",
-    "rope_parameters",
-    "rms_norm_eps",
-)
+# These map the fields of `DrafterConfig` to the keys of a transformers config.
+_LAYER_KEYS = {
+    "hidden_size": "hidden_size",
+    "target_vocab_size": "vocab_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_key_value_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "intermediate_size": "intermediate_size",
+    "num_hidden_layers": "num_hidden_layers",
+    "max_position_embeddings": "max_position_embeddings",
+    "rope_parameters": "rope_parameters",
+    "rms_norm_eps": "rms_norm_eps",
+}
 
 
-def unsupported_decoder_reason(format: ExportFormat, config: DrafterConfig) -> str | None:
+def unsupported_reason(format: ExportFormat, config: DrafterConfig) -> str | None:
     if format != "speculators" and (config.sliding_layers or config.causal_layers):
         return "it has sliding-window or causal layers"
     if format == "sglang" and 0 in config.aux_layer_ids:
@@ -36,20 +38,18 @@ def unsupported_decoder_reason(format: ExportFormat, config: DrafterConfig) -> s
     return None
 
 
-def decoder_config(config: DrafterConfig, model_type: str) -> dict[str, Any]:
+def layer_config(config: DrafterConfig, model_type: str) -> dict[str, Any]:
     """Return the keys that describe the drafter's layers as those of an ordinary Llama or Qwen3."""
     rope = config.rope_parameters
     layers = range(config.num_hidden_layers)
     decoder = {
-        "hidden_size": config.hidden_size,
-        "vocab_size": config.target_vocab_size,
-        **{field: getattr(config, field) for field in _SHARED_FIELDS},
+        **{key: getattr(config, field) for field, key in _LAYER_KEYS.items()},
         "model_type": model_type,
         "hidden_act": "silu",
         # An engine on transformers 4 reads RoPE only from these two keys, and would silently use its defaults.
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
-        "layer_types": ["sliding_attention" if config.window(layer) else "full_attention" for layer in layers],
+        "layer_types": ["sliding_attention" if config.layer_window(layer) else "full_attention" for layer in layers],
         "tie_word_embeddings": False,  # or SGLang uses the embeddings as the LM head
         "bos_token_id": None,
         "eos_token_id": None,
@@ -69,19 +69,18 @@ def output_layer_ids(config: DrafterConfig) -> list[int]:
     return [layer - 1 for layer in config.aux_layer_ids]
 
 
-def speculators_header(
-    architecture: str, algorithm: str, target: ModelSpec, num_speculative_tokens: int
-) -> dict[str, Any]:
+def speculators_config(job: ExportJob, architecture: str, layer_config: dict[str, Any]) -> dict[str, Any]:
     """Return the keys that open every config.json of the speculators library."""
     return {
         "architectures": [architecture],
-        "speculators_model_type": algorithm,
+        "speculators_model_type": job.weights.family,
         "speculators_config": {
-            "algorithm": algorithm,
+            "algorithm": job.weights.family,
             "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": num_speculative_tokens}],
-            "verifier": {"name_or_path": target.location, "architectures": target.config.architectures or []},
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": job.num_speculative_tokens}],
+            "verifier": {"name_or_path": job.target.location, "architectures": job.target.config.architectures or []},
         },
+        "transformer_layer_config": layer_config,
     }
 
 
@@ -95,7 +94,7 @@ def nested_or_top(section: str, key: str, *aliases: str | AliasPath, default: An
     return Field(default, validation_alias=AliasChoices(AliasPath(section, key), key, *aliases))
 
 
-class DecoderOptions(BaseModel):
+class Options(BaseModel):
     """A config.json may hold these keys beyond an ordinary decoder's. The defaults are the engines'."""
 
     model_type: Literal["llama", "qwen3", "muse_glimmer_assistant"]
@@ -113,7 +112,11 @@ class DecoderOptions(BaseModel):
     use_swa: Literal[False] = nested_or_top("dflash_config", "use_swa", default=False)
     attention_value_scale: None = nested_or_top("dflash_config", "attention_value_scale")
 
-    def aux_layer_ids(self, num_target_layers: int, default: list[int] | None = None) -> list[int]:
+    @classmethod
+    def read(cls, config_json: dict[str, Any]) -> Self:
+        return cls.model_validate(config_json | config_json.get("transformer_layer_config", {}))
+
+    def aux_layer_ids(self, num_target_layers: int, default: list[int]) -> tuple[int, ...]:
         from_outputs = [layer + 1 for layer in self.output_layer_ids or ()]
         if self.input_layer_ids and from_outputs and self.input_layer_ids != from_outputs:
             raise ValueError(
@@ -124,26 +127,16 @@ class DecoderOptions(BaseModel):
         if not layer_ids:
             raise ValueError("it names no target_layer_ids")
         if not all(0 <= layer < num_target_layers for layer in layer_ids):
-            raise ValueError(
-                f"it reads the inputs of layers {layer_ids}, and the target's layers run from 0 to "
-                f"{num_target_layers - 1}"
-            )
-        return layer_ids
+            raise ValueError(f"it reads layers {layer_ids}, and the target's run from 0 to {num_target_layers - 1}")
+        return tuple(layer_ids)
 
 
-def flatten_config(config_json: dict[str, Any]) -> dict[str, Any]:
-    """Return a config.json with the decoder's keys at the top level, wherever its layout has them."""
-    return config_json | config_json.get("transformer_layer_config", {})
-
-
-def read_decoder(config_json: dict[str, Any], options: DecoderOptions, target_config: Any) -> dict[str, Any]:
+def import_fields(config_json: dict[str, Any], options: Options, target_config: Any) -> dict[str, Any]:
     """Return the fields of a `DrafterConfig` that describe the decoder layers and the vocabulary."""
     stated = config_json.get("transformer_layer_config", config_json)
     # transformers fills in the model type's defaults, and reads both spellings of RoPE.
     decoder = AutoConfig.for_model(**stated)
-    fields = {field: getattr(decoder, field) for field in _SHARED_FIELDS}
-    fields["hidden_size"] = decoder.hidden_size
-    fields["target_vocab_size"] = decoder.vocab_size
+    fields = {field: getattr(decoder, key) for field, key in _LAYER_KEYS.items()}
     fields["draft_vocab_size"] = options.draft_vocab_size or decoder.vocab_size
     fields["rope_parameters"] = _portable_rope(decoder.rope_parameters)
     # Many files state the length that they were trained at, which an engine would take for a limit.

@@ -87,7 +87,7 @@ def read_gguf(path: Path, config: Any, dtype: torch.dtype) -> Any:
 
 
 def _named_weights(model: Any) -> dict[str, Tensor]:
-    """Return the weights under llama.cpp's names. A tied LM head is left out, and llama.cpp then uses the embeddings."""
+    """Return the weights under llama.cpp's names. A tied LM head is left out, as llama.cpp expects."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     return {str(names.get_name(name, (".weight", ".bias"))): weight for name, weight in model.named_parameters()}
 
