@@ -1,4 +1,4 @@
-"""CUDA graphs as a wrapper round any function whose shapes come from a few buckets."""
+"""Captures and replays CUDA graphs for any function whose shapes come from a few buckets."""
 
 import gc
 from collections.abc import Callable, Hashable, Iterator
@@ -10,13 +10,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from draftsmith.models.execution import fall_back, note
+from draftsmith.models.execution import fall_back, record_use
 
 Function = Callable[..., tuple[Tensor, ...]]
 
 
 class CUDAGraphRunner:
-    """Runs a function eagerly when its key is new, captures it the next time, and replays it from then on.
+    """It runs a function eagerly when its key is new, captures it the next time, and replays it from then on.
 
     The function may update tensors that outlive it, but must not sync with the host or change Python state.
     A call made from inside another is part of the outer graph.
@@ -43,7 +43,7 @@ class CUDAGraphRunner:
                     self._replays[key] = self._capture(function, inputs)
                 except RuntimeError as error:
                     self._failure = fall_back("A CUDA graph capture failed", error)
-            note("cuda_graphs", self._failure)
+            record_use("cuda_graphs", self._failure)
             replay = None if self._failure else self._replays[key]
             return (replay or function)(*inputs)
         finally:
@@ -73,7 +73,7 @@ class _CapturedGraph:
 
 
 class _MemoryPool:
-    """The memory of all live graphs on a device, whichever engine they belong to. It is freed with the last of them.
+    """It holds the memory of all graphs on a device, whichever engine they belong to, and is freed with the last.
 
     A pool for each engine would be unsafe. All graphs use one cuBLAS workspace, which lies in the pool of the first,
     and recent versions of torch free it with that pool (pytorch#193402).
@@ -88,8 +88,7 @@ class _MemoryPool:
     @classmethod
     def shared(cls) -> "_MemoryPool":
         device = torch.cuda.current_device()
-        pool = _pools[device] = _pools.get(device) or cls()
-        return pool
+        return _pools.setdefault(device, _pools.get(device) or cls())
 
     @contextmanager
     def capture(self) -> Iterator[torch.cuda.CUDAGraph]:
@@ -107,7 +106,7 @@ class _MemoryPool:
             raise (error.__context__ if isinstance(error.__context__, RuntimeError) else error) from None
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """Takes the allocator and the random generator out of the capture that they believe to be still under way."""
+        """Take the allocator and the random generator out of the capture that they believe to be still under way."""
         device = torch.cuda.current_device()
         # torch 2.11 would never again release cached memory (pytorch#180395). Later versions need no help, and raise.
         with suppress(RuntimeError):

@@ -1,221 +1,281 @@
-"""The rows being decoded, as tensors, and the two things that happen to them: a prefill and a round."""
+"""The running sequences as tensors, and the two things that happen to them: a prefill and a round.
 
-import itertools
-from collections.abc import Iterator
+In a round the drafter proposes a tree, one forward pass of the target scores it, and a verifier accepts a path.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from draftsmith.drafters.base import (
-    AcceptedTokens,
-    CacheConfig,
-    DecodeBatch,
-    Drafter,
-    DrafterState,
-    DraftOutput,
-    Silent,
-)
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
 from draftsmith.drafters.tree import Tree, batched_index
 from draftsmith.engine.cuda_graphs import CUDAGraphRunner
-from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext
+from draftsmith.engine.hidden_state_buffer import HiddenStateBuffer
+from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext, Verdict, Verifier
+from draftsmith.engine.request import RoundStats
 from draftsmith.engine.sampling import CounterRNG
+from draftsmith.engine.scheduler import MAX_PREFILL_TOKENS, Prefill
 from draftsmith.engine.speculative_config import SpeculativeConfig, autoregressive_config
-from draftsmith.engine.verifiers import Verifier
-from draftsmith.models.buckets import kv_len_bucket, length_bucket
-from draftsmith.models.kv_cache import KVCache
-from draftsmith.models.language_model import LanguageModel, causal_mask
+from draftsmith.models.buckets import batch_size_bucket, kv_len_bucket, length_bucket
+from draftsmith.models.decode_backend import ForwardBatch, LayerInput
+from draftsmith.models.hidden_states import HiddenStates
+from draftsmith.models.language_model import LanguageModel
 
-PREFILL_TOKENS = 1024  # read in one pass, over all rows
+# A round's results go to the host in one tensor: a column for each of these counts, and then the new tokens.
+_COUNT_COLUMNS = ("num_accepted", "num_verified", "num_drafted", "last_node")
 
 
-class _GraphedSession(DrafterState):
-    """Makes each guess a graph of its own, for policies that look at it before they go on."""
-
-    def __init__(self, session: DrafterState, graphs: CUDAGraphRunner) -> None:
-        self.session, self.graphs = session, graphs
-
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        def run(lengths: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-            # A replay skips this assignment, and loses nothing: a session's guesses always have the same fields.
-            self._sample = self.session.guess(replace(context, lengths=lengths), Tree(*tensors), width, depth)
-            return tuple(value for value in vars(self._sample).values() if isinstance(value, Tensor))
-
-        outputs = self.graphs.run(("guess", context.span, width, depth), run, context.lengths, *vars(tree).values())
-        names = [name for name, value in vars(self._sample).items() if isinstance(value, Tensor)]
-        fields: dict[str, Any] = dict(zip(names, outputs, strict=True))
-        return replace(self._sample, **fields)
+class RoundResult(NamedTuple):
+    token_ids: list[int]  # the accepted drafts, and then the bonus token
+    stats: RoundStats
 
 
 class ModelRunner:
-    """Live rows always fill the first places, so every pass works on a view of the caches."""
-
     def __init__(
-        self, target: LanguageModel, drafter: Drafter | None, strategy: SpeculativeConfig, rows: int, capacity: int
+        self,
+        target: LanguageModel,
+        drafter: Drafter | None,
+        config: SpeculativeConfig,
+        num_slots: int,
+        max_seq_len: int,
+        hidden_state_layers: Sequence[int] | None = None,
     ) -> None:
-        self.target, self.sampling, self.rows, self.capacity = target, strategy.sampling, rows, capacity
-        self.graphs = CUDAGraphRunner(target.hardware.graphs)
-        self._feature_layers = drafter.feature_layers if drafter else ()
-        self._shared_layers = drafter.shared_layers if drafter else 0
-        self._observes = bool(drafter and drafter.observes)
-        self._cache = KVCache(target.shapes, rows, capacity)
-        self.session = (
-            drafter.session(CacheConfig(rows, capacity, strategy.slots, self._cache)) if drafter else Silent()
-        )
-        self._graphed_session = _GraphedSession(self.session, self.graphs) if self.graphs.enabled else self.session
-        self._history = torch.zeros(rows, capacity, dtype=torch.long, device=target.device)
-        # Rows past the live ones pad a bucket. They are decoded like any other, and kept at length 0.
-        self._lengths, self._seeds, self._is_live = (torch.zeros_like(self._history[:, 0]) for _ in range(3))
-        # A drafter that reads only tokens may be a whole model, so it rests while nothing is drafted, and catches up.
-        self._may_rest, self._is_resting = bool(drafter and not drafter.reads_target), False
-        self._rested_from = torch.zeros_like(self._lengths)
-        self.static = target.hardware.static
+        self.target = target
+        self.sampling = config.sampling
+        self.num_slots = num_slots
+        self.max_seq_len = max_seq_len
+        self.static_shapes = target.hardware.static_shapes
+        self.graphs = CUDAGraphRunner(target.hardware.use_cuda_graphs)
+        self.cache = target.backend.new_cache(num_slots, max_seq_len)
+        self.aux_layer_ids = drafter.aux_layer_ids if drafter else tuple(hidden_state_layers or ())
+        self.num_shared_layers = drafter.num_shared_layers if drafter else 0
+        self.hidden_state_buffer = None
+        if hidden_state_layers is not None:
+            self.hidden_state_buffer = HiddenStateBuffer(target, len(hidden_state_layers), num_slots, max_seq_len)
 
-    def prefill(self, first: int, prompts: list[list[int]], seeds: list[int], shared: int) -> list[int]:
-        """Reads prompts into the places from `first`, and returns each one's first new token.
+        self._token_ids = torch.zeros(num_slots, max_seq_len, dtype=torch.long, device=target.device)
+        self._seq_lens = self._token_ids.new_zeros(num_slots)
+        self._seeds = torch.zeros_like(self._seq_lens)
+        # Idle slots pad the batch to its bucket. They are decoded like any other, and kept at length 0.
+        self._is_running = torch.zeros_like(self._seq_lens)
 
-        Their first `shared` tokens are copied from row 0. A prompt that needs several chunks must come alone.
-        """
-        rows, longest = slice(first, first + len(prompts)), max(map(len, prompts))
-        assert len(prompts) == 1 or longest - shared <= PREFILL_TOKENS
-        history, lengths = self._history[rows], self._lengths[rows]
-        history[:, :longest] = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
-        lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
-        self._seeds[rows], self._is_live[rows] = torch.tensor(seeds), 1
-        for row in range(rows.start, rows.stop) if shared else ():
-            self._copy(0, row, shared)
-        for begin, end, span in self._chunks(shared, longest):
-            start, count = torch.full_like(lengths, begin), lengths.clamp(max=end) - begin
-            ancestors = causal_mask(len(prompts), end - begin, history.device)
-            hidden, features = self._step(rows, span, history[:, begin:end], start, ancestors)
+        cache_config = CacheConfig(num_slots, max_seq_len, config.max_nodes, target.backend, self.cache)
+        self.drafter_state = drafter.new_state(cache_config) if drafter else _NoDrafter()
+        self._graphed_state = _GraphedState(self.drafter_state, self.graphs)
+        self._needs_target_logits = drafter is not None and drafter.needs_target_logits
+        # A drafter that reads only tokens may be a whole model, so it is skipped while nothing is drafted.
+        self._can_pause_drafter = drafter is not None and not drafter.needs_hidden_states
+        self._is_drafter_paused = False
+        self._paused_at = torch.zeros_like(self._seq_lens)
+
+    def prefill(self, prefill: Prefill) -> list[int]:
+        """Return each prompt's first new token. A prompt that needs several chunks must come alone."""
+        prompts = [output.request.prompt for output in prefill.outputs]
+        slots = slice(prefill.first_slot, prefill.first_slot + len(prompts))
+        longest = max(map(len, prompts))
+        assert len(prompts) == 1 or longest - prefill.prefix_len <= MAX_PREFILL_TOKENS
+        token_ids = self._token_ids[slots]
+        token_ids[:, :longest] = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
+        prompt_lens = self._seq_lens[slots]
+        prompt_lens.copy_(torch.tensor([len(prompt) for prompt in prompts]))
+        self._paused_at[slots] = prompt_lens
+        self._seeds[slots] = torch.tensor([output.request.seed for output in prefill.outputs])
+        self._is_running[slots] = 1
+        if prefill.prefix_len:
+            for slot in range(slots.start, slots.stop):
+                self._copy_sequence(0, slot, prefill.prefix_len)
+
+        for begin, end, kv_len in self._chunks(prefill.prefix_len, longest):
+            batch = ForwardBatch.causal(slots, token_ids[:, begin:end], torch.full_like(prompt_lens, begin), kv_len)
+            hidden_states = self.run_target(batch)
+            counts = prompt_lens.clamp(max=end) - begin
             if end >= longest:
-                round = self._begin(rows, end, lengths - 1, self.static)
-                verify = autoregressive_config(round.sampling).verify
-                last = batched_index(hidden, count[:, None] - 1)
-                _, roots = self._judge(
-                    verify, Proposal(round.root(), 0, DraftSampling.RANKED), last, round, observe=False
-                )
-                history.scatter_(1, lengths[:, None], roots[:, None])
-            tokens = history[:, begin : end + 1]
-            self.session.read(AcceptedTokens(rows, span, start, count, tokens, hidden, features, is_prompt=True))
-        self._rested_from[rows] = lengths
-        return roots.tolist()
+                context = self._context(slots, end, prompt_lens - 1, self.static_shapes)
+                no_drafts = Proposal(context.root(), 0, DraftSampling.RANKED)
+                last_states = batched_index(hidden_states.last, counts[:, None] - 1)
+                verifier = autoregressive_config(self.sampling).verifier
+                first_tokens = self.verify(verifier, no_drafts, last_states, context, observe=False).bonus_token
+                token_ids.scatter_(1, prompt_lens[:, None], first_tokens[:, None])
+            chunk = token_ids[:, begin : end + 1]
+            self._extend(AcceptedTokens(slots, kv_len, batch.seq_lens, counts, chunk, hidden_states, is_prefill=True))
+        return first_tokens.tolist()
 
-    def padded_length(self, tokens: int) -> int:
-        """How many tokens a prefill of this many reads."""
-        return length_bucket(tokens) if self.static else tokens
+    def padded_length(self, num_tokens: int) -> int:
+        return length_bucket(num_tokens) if self.static_shapes else num_tokens
 
-    def round(self, strategy: SpeculativeConfig, rows: int, span: int) -> Iterator[tuple[list[int], list[float]]]:
-        """For each row, its outcome and any acceptance head's forecasts.
+    def run_round(self, config: SpeculativeConfig, num_running: int, longest: int) -> list[RoundResult]:
+        """Run a round for the first `num_running` slots, of which none holds more than `longest` tokens."""
+        proposer = config.proposer
+        batch_size = num_running
+        kv_len = longest + proposer.max_nodes
+        if self.static_shapes:
+            batch_size = min(batch_size_bucket(batch_size), self.num_slots)
+            kv_len = min(kv_len_bucket(kv_len), self.max_seq_len)
+        graph_key = (config.policy, batch_size, kv_len)
+        self._set_drafter_paused(self._can_pause_drafter and not proposer.depth)
 
-        An outcome is the drafts accepted, judged and proposed, the last accepted node, then the new tokens.
-        """
-        policy, live, key = strategy.policy, slice(0, rows), (strategy.name, rows, span)
-        self._rest(self._may_rest and not policy.depth)
+        def new_context(static_shapes: bool) -> StepContext:
+            return self._context(slice(0, batch_size), kv_len, self._seq_lens[:batch_size].clone(), static_shapes)
 
-        def propose(session: DrafterState, static: bool) -> tuple[Proposal, StepContext]:
-            round = self._begin(live, span, self._lengths[live].clone(), static)
-            return policy.propose(session, round), round
+        def propose_and_verify() -> tuple[Tensor]:
+            context = new_context(self.static_shapes)
+            return (self._score_and_commit(config, proposer.propose(self.drafter_state, context), context),)
 
-        if not policy.stops_early:
-            (outcome,) = self.graphs.run(key, lambda: self._verify(strategy, *propose(self.session, self.static)))
-            return zip(outcome.tolist(), itertools.repeat([]))
+        if not proposer.stops_early:
+            (results,) = self.graphs.run(graph_key, propose_and_verify)
+            return _read_results(results, None)[:num_running]
 
         # Drafting syncs with the host to see when to stop. All that follows it is still one graph.
-        drafted, _ = propose(self._graphed_session, static=False)
+        state = self._graphed_state if self.graphs.enabled else self.drafter_state
+        proposal = proposer.propose(state, new_context(static_shapes=False))
 
         def verify(*tensors: Tensor) -> tuple[Tensor]:
-            distributions = dict(zip(drafted.distributions, tensors[4:], strict=True))
-            round = self._begin(live, span, self._lengths[live].clone(), self.static)
-            return self._verify(
-                strategy, Proposal(Tree(*tensors[:4]), drafted.depth, drafted.choice, distributions), round
-            )
+            return (self._score_and_commit(config, proposal.with_tensors(tensors), new_context(self.static_shapes)),)
 
-        inputs = *vars(drafted.tree).values(), *drafted.distributions.values()
-        (outcome,) = self.graphs.run((*key, drafted.depth), verify, *inputs)
-        forecasts = [[]] * rows if drafted.forecasts is None else drafted.forecasts.tolist()
-        return zip(outcome.tolist(), forecasts, strict=True)
+        (results,) = self.graphs.run((*graph_key, proposal.depth), verify, *proposal.tensors())
+        return _read_results(results, proposal.acceptance_probs)[:num_running]
 
-    def release(self, row: int, last: int, length: int) -> None:
-        """Frees `row`, and fills the gap with the `last` live row, which holds `length` tokens."""
-        if row != last:
-            self._copy(last, row, length)
-            for state in (self._history, self._lengths, self._seeds, self._rested_from):
-                state[row] = state[last]
-        self._lengths[last] = self._is_live[last] = 0
+    def free_slot(self, slot: int, last_slot: int, last_seq_len: int) -> None:
+        """Drop the sequence in `slot`, and move the last running one there."""
+        if slot != last_slot:
+            self._copy_sequence(last_slot, slot, last_seq_len)
+            for values in (self._token_ids, self._seq_lens, self._seeds, self._paused_at):
+                values[slot] = values[last_slot]
+        self._seq_lens[last_slot] = 0
+        self._is_running[last_slot] = 0
 
     def clear(self) -> None:
-        self._lengths.zero_()
-        self._is_live.zero_()
+        self._seq_lens.zero_()
+        self._is_running.zero_()
 
-    def _rest(self, rests: bool) -> None:
-        if rests and not self._is_resting:
-            self._rested_from.copy_(self._lengths)
-        elif self._is_resting and not rests:
-            for row, (first, length) in enumerate(zip(self._rested_from.tolist(), self._lengths.tolist(), strict=True)):
-                rows = slice(row, row + 1)
-                for begin, end, span in self._chunks(first, length):
-                    start = torch.full_like(self._lengths[rows], begin)
-                    count = torch.full_like(start, min(end, length) - begin)
-                    tokens, no_states = self._history[rows, begin : end + 1], start.new_zeros(1, end - begin, 0)
-                    self.session.read(
-                        AcceptedTokens(rows, span, start, count, tokens, no_states, no_states, is_prompt=True)
-                    )
-        self._is_resting = rests
+    def run_target(self, batch: ForwardBatch, compiled: bool = False, start: LayerInput | None = None) -> HiddenStates:
+        """Replay overrides this method and `verify`, which are all that a round needs of the target."""
+        return self.target.backend.forward(self.cache, batch, self.aux_layer_ids, compiled=compiled, start=start)
 
-    def _chunks(self, first: int, length: int) -> Iterator[tuple[int, int, int]]:
-        """Yields the begin, end and span of each chunk of a prefill. Padding may take the last one past `length`."""
-        for begin in range(first, length, PREFILL_TOKENS):
-            # A drafter also reads the token after the chunk, which needs one more slot.
-            end = min(begin + self.padded_length(min(PREFILL_TOKENS, length - begin)), self.capacity - 1)
-            yield begin, end, min(kv_len_bucket(end + 1), self.capacity) if self.static else end + 1
-
-    def _copy(self, source: int, destination: int, length: int) -> None:
-        self._cache.copy(source, destination, length)
-        self.session.copy(source, destination, length)
-
-    def _begin(self, rows: slice, span: int, lengths: Tensor, static: bool) -> StepContext:
-        context = DecodeBatch(rows, self._history[rows, :span], lengths)
-        return StepContext(context, self.sampling, CounterRNG(self._seeds[rows], lengths), static)
-
-    def _step(
-        self, rows: slice, span: int, tokens: Tensor, start: Tensor, ancestors: Tensor, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        return self.target.step(self._cache, rows, span, tokens, start, ancestors, self._feature_layers, **options)
-
-    def _judge(
-        self, verify: Verifier, proposal: Proposal, hidden: Tensor, round: StepContext, observe: bool
-    ) -> tuple[Tensor, Tensor]:
-        tree, logits = proposal.tree, self.target.logits(hidden)
+    def verify(
+        self, verifier: Verifier, proposal: Proposal, last_states: Tensor, context: StepContext, observe: bool
+    ) -> Verdict:
+        logits = self.target.logits(last_states)
         if observe:
-            self.session.observe(replace(tree, live=tree.live & self._is_live[round.context.rows, None].bool()), logits)
-        return verify(proposal, logits, round)
+            valid = proposal.tree.valid & self._is_running[context.batch.slots, None].bool()
+            self.drafter_state.observe(replace(proposal.tree, valid=valid), logits)
+        return verifier(proposal, logits, context)
 
-    def _verify(self, strategy: SpeculativeConfig, proposal: Proposal, round: StepContext) -> tuple[Tensor]:
-        """One target pass over the proposal; then the target and the drafter keep the accepted path."""
-        tree, context, is_chain = proposal.tree, round.context, strategy.policy.is_chain
-        rows, span, start = context.rows, context.span, context.lengths
-        resume = None
-        if self._shared_layers and is_chain:
-            resume = self._shared_layers, self.session.shared_states(context, tree)
-        hidden, features = self._step(rows, span, tree.tokens, start, tree.ancestors, compiled=True, resume=resume)
-        node, follower = self._judge(strategy.verify, proposal, hidden, round, observe=self._observes)
+    def _score_and_commit(self, config: SpeculativeConfig, proposal: Proposal, context: StepContext) -> Tensor:
+        """Run the target on the proposal, and verify it. Then the target and the drafter keep the accepted path."""
+        tree = proposal.tree
+        batch = context.batch
+        is_chain = config.proposer.is_chain
+        start = None
+        if self.num_shared_layers and is_chain:
+            start = LayerInput(self.num_shared_layers, self.drafter_state.shared_layers_output(batch, tree))
+        hidden_states = self.run_target(batch.last_nodes(tree, tree.size), compiled=True, start=start)
+        verdict = self.verify(config.verifier, proposal, hidden_states.last, context, self._needs_target_logits)
 
-        path, count = tree.path_to(node, proposal.depth + 1)
-        if not round.static:
-            path = path[:, : int(count.max())]
-        if not is_chain:  # a chain's accepted nodes already lie in order
-            self._cache.keep_path(rows, start, path)
-        tokens = torch.cat([tree.tokens.gather(1, path), follower[:, None]], 1)
-        tokens.scatter_(1, count[:, None], follower[:, None])
-        context.history.scatter_(1, start[:, None] + torch.arange(tokens.shape[1], device=path.device), tokens)
-        self._lengths[rows] = (start + count) * self._is_live[rows]
-        if not self._is_resting:
-            states = batched_index(hidden, path), batched_index(features, path)
-            self.session.read(AcceptedTokens(rows, span, start, count, tokens, *states, is_own_chain=is_chain))
+        path, path_lens = tree.path_to(verdict.last_node, proposal.depth + 1)
+        if not context.static_shapes:
+            path = path[:, : int(path_lens.max())]
+        self.cache.commit(batch.slots, batch.seq_lens, path, is_chain)
+        bonus_token = verdict.bonus_token[:, None]
+        token_ids = torch.cat([tree.token_ids.gather(1, path), bonus_token], 1)
+        token_ids.scatter_(1, path_lens[:, None], bonus_token)
+        positions = batch.seq_lens[:, None] + torch.arange(token_ids.shape[1], device=path.device)
+        batch.token_ids.scatter_(1, positions, token_ids)
+        self._seq_lens[batch.slots] = (batch.seq_lens + path_lens) * self._is_running[batch.slots]
+        if not self._is_drafter_paused:
+            path_states = hidden_states.map(lambda states: batched_index(states, path))
+            self._extend(
+                AcceptedTokens(
+                    batch.slots, batch.kv_len, batch.seq_lens, path_lens, token_ids, path_states, is_own_chain=is_chain
+                )
+            )
 
-        drafts = tree.live[:, 1:]
-        rejected = (drafts & (tree.parents[:, 1:] == node[:, None])).any(-1)
-        counts = torch.stack([count - 1, count - 1 + rejected, drafts.sum(-1), node], 1)
-        return (torch.cat([counts, tokens[:, 1:]], 1),)
+        is_draft = tree.valid[:, 1:]
+        has_rejection = (is_draft & (tree.parents[:, 1:] == verdict.last_node[:, None])).any(-1)
+        counts = {
+            "num_accepted": path_lens - 1,
+            "num_verified": path_lens - 1 + has_rejection,
+            "num_drafted": is_draft.sum(-1),
+            "last_node": verdict.last_node,
+        }
+        return torch.column_stack([*(counts[name] for name in _COUNT_COLUMNS), token_ids[:, 1:]])
+
+    def _set_drafter_paused(self, is_paused: bool) -> None:
+        """When the drafter is needed again, it is prefilled with the tokens that it has missed."""
+        if is_paused and not self._is_drafter_paused:
+            self._paused_at.copy_(self._seq_lens)
+        elif self._is_drafter_paused and not is_paused:
+            missed = zip(self._paused_at.tolist(), self._seq_lens.tolist(), strict=True)
+            for slot, (paused_at, seq_len) in enumerate(missed):
+                slots = slice(slot, slot + 1)
+                for begin, end, kv_len in self._chunks(paused_at, seq_len):
+                    seq_lens = torch.full_like(self._seq_lens[slots], begin)
+                    counts = torch.full_like(seq_lens, min(end, seq_len) - begin)
+                    chunk = self._token_ids[slots, begin : end + 1]
+                    no_states = HiddenStates.empty(chunk[:, :-1])
+                    self._extend(AcceptedTokens(slots, kv_len, seq_lens, counts, chunk, no_states, is_prefill=True))
+        self._is_drafter_paused = is_paused
+
+    def _chunks(self, first: int, seq_len: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the begin, end and KV length of each chunk of a prefill. Padding may take the last past `seq_len`."""
+        for begin in range(first, seq_len, MAX_PREFILL_TOKENS):
+            # A drafter also reads the token after the chunk, which needs one more position.
+            end = min(begin + self.padded_length(min(MAX_PREFILL_TOKENS, seq_len - begin)), self.max_seq_len - 1)
+            kv_len = min(kv_len_bucket(end + 1), self.max_seq_len) if self.static_shapes else end + 1
+            yield begin, end, kv_len
+
+    def _extend(self, accepted: AcceptedTokens) -> None:
+        self.drafter_state.extend(accepted)
+        if self.hidden_state_buffer:
+            self.hidden_state_buffer.extend(accepted)
+
+    def _copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.cache.copy_sequence(source, destination, seq_len)
+        self.drafter_state.copy_sequence(source, destination, seq_len)
+        if self.hidden_state_buffer:
+            self.hidden_state_buffer.copy_sequence(source, destination, seq_len)
+
+    def _context(self, slots: slice, kv_len: int, seq_lens: Tensor, static_shapes: bool) -> StepContext:
+        batch = DecodeBatch(slots, self._token_ids[slots, :kv_len], seq_lens)
+        return StepContext(batch, self.sampling, CounterRNG(self._seeds[slots], seq_lens), static_shapes)
+
+
+def _read_results(results: Tensor, acceptance_probs: Tensor | None) -> list[RoundResult]:
+    all_probs = [[]] * len(results) if acceptance_probs is None else acceptance_probs.tolist()
+    by_slot = []
+    for values, probs in zip(results.tolist(), all_probs, strict=True):
+        counts = dict(zip(_COUNT_COLUMNS, values, strict=False))
+        stats = RoundStats(**counts, acceptance_probs=tuple(probs[: counts["num_verified"]]))
+        by_slot.append(RoundResult(values[len(counts) :][: stats.num_accepted + 1], stats))
+    return by_slot
+
+
+class _NoDrafter(DrafterState):
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        raise ValueError("This policy drafts tokens, and the engine has no drafter.")
+
+
+class _GraphedState(DrafterState):
+    """Makes each draft step a CUDA graph of its own, for proposers that look at it before they go on."""
+
+    def __init__(self, state: DrafterState, graphs: CUDAGraphRunner) -> None:
+        self._state = state
+        self._graphs = graphs
+
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        def run(seq_lens: Tensor, *tree_tensors: Tensor) -> tuple[Tensor, ...]:
+            # A replay skips this assignment, and loses nothing: a drafter's outputs always have the same fields.
+            self._example = self._state.draft(replace(batch, seq_lens=seq_lens), Tree(*tree_tensors), num_nodes, depth)
+            return tuple(_tensor_fields(self._example).values())
+
+        graph_key = ("draft", batch.kv_len, num_nodes, depth)
+        outputs = self._graphs.run(graph_key, run, batch.seq_lens, *vars(tree).values())
+        fields: dict[str, Any] = dict(zip(_tensor_fields(self._example), outputs, strict=True))
+        return replace(self._example, **fields)
+
+
+def _tensor_fields(output: DraftOutput) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(output).items() if isinstance(value, Tensor)}

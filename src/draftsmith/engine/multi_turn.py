@@ -1,29 +1,42 @@
-"""Answers conversations turn by turn, each turn seeing the target's own earlier answers."""
+"""Runs conversations turn by turn, so that each turn sees the target's own earlier responses."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from draftsmith.engine.engine import EngineClient, Request, RequestOutput
-from draftsmith.engine.sampling import derive_seed
+from draftsmith.engine.request import EngineClient, Request, RequestOutput
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.prompts import Conversation, Message
-
-# Yields the history before each answer, with the file's own answer if it has one. Is sent the new answer.
-Turns = Generator[tuple[list[Message], Message | None], str | None, None]
+from draftsmith.utils.seeds import derive_seed
 
 
-def turns(conversation: Conversation, keep_earlier_answers: bool = False) -> Turns:
-    messages, history = list(conversation.messages), []
+class Turn(NamedTuple):
+    history: list[Message]
+    given_response: Message | None  # the one in the prompt file
+
+
+class Progress(NamedTuple):
+    conversation_index: int
+    output: RequestOutput
+    fraction_done: float  # of the whole conversation
+
+
+def turns(conversation: Conversation, keep_earlier_answers: bool = False) -> Generator[Turn, str | None, None]:
+    """Yield each turn that needs a response. The caller sends the response's text, which joins the history."""
+    messages = list(conversation.messages)
+    history = []
     while messages:
-        history.append(message := messages.pop(0))
-        following = messages[0]["role"] if messages else None
-        if message["role"] not in ("user", "tool") or following == "tool":
+        message = messages.pop(0)
+        history.append(message)
+        next_role = messages[0]["role"] if messages else None
+        if message["role"] not in ("user", "tool") or next_role == "tool":
             continue
-        given = messages.pop(0) if following == "assistant" else None
-        is_earlier = any(later["role"] in ("user", "tool") for later in messages)
-        text = None if given and is_earlier and keep_earlier_answers else (yield list(history), given)
+        given = messages.pop(0) if next_role == "assistant" else None
+        is_last = not any(later["role"] in ("user", "tool") for later in messages)
+        text = None
+        if is_last or not (given and keep_earlier_answers):
+            text = yield Turn(list(history), given)
         # The tool results that follow answer the file's calls, so those calls must stay.
         if given and (text is None or given.get("tool_calls")):
             history.append(given)
@@ -32,58 +45,57 @@ def turns(conversation: Conversation, keep_earlier_answers: bool = False) -> Tur
 
 
 def first_prompt_messages(conversation: Conversation, keep_earlier_answers: bool = False) -> list[Message]:
-    return next(turns(conversation, keep_earlier_answers))[0]
+    return next(turns(conversation, keep_earlier_answers)).history
 
 
-class Step(NamedTuple):
-    row: int  # the conversation's
-    reply: RequestOutput
-    share: float  # of the conversation that is answered
-
-
-def stream_answers(
+def stream_responses(
     engine: EngineClient,
     chat: ChatTokenizer,
     conversations: Sequence[Conversation],
     seeds: Sequence[int],
     max_new_tokens: int,
     keep_earlier_answers: bool = False,
-) -> Iterator[Step]:
-    """Yields each reply as it grows. A conversation that outgrows the context ends there, its `finish` saying so."""
-    scripts = [turns(conversation, keep_earlier_answers) for conversation in conversations]
-    prompts = {row: chat.encode(conversations[row], next(script)[0]) for row, script in enumerate(scripts)}
-    for row, prompt in prompts.items():
-        if not prompt:
-            raise DraftsmithError(f"{conversations[row].origin}: the prompt is empty. Give it some text.")
+) -> Iterator[Progress]:
+    """Yield each output as it grows. A conversation that outgrows the context ends with the reason "context"."""
+    remaining_turns = [turns(conversation, keep_earlier_answers) for conversation in conversations]
     turn_counts = [len(list(turns(conversation, keep_earlier_answers))) for conversation in conversations]
-    for turn in range(max(turn_counts, default=0)):
-        rows = list(prompts)
-        requests = [Request(prompts.pop(row), max_new_tokens, derive_seed(seeds[row], turn)) for row in rows]
-        for reply in engine.stream(requests) if requests else ():
-            row = rows[reply.index]
-            if reply.finish and turn + 1 < turn_counts[row]:
-                history, _ = scripts[row].send(chat.decode(reply.token_ids))
-                if len(prompt := chat.encode(conversations[row], history)) < chat.context:
-                    prompts[row] = prompt
+    next_prompts = {}
+    for index, conversation in enumerate(conversations):
+        next_prompts[index] = chat.encode(conversation, next(remaining_turns[index]).history)
+        if not next_prompts[index]:
+            raise DraftsmithError(f"{conversation.origin}: the prompt is empty. Give it some text.")
+    turn = 0
+    while next_prompts:
+        indices = list(next_prompts)
+        requests = [Request(next_prompts.pop(i), max_new_tokens, derive_seed(seeds[i], turn)) for i in indices]
+        for output in engine.stream(requests):
+            index = indices[output.index]
+            if output.finish_reason and turn + 1 < turn_counts[index]:
+                next_turn = remaining_turns[index].send(chat.decode(output.token_ids))
+                prompt = chat.encode(conversations[index], next_turn.history)
+                if len(prompt) < chat.max_model_len:
+                    next_prompts[index] = prompt
                 else:
-                    reply.finish = "context"
-            # Rows of a batch finish together, so counting only finished ones would give no useful time left.
-            share = (turn + len(reply.token_ids) / max_new_tokens) / turn_counts[row]
-            yield Step(row, reply, 1.0 if reply.finish and row not in prompts else share)
+                    output.finish_reason = "context"
+            # The sequences of a batch finish together, so counting only finished ones would not tell the time left.
+            fraction = (turn + len(output.token_ids) / max_new_tokens) / turn_counts[index]
+            is_done = output.finish_reason and index not in next_prompts
+            yield Progress(index, output, 1.0 if is_done else fraction)
+        turn += 1
 
 
-def gather_answers(
-    steps: Iterable[Step],
-    on_tokens: Callable[[RequestOutput], None] = lambda reply: None,
+def collect_responses(
+    progress: Iterable[Progress],
+    on_tokens: Callable[[RequestOutput], None] = lambda output: None,
     advance: Callable[[float], None] = lambda conversations: None,
 ) -> list[list[RequestOutput]]:
-    """Each conversation's replies."""
-    replies: dict[int, list[RequestOutput]] = defaultdict(list)
-    shares: dict[int, float] = defaultdict(float)
-    for row, reply, share in steps:
-        on_tokens(reply)
-        if reply.finish:
-            replies[row].append(reply)
-        advance(share - shares[row])
-        shares[row] = share
-    return [replies[row] for row in sorted(replies)]
+    """Return each conversation's outputs, one for each turn."""
+    outputs: dict[int, list[RequestOutput]] = defaultdict(list)
+    fractions: dict[int, float] = defaultdict(float)
+    for index, output, fraction_done in progress:
+        on_tokens(output)
+        if output.finish_reason:
+            outputs[index].append(output)
+        advance(fraction_done - fractions[index])
+        fractions[index] = fraction_done
+    return [outputs[index] for index in sorted(outputs)]

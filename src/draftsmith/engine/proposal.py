@@ -1,7 +1,9 @@
-"""What passes between a policy and a verifier."""
+"""What passes between a proposer and a verifier."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from draftsmith.engine.sampling import CounterRNG
 
 
 class DraftSampling(Enum):
-    """How a proposal's candidates were chosen. That alone decides which verifiers are exact."""
+    """How a proposal's drafts were chosen. That alone decides which verifiers are exact."""
 
     RANKED = "picked by rank or by score"
     CHAIN = "sampled as one chain"
@@ -23,23 +25,40 @@ class DraftSampling(Enum):
 @dataclass(frozen=True)
 class Proposal:
     tree: Tree
-    depth: int  # no live node lies deeper
-    choice: DraftSampling
-    # For sampled candidates: a node's index, to the distribution [rows, vocab] its children were drawn from.
-    distributions: dict[int, Tensor] = field(default_factory=dict)
-    forecasts: Tensor | None = None  # [rows, count]: an acceptance head's chances for a chain's first drafts
+    depth: int  # no valid node lies deeper
+    draft_sampling: DraftSampling
+    # For sampled drafts: from a node's index to the distribution [batch, vocab] that its children were drawn from.
+    draft_probs: dict[int, Tensor] = field(default_factory=dict)
+    acceptance_probs: Tensor | None = None  # [batch, count]: an acceptance head's, for a chain's first drafts
+
+    def tensors(self) -> list[Tensor]:
+        """Return all that a verifier reads, as the inputs of a CUDA graph. `with_tensors` puts them back."""
+        return [*self.draft_probs.values(), *vars(self.tree).values()]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Proposal":
+        draft_probs = dict(zip(self.draft_probs, tensors, strict=False))
+        return replace(self, draft_probs=draft_probs, tree=Tree(*tensors[len(draft_probs) :]))
 
 
 @dataclass(frozen=True)
 class StepContext:
-    context: DecodeBatch
+    batch: DecodeBatch
     sampling: SamplingParams
-    dice: CounterRNG
-    static: bool  # shapes and control flow may not depend on any value, as in a CUDA graph
+    rng: CounterRNG
+    static_shapes: bool  # shapes and control flow may not depend on any value, as in a CUDA graph
 
-    def none(self, mask: Tensor) -> bool:
-        """Whether work for the rows in `mask` can be skipped. Doing it anyway must be harmless."""
-        return not self.static and not mask.any()
+    def can_skip(self, is_needed: Tensor) -> bool:
+        """Return whether it is known that no sequence needs some work. Doing the work anyway must be harmless."""
+        return not self.static_shapes and not is_needed.any()
 
     def root(self) -> Tree:
-        return Tree.from_roots(self.context.history.gather(1, self.context.lengths[:, None])[:, 0])
+        return Tree.from_roots(self.batch.token_ids.gather(1, self.batch.seq_lens[:, None])[:, 0])
+
+
+class Verdict(NamedTuple):
+    last_node: Tensor  # [batch]: where the accepted path ends
+    bonus_token: Tensor  # [batch]: the target's own token, which follows the path
+
+
+# Its second argument is the target's logits at every node, [batch, nodes, vocab].
+Verifier = Callable[[Proposal, Tensor, StepContext], Verdict]

@@ -1,280 +1,294 @@
-"""The shapes a proposal can take. Each is written once, for every drafter and any batch size."""
+"""Proposers build a tree from a drafter's predictions. Each is written once, for every drafter and batch size."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import DrafterState, DraftOutput
-from draftsmith.drafters.families.lookup import LookupSession
+from draftsmith.drafters.families.lookup import LookupState
 from draftsmith.drafters.tree import Tree, argsort_true_first, batched_index
+from draftsmith.engine.policy import TreePath
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext
-from draftsmith.engine.sampling import normalised, probs_from_logits, sample
+from draftsmith.engine.sampling import normalize, probs_from_logits, sample
 
-Path = tuple[int, ...]  # a node, as the rank taken at each level
-
-# Beside a drafter's own guesses, a lookup draft less likely than this seldom pays for its place in the pass.
-_LEAST_LOOKUP_CHANCE = 0.15
+# Beside a drafter's own tokens, a lookup draft less likely than this seldom pays for its place in the target's pass.
+_MIN_LOOKUP_PROB = 0.15
 
 
 class Proposer(ABC):
     depth: int
-    choice: DraftSampling = DraftSampling.RANKED
+    draft_sampling: DraftSampling = DraftSampling.RANKED
     is_chain = False
-    stops_early = False  # it looks at the drafts to decide how far to go, so a round is not one graph
+    stops_early = False  # it looks at the drafts to decide how far to go, so a round is not one CUDA graph
 
     @property
     @abstractmethod
-    def slots(self) -> int:
-        """The most nodes, root included, that the target or the drafter reads in a round."""
+    def max_nodes(self) -> int:
+        """It is the most nodes, with the root, that the target or the drafter runs in a round."""
 
     @abstractmethod
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal: ...
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal: ...
 
 
 @dataclass
 class ChainProposer(Proposer):
-    """One chain, or several sampled independently (SpecTr).
-
-    A chain ends with its first unconfident token, or once the `head` puts the chance of a rejection over `risk`.
-    """
+    """It proposes one chain, or several that are sampled independently (SpecTr)."""
 
     depth: int
-    choice: DraftSampling = DraftSampling.RANKED
-    count: int = 1
-    confidence: float = 0.0
-    risk: float = 1.0
-    head: AcceptanceHead | None = None
-    least_chance: float = 0.0  # a ranked chain ends before a draft that would leave it less likely than this
+    draft_sampling: DraftSampling = DraftSampling.RANKED
+    num_chains: int = 1
+    confidence: float = 0.0  # the chain ends after a step whose likeliest token is less likely than this
+    risk: float = 1.0  # the chain ends once the acceptance head puts the probability of a rejection over this
+    acceptance_head: AcceptanceHead | None = None
+    min_path_prob: float = 0.0  # a ranked chain ends before a draft that would leave it less likely than this
 
     def __post_init__(self) -> None:
-        self.is_chain, self.stops_early = self.count == 1, self.confidence > 0 or self.head is not None
+        self.is_chain = self.num_chains == 1
+        self.stops_early = self.confidence > 0 or self.acceptance_head is not None
 
     @property
-    def slots(self) -> int:
-        return 1 + self.count * self.depth
+    def max_nodes(self) -> int:
+        return 1 + self.num_chains * self.depth
 
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal:
-        tree = round.root()
-        distributions: dict[int, Tensor] = {}
-        going, forecasts = tree.live, tree.tokens[:, :0].float()
-        path: Tensor | float = 0.0
-        floor = math.log(self.least_chance) if self.least_chance else -math.inf
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal:
+        tree = context.root()
+        head = self.acceptance_head
+        draft_probs: dict[int, Tensor] = {}
+        acceptance_probs = tree.token_ids[:, :0].float()
+        is_active = tree.valid
+        path_logprob: Tensor | float = 0.0
         for depth in range(self.depth):
-            width = min(self.count, tree.size)
-            guesses = session.guess(round.context, tree, width, depth)
-            if self.choice is DraftSampling.RANKED:
-                tokens, scores = (best[..., 0] for best in guesses.best(1))
-                path = scores + path
-                going = going & (path > floor)
-                if round.none(going):
+            num_nodes = min(self.num_chains, tree.size)
+            output = state.draft(context.batch, tree, num_nodes, depth)
+            if self.draft_sampling is DraftSampling.RANKED:
+                best = output.topk(1)
+                token_ids = best.token_ids[..., 0]
+                path_logprob = best.logprobs[..., 0] + path_logprob
+                is_active = is_active & (path_logprob > _log(self.min_path_prob))
+                if context.can_skip(is_active):
                     break
             else:
-                drafts = _draft_distribution(guesses, round)
-                distributions |= dict(enumerate(drafts.unbind(1), tree.size - width))
-                tokens = sample(drafts.expand(-1, self.count, -1), round.dice.for_drafts(self.count))
-            parents = torch.arange(tree.size - width, tree.size, device=tokens.device)
-            tree = tree.grow(tokens, parents.expand_as(tokens), going.expand_as(tokens))
+                probs = _draft_probs(output, context)
+                draft_probs |= dict(enumerate(probs.unbind(1), tree.size - num_nodes))
+                token_ids = sample(probs.expand(-1, self.num_chains, -1), context.rng.for_drafts(self.num_chains))
+            parents = torch.arange(tree.size - num_nodes, tree.size, device=token_ids.device)
+            tree = tree.grow(token_ids, parents.expand_as(token_ids), is_active.expand_as(token_ids))
             if self.confidence:
-                going = going & (guesses.best(1)[1][..., 0] >= math.log(self.confidence))
-            if self.head and (depth or self.head.looks_ahead):  # the root needs no forecast
-                assert guesses.states is not None
-                forecasts = torch.cat([forecasts, self.head.chance(guesses.states)], 1)
-                going = going & (1 - forecasts.prod(1, keepdim=True) <= self.risk)
-            if self.stops_early and round.none(going):
+                is_active = is_active & (output.topk(1).logprobs[..., 0] >= math.log(self.confidence))
+            if head and (depth or head.looks_ahead):  # the root is accepted already
+                assert output.hidden_states is not None
+                acceptance_probs = torch.cat([acceptance_probs, head.acceptance_prob(output.hidden_states)], 1)
+                is_active = is_active & (1 - acceptance_probs.prod(1, keepdim=True) <= self.risk)
+            if self.stops_early and context.can_skip(is_active):
                 break
-        levels = (tree.size - 1) // self.count
-        return Proposal(tree, levels, self.choice, distributions, forecasts if self.head else None)
+        reached_depth = (tree.size - 1) // self.num_chains
+        return Proposal(tree, reached_depth, self.draft_sampling, draft_probs, acceptance_probs if head else None)
+
+
+class _Level(NamedTuple):
+    """How a fixed tree grows by one depth."""
+
+    inner_nodes: Tensor  # those that have children, down to this depth; the drafter runs no others
+    frontier: list[int]  # those among them that lie at this depth
+    top_k: int
+    candidates: Tensor  # each new node's index among the frontier's top-k tokens
+    parents: Tensor
 
 
 class FixedTreeProposer(Proposer):
-    """The same shape every round. Sampled siblings are drawn without replacement, and stay in that order."""
+    """The tree has the same shape in every round. Sampled siblings are drawn without replacement, and stay in order."""
 
-    def __init__(self, paths: Iterable[Path], choice: DraftSampling = DraftSampling.RANKED) -> None:
+    def __init__(self, paths: Iterable[TreePath], draft_sampling: DraftSampling = DraftSampling.RANKED) -> None:
         self.paths = sorted({(), *paths}, key=lambda path: (len(path), path))
-        self.depth, self.choice = len(self.paths[-1]), choice
-        self._plans: dict[torch.device, list[_Level]] = {}
+        self.depth = len(self.paths[-1])
+        self.draft_sampling = draft_sampling
+        self._levels: dict[torch.device, list[_Level]] = {}
 
     @property
-    def slots(self) -> int:
+    def max_nodes(self) -> int:
         return len(self.paths)
 
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal:
-        tree = round.root()
-        distributions: dict[int, Tensor] = {}
-        rows, device = len(tree.tokens), tree.tokens.device
-        if device not in self._plans:
-            self._plans[device] = [self._plan(depth, device) for depth in range(self.depth)]
-        for depth, level in enumerate(self._plans[device]):
-            # The drafter reads only the nodes that have children.
-            inner = tree.take(level.inner.expand(rows, -1))
-            guesses = session.guess(round.context, inner, len(level.frontier), depth)
-            if self.choice is DraftSampling.RANKED:
-                tokens, scores = guesses.best(level.ranks)
-                live = scores > -torch.inf
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal:
+        tree = context.root()
+        draft_probs: dict[int, Tensor] = {}
+        batch_size = len(tree.token_ids)
+        device = tree.token_ids.device
+        if device not in self._levels:
+            self._levels[device] = [self._level(depth, device) for depth in range(self.depth)]
+        for depth, level in enumerate(self._levels[device]):
+            inner_tree = tree.subtree(level.inner_nodes.expand(batch_size, -1))
+            output = state.draft(context.batch, inner_tree, len(level.frontier), depth)
+            if self.draft_sampling is DraftSampling.RANKED:
+                token_ids, logprobs = output.topk(level.top_k)
+                valid = logprobs > -torch.inf
             else:
-                drafts = _draft_distribution(guesses, round)
-                distributions |= dict(zip(level.frontier, drafts.unbind(1), strict=True))
-                tokens, live = _draw_distinct(drafts, level.ranks, round)
-            tokens, live = tokens.flatten(1)[:, level.places], live.flatten(1)[:, level.places]
-            tree = tree.grow(tokens, level.parents.expand(rows, -1), live)
-        return Proposal(tree, self.depth, self.choice, distributions)
+                probs = _draft_probs(output, context)
+                draft_probs |= dict(zip(level.frontier, probs.unbind(1), strict=True))
+                token_ids, valid = _sample_without_replacement(probs, level.top_k, context)
+            parents = level.parents.expand(batch_size, -1)
+            tree = tree.grow(token_ids.flatten(1)[:, level.candidates], parents, valid.flatten(1)[:, level.candidates])
+        return Proposal(tree, self.depth, self.draft_sampling, draft_probs)
 
-    def _plan(self, depth: int, device: torch.device) -> "_Level":
-        index = {path: number for number, path in enumerate(self.paths)}
-        inner = sorted({index[path[:-1]] for path in self.paths if 0 < len(path) <= depth + 1})
-        frontier = [node for node in inner if len(self.paths[node]) == depth]
-        children = [(index[path[:-1]], path[-1]) for path in self.paths if len(path) == depth + 1]
-        ranks = 1 + max(rank for _, rank in children)
-        places = [frontier.index(parent) * ranks + rank for parent, rank in children]
-        parents = [parent for parent, _ in children]
-        return _Level(frontier, ranks, *(torch.tensor(x, device=device) for x in (inner, places, parents)))
-
-
-@dataclass(frozen=True)
-class _Level:
-    frontier: list[int]
-    ranks: int
-    inner: Tensor
-    places: Tensor  # of each child, among the frontier's guesses
-    parents: Tensor
+    def _level(self, depth: int, device: torch.device) -> _Level:
+        node_of = {path: node for node, path in enumerate(self.paths)}
+        inner_nodes = sorted({node_of[path[:-1]] for path in self.paths if 0 < len(path) <= depth + 1})
+        frontier = [node for node in inner_nodes if len(self.paths[node]) == depth]
+        children = [path for path in self.paths if len(path) == depth + 1]
+        top_k = 1 + max(path[-1] for path in children)
+        candidates = [frontier.index(node_of[path[:-1]]) * top_k + path[-1] for path in children]
+        return _Level(
+            inner_nodes=torch.tensor(inner_nodes, device=device),
+            frontier=frontier,
+            top_k=top_k,
+            candidates=torch.tensor(candidates, device=device),
+            parents=torch.tensor([node_of[path[:-1]] for path in children], device=device),
+        )
 
 
 @dataclass
 class DynamicTreeProposer(Proposer):
-    """EAGLE-2: expands the likeliest `width` nodes of each level, then keeps the likeliest `nodes` of all.
+    """EAGLE-2's tree expands the `top_k` likeliest nodes of each depth, and keeps the `num_drafts` likeliest of all.
 
     Nodes are pruned by their own scores, so this tree can only be ranked, never sampled.
     """
 
-    nodes: int
+    num_drafts: int
     depth: int
-    width: int
-    confidence: float = 0.0  # the least probability of a path worth verifying
+    top_k: int
+    confidence: float = 0.0  # a path less likely than this is not verified
 
     def __post_init__(self) -> None:
         self.stops_early = self.confidence > 0
 
     @property
-    def slots(self) -> int:
-        return 1 + max(self.nodes, self.width * (self.depth - 1))
+    def max_nodes(self) -> int:
+        return 1 + max(self.num_drafts, self.top_k * (self.depth - 1))
 
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal:
-        tree = round.root()
-        floor = math.log(self.confidence) if self.confidence else -math.inf
-        scores = torch.zeros_like(tree.tokens, dtype=torch.float32)
-        expanded = frontier = torch.zeros_like(tree.parents)
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal:
+        tree = context.root()
+        min_score = _log(self.confidence)
+        scores = torch.zeros_like(tree.token_ids, dtype=torch.float32)  # the log-probability of each node's path
+        frontier = torch.zeros_like(tree.parents)
+        expanded = frontier
         for depth in range(self.depth):
-            guesses = session.guess(round.context, tree.take(expanded) if depth else tree, frontier.shape[1], depth)
-            tokens, steps = guesses.best(self.width)
-            paths = (scores.gather(1, frontier)[..., None] + steps.clamp(max=0)).flatten(1)
-            best, places = paths.topk(min(self.nodes, paths.shape[1]))
-            first, parents = tree.size, frontier.gather(1, places // self.width)
-            tree = tree.grow(tokens.flatten(1).gather(1, places), parents, best > floor)
-            scores = torch.cat([scores, best], 1)
+            output = state.draft(context.batch, tree.subtree(expanded) if depth else tree, frontier.shape[1], depth)
+            token_ids, logprobs = output.topk(self.top_k)
+            candidate_scores = (scores.gather(1, frontier)[..., None] + logprobs.clamp(max=0)).flatten(1)
+            new_scores, chosen = candidate_scores.topk(min(self.num_drafts, candidate_scores.shape[1]))
+            first_new = tree.size
+            parents = frontier.gather(1, chosen // self.top_k)
+            tree = tree.grow(token_ids.flatten(1).gather(1, chosen), parents, new_scores > min_score)
+            scores = torch.cat([scores, new_scores], 1)
             if depth + 1 == self.depth:
                 break
-            # A child never outscores its parent, so only a node that is itself in the running can add one.
-            bar = scores.topk(self.nodes + 1).values[:, -1] if tree.size > self.nodes else floor
-            if round.none((best[:, 0] > bar) & (best[:, 0] > floor)):
+            # A child never outscores its parent, so only a node that would itself be kept can add one.
+            cutoff = scores.topk(self.num_drafts + 1).values[:, -1] if tree.size > self.num_drafts else min_score
+            if context.can_skip((new_scores[:, 0] > cutoff) & (new_scores[:, 0] > min_score)):
                 break
-            frontier = torch.arange(first, min(first + self.width, tree.size), device=best.device)
-            frontier = frontier.expand(len(best), -1)
+            frontier = torch.arange(first_new, min(first_new + self.top_k, tree.size), device=scores.device)
+            frontier = frontier.expand(len(scores), -1)
             expanded = torch.cat([expanded, frontier], 1)
         # The stable sort gives a tie to the shallower node, which keeps the result connected.
-        kept = scores.argsort(dim=1, descending=True, stable=True)[:, : self.nodes + 1]
-        return Proposal(_without_padding(tree.take(kept.sort().values), round), self.depth, self.choice)
+        kept = scores.argsort(dim=1, descending=True, stable=True)[:, : self.num_drafts + 1]
+        return Proposal(_without_padding(tree.subtree(kept.sort().values), context), self.depth, self.draft_sampling)
 
 
 @dataclass
 class DySpecProposer(Proposer):
-    """DySpec (arXiv 2410.11744): each new node fills the empty slot likeliest to be reached.
+    """DySpec (arXiv 2410.11744) adds each node where verification is likeliest to get to it.
 
-    A slot is chosen before its token is drawn and no node is dropped, so the tree may be sampled.
+    The place is chosen before the token is drawn, and no node is dropped, so the tree may be sampled.
     """
 
-    nodes: int
+    num_drafts: int
     depth: int
-    choice: DraftSampling = DraftSampling.RANKED
+    draft_sampling: DraftSampling = DraftSampling.RANKED
 
     @property
-    def slots(self) -> int:
-        return 1 + self.nodes
+    def max_nodes(self) -> int:
+        return 1 + self.num_drafts
 
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal:
-        tree = round.root()
-        distributions: dict[int, Tensor] = {}
-        rows = torch.arange(len(tree.tokens), device=tree.tokens.device)
-        # Every node has one open slot, for its next child: what is left to draw, and the chance it is tried.
-        reach = torch.zeros(len(rows), self.slots, device=rows.device)
-        reach[:, 0] = 1.0
-        for newest in range(self.nodes):
-            draft = _draft_distribution(session.guess(round.context, tree, 1, None), round)[:, 0]
-            if newest == 0:
-                undrawn = draft.new_zeros(len(rows), self.nodes, draft.shape[-1])
-            distributions[newest] = undrawn[:, newest] = draft
-            value, parent = reach.max(-1)
-            left = undrawn[rows, parent]
-            ranked = self.choice is DraftSampling.RANKED
-            token = left.argmax(-1) if ranked else sample(left, round.dice.for_drafts(1)[:, 0])
-            tree = tree.grow(token[:, None], parent[:, None], value[:, None] > 0)
-            reach[:, newest + 1] = value * batched_index(left, token) * (tree.depths[:, -1] < self.depth)
-            left = left.scatter(1, token[:, None], 0.0)
-            reach[rows, parent], undrawn[rows, parent] = value * left.sum(-1), normalised(left)
-        return Proposal(tree, self.depth, self.choice, distributions)
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal:
+        tree = context.root()
+        draft_probs: dict[int, Tensor] = {}
+        sequences = torch.arange(len(tree.token_ids), device=tree.token_ids.device)
+        # For each node, this is the probability that its next child would be tried.
+        reach_probs = torch.zeros(len(sequences), self.max_nodes, device=sequences.device)
+        reach_probs[:, 0] = 1.0
+        for newest in range(self.num_drafts):
+            draft_probs[newest] = _draft_probs(state.draft(context.batch, tree, 1, None), context)[:, 0]
+            if newest == 0:  # for each node, the distribution of the tokens that are not yet its children
+                undrawn_probs = draft_probs[0].new_zeros(len(sequences), self.num_drafts, draft_probs[0].shape[-1])
+            undrawn_probs[:, newest] = draft_probs[newest]
+            reach_prob, parent = reach_probs.max(-1)
+            probs = undrawn_probs[sequences, parent]
+            if self.draft_sampling is DraftSampling.RANKED:
+                token = probs.argmax(-1)
+            else:
+                token = sample(probs, context.rng.for_drafts(1)[:, 0])
+            tree = tree.grow(token[:, None], parent[:, None], reach_prob[:, None] > 0)
+            reach_probs[:, newest + 1] = reach_prob * batched_index(probs, token) * (tree.depths[:, -1] < self.depth)
+            probs = probs.scatter(1, token[:, None], 0.0)
+            reach_probs[sequences, parent] = reach_prob * probs.sum(-1)
+            undrawn_probs[sequences, parent] = normalize(probs)
+        return Proposal(tree, self.depth, self.draft_sampling, draft_probs)
 
 
-@dataclass
 class LookupGraftProposer(Proposer):
-    """Grafts lookup's chain onto a ranked proposal, sharing the nodes they have in common (as in RASD)."""
+    """It adds prompt lookup's chain to a ranked proposal, and shares the nodes that both have (as in RASD)."""
 
-    inner: Proposer
-    length: int
-    _session: DrafterState = field(default_factory=LookupSession)
-
-    def __post_init__(self) -> None:
-        assert self.inner.choice is DraftSampling.RANKED
-        self.depth, self.stops_early = max(self.inner.depth, self.length), self.inner.stops_early
+    def __init__(self, inner: Proposer, length: int) -> None:
+        assert inner.draft_sampling is DraftSampling.RANKED
+        self.inner = inner
+        self.depth = max(inner.depth, length)
+        self.stops_early = inner.stops_early
+        self._lookup = ChainProposer(length, min_path_prob=_MIN_LOOKUP_PROB)
 
     @property
-    def slots(self) -> int:
-        return self.inner.slots + self.length
+    def max_nodes(self) -> int:
+        return self.inner.max_nodes + self._lookup.depth
 
-    def propose(self, session: DrafterState, round: StepContext) -> Proposal:
-        tree = self.inner.propose(session, round).tree
-        chain = ChainProposer(self.length, least_chance=_LEAST_LOOKUP_CHANCE).propose(self._session, round).tree
-        node = torch.zeros_like(chain.parents[:, :1])
-        for index in range(1, chain.size):
-            token, live = chain.tokens[:, index, None], chain.live[:, index, None]
-            twins = tree.live & (tree.depths == index) & (tree.parents == node) & (tree.tokens == token)
-            shared = twins.any(-1, keepdim=True)
-            tree = tree.grow(token, node, live & ~shared)
-            node = torch.where(shared, twins.byte().argmax(-1, keepdim=True), tree.size - 1)
-        return Proposal(_without_padding(tree, round), self.depth, self.choice)
-
-
-def _draft_distribution(guesses: DraftOutput, round: StepContext) -> Tensor:
-    """Under greedy decoding a policy that needs probabilities takes the drafter's own."""
-    drafts = guesses.scores.softmax(-1) if round.sampling.greedy else probs_from_logits(guesses.scores, round.sampling)
-    return guesses.vocabulary.widen(drafts) if guesses.vocabulary else drafts
+    def propose(self, state: DrafterState, context: StepContext) -> Proposal:
+        tree = self.inner.propose(state, context).tree
+        chain = self._lookup.propose(LookupState(), context).tree
+        parent = torch.zeros_like(chain.parents[:, :1])
+        for depth in range(1, chain.size):
+            token = chain.token_ids[:, depth, None]
+            is_same = tree.valid & (tree.depths == depth) & (tree.parents == parent) & (tree.token_ids == token)
+            is_shared = is_same.any(-1, keepdim=True)
+            tree = tree.grow(token, parent, chain.valid[:, depth, None] & ~is_shared)
+            parent = torch.where(is_shared, is_same.byte().argmax(-1, keepdim=True), tree.size - 1)
+        return Proposal(_without_padding(tree, context), self.depth, self.draft_sampling)
 
 
-def _draw_distinct(drafts: Tensor, count: int, round: StepContext) -> tuple[Tensor, Tensor]:
-    """`count` draws without replacement from [rows, width, vocab], and whether any mass was left for each."""
-    tokens, live = [], []
+def _log(probability: float) -> float:
+    return math.log(probability) if probability else -math.inf
+
+
+def _draft_probs(output: DraftOutput, context: StepContext) -> Tensor:
+    """Under greedy decoding, a proposer that needs probabilities takes the drafter's at temperature 1."""
+    probs = output.scores.softmax(-1) if context.sampling.greedy else probs_from_logits(output.scores, context.sampling)
+    return output.draft_vocab.to_target(probs) if output.draft_vocab else probs
+
+
+def _sample_without_replacement(probs: Tensor, count: int, context: StepContext) -> tuple[Tensor, Tensor]:
+    """Return `count` tokens for each of `probs` [batch, nodes, vocab], and whether any mass was left for each."""
+    token_ids = []
+    valid = []
     for _ in range(count):
-        live.append(drafts.sum(-1) > 0)
-        tokens.append(sample(drafts, round.dice.for_drafts(drafts.shape[1])))
-        drafts = drafts.scatter(-1, tokens[-1][..., None], 0.0)
-    return torch.stack(tokens, -1), torch.stack(live, -1)
+        valid.append(probs.sum(-1) > 0)
+        token_ids.append(sample(probs, context.rng.for_drafts(probs.shape[1])))
+        probs = probs.scatter(-1, token_ids[-1][..., None], 0.0)
+    return torch.stack(token_ids, -1), torch.stack(valid, -1)
 
 
-def _without_padding(tree: Tree, round: StepContext) -> Tree:
-    """The target pays for every column, so drop those that no row needs."""
-    if round.static or (needed := int(tree.live.sum(1).max())) == tree.size:
-        return tree
-    return tree.take(argsort_true_first(tree.live)[:, :needed])
+def _without_padding(tree: Tree, context: StepContext) -> Tree:
+    """The target pays for every node, so drop the padding that no sequence needs."""
+    needed = tree.size if context.static_shapes else int(tree.valid.sum(1).max())
+    return tree if needed == tree.size else tree.subtree(argsort_true_first(tree.valid)[:, :needed])

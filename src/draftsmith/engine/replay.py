@@ -1,101 +1,118 @@
-"""Rounds without the target: a drafter proposes, and a reply that the target wrote earlier is the judge.
+"""Runs rounds against responses that the target wrote earlier, in place of the target's forward pass.
 
-Ranked drafts are accepted exactly where they spell the reply. So this gives the engine's own counts, for greedy
+Ranked drafts are accepted exactly where they match the response. So replay gives the engine's own counts, for greedy
 decoding and for `verifier=match`, at the cost of drafting alone.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from draftsmith.drafters.base import Drafter
-from draftsmith.engine.engine import Engine, Request, RequestOutput
+from draftsmith.engine.engine import Engine
 from draftsmith.engine.model_runner import ModelRunner
-from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext
+from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext, Verdict, Verifier
+from draftsmith.engine.request import Request, RequestOutput
+from draftsmith.engine.scheduler import Prefill
 from draftsmith.engine.speculative_config import SpeculativeConfig
-from draftsmith.engine.verifiers import Verifier, longest_match
+from draftsmith.engine.verifiers import longest_match
+from draftsmith.models.decode_backend import ForwardBatch, LayerInput
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
 
 
-def can_replay(strategy: SpeculativeConfig, drafter: Drafter) -> bool:
-    return strategy.policy.choice is DraftSampling.RANKED and not (
-        strategy.is_lossy or strategy.table or drafter.observes
-    )
+def can_replay(config: SpeculativeConfig, drafter: Drafter) -> bool:
+    is_ranked = config.proposer.draft_sampling is DraftSampling.RANKED
+    return is_ranked and not (config.is_lossy or config.schedule or drafter.needs_target_logits)
 
 
 class TargetTrace:
-    """Replies, with the target's states for them at `layers`. One pass over each serves every replay."""
+    """It holds responses with the target's hidden states. One forward pass over each serves every replay."""
+
+    @torch.no_grad()
+    def __init__(
+        self, target: LanguageModel, outputs: Sequence[RequestOutput], aux_layer_ids: Collection[int] | None
+    ) -> None:
+        """With None for `aux_layer_ids`, it keeps no hidden states and does not run the target."""
+        self.requests = [Request(output.request.prompt, len(output.token_ids)) for output in outputs]
+        sequences = [
+            torch.tensor([output.request.prompt + output.token_ids], device=target.device) for output in outputs
+        ]
+        layer_ids = sorted(aux_layer_ids or ())
+        if aux_layer_ids is None:
+            states = [HiddenStates.empty(token_ids) for token_ids in sequences]
+        else:
+            states = [target.forward(token_ids, layer_ids) for token_ids in sequences]
+        self.token_ids = _padded(sequences)
+        self.last_states = _padded([one.last for one in states])
+        aux_states = _padded([one.aux for one in states]).split(target.hidden_size, -1)
+        self.layer_inputs = dict(zip(layer_ids, aux_states, strict=False))
 
     @classmethod
     def for_drafters(
-        cls, target: LanguageModel, replies: Sequence[RequestOutput], drafters: Iterable[Drafter]
+        cls, target: LanguageModel, outputs: Sequence[RequestOutput], drafters: Iterable[Drafter]
     ) -> "TargetTrace":
-        readers = [drafter for drafter in drafters if drafter.reads_target]
-        return cls(target, replies, {layer for one in readers for layer in one.feature_layers} if readers else None)
-
-    @torch.no_grad()
-    def __init__(self, target: LanguageModel, replies: Sequence[RequestOutput], layers: Collection[int] | None) -> None:
-        """With None for `layers`, the target is not run at all."""
-        # A request's seed is its place here, which is how a row finds its text wherever the engine moves it.
-        self.requests = [Request(reply.request.prompt, len(reply.token_ids), n) for n, reply in enumerate(replies)]
-        rows = [torch.tensor(reply.request.prompt + reply.token_ids, device=target.device) for reply in replies]
-        states = (
-            (row.new_zeros(1, len(row), 0),) * 2 if layers is None else target.read(row[None], sorted(layers))
-            for row in rows
-        )
-        hidden, features = zip(*states, strict=True)
-        layers = layers or ()
-        self.tokens = pad_sequence(rows, batch_first=True)
-        self.hidden = pad_sequence([row[0] for row in hidden], batch_first=True)
-        joined = pad_sequence([row[0] for row in features], batch_first=True)
-        self.features = dict(zip(sorted(layers), joined.tensor_split(max(len(layers), 1), -1), strict=False))
+        readers = [drafter for drafter in drafters if drafter.needs_hidden_states]
+        layer_ids = {layer_id for drafter in readers for layer_id in drafter.aux_layer_ids}
+        return cls(target, outputs, layer_ids if readers else None)
 
 
 class ReplayEngine(Engine):
     def __init__(
         self,
         target: LanguageModel,
-        transcript: TargetTrace,
-        strategy: SpeculativeConfig,
+        trace: TargetTrace,
+        config: SpeculativeConfig,
         drafter: Drafter,
         batch_size: int = 1,
     ) -> None:
-        assert can_replay(strategy, drafter)
-        super().__init__(target, (), strategy, drafter, batch_size)
-        self.transcript = transcript
+        assert can_replay(config, drafter)
+        super().__init__(target, (), config, drafter, batch_size)
+        self.trace = trace
 
     def run(self) -> list[RequestOutput]:
-        return self.generate(self.transcript.requests)
+        return self.generate(self.trace.requests)
 
-    def _new_batch(self, rows: int, capacity: int) -> ModelRunner:
-        batch = _ReplayedBatch(self.target, self.drafter, self.strategy, rows, capacity)
-        batch.transcript = self.transcript
-        return batch
+    def new_runner(self, num_slots: int, max_seq_len: int) -> ModelRunner:
+        return _ReplayRunner(self, num_slots, max_seq_len)
 
 
-class _ReplayedBatch(ModelRunner):
-    """A node is given the states of the reply at its position. They are right wherever it is accepted."""
+class _ReplayRunner(ModelRunner):
+    """A node gets the hidden states that the response has at its position. They are right wherever it is accepted."""
 
-    transcript: TargetTrace
+    def __init__(self, engine: ReplayEngine, num_slots: int, max_seq_len: int) -> None:
+        super().__init__(engine.target, engine.drafter, engine.config, num_slots, max_seq_len)
+        self._trace = engine.trace
+        self._request_indices = self._trace.token_ids.new_zeros(num_slots)
 
-    def _step(
-        self, rows: slice, span: int, tokens: Tensor, start: Tensor, ancestors: Tensor, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        if self._shared_layers and not options.get("resume"):  # the drafter reads their cache
-            self.target.step(self._cache, rows, span, tokens, start, ancestors, until=self._shared_layers)
-        places = self._places(rows, start[:, None] + ancestors.sum(-1) - 1)
-        hidden = self.transcript.hidden[places]
-        features = [self.transcript.features[layer][places] for layer in self._feature_layers]
-        return hidden, torch.cat([hidden[..., :0], *features], -1)
+    def prefill(self, prefill: Prefill) -> list[int]:
+        indices = [output.index for output in prefill.outputs]
+        self._request_indices[prefill.first_slot : prefill.first_slot + len(indices)] = torch.tensor(indices)
+        return super().prefill(prefill)
 
-    def _judge(
-        self, verify: Verifier, proposal: Proposal, hidden: Tensor, round: StepContext, observe: bool
-    ) -> tuple[Tensor, Tensor]:
-        following = round.context.lengths[:, None] + proposal.tree.depths + 1
-        return longest_match(proposal.tree, self.transcript.tokens[self._places(round.context.rows, following)])
+    def free_slot(self, slot: int, last_slot: int, last_seq_len: int) -> None:
+        self._request_indices[slot] = self._request_indices[last_slot]
+        super().free_slot(slot, last_slot, last_seq_len)
 
-    def _places(self, rows: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
-        return self._seeds[rows, None], positions.clamp(max=self.transcript.tokens.shape[1] - 1)
+    def run_target(self, batch: ForwardBatch, compiled: bool = False, start: LayerInput | None = None) -> HiddenStates:
+        if self.num_shared_layers and not start:  # the drafter reads the KV cache of these layers
+            self.target.backend.forward(self.cache, batch, end_layer=self.num_shared_layers)
+        index = self._trace_index(batch.slots, batch.positions)
+        layer_inputs = [self._trace.layer_inputs[layer_id][index] for layer_id in self.aux_layer_ids]
+        return HiddenStates.of_layers(self._trace.last_states[index], layer_inputs)
+
+    def verify(
+        self, verifier: Verifier, proposal: Proposal, last_states: Tensor, context: StepContext, observe: bool
+    ) -> Verdict:
+        next_positions = context.batch.seq_lens[:, None] + proposal.tree.depths + 1
+        next_tokens = self._trace.token_ids[self._trace_index(context.batch.slots, next_positions)]
+        return longest_match(proposal.tree, next_tokens)
+
+    def _trace_index(self, slots: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self._request_indices[slots, None], positions.clamp(max=self._trace.token_ids.shape[1] - 1)
+
+
+def _padded(batches_of_one: list[Tensor]) -> Tensor:
+    return pad_sequence([batch[0] for batch in batches_of_one], batch_first=True)

@@ -1,6 +1,4 @@
-"""Distributions, and draws from them that depend on a reply's own seed and nothing else in the batch."""
-
-import hashlib
+"""Distributions, and samples from them that depend on a request's own seed and on nothing else in the batch."""
 
 import torch
 import torch.nn.functional as F
@@ -8,45 +6,41 @@ from torch import Tensor
 
 from draftsmith.config.recipe import SamplingParams
 
-_NUCLEUS_GUESS = 1024
+_NUCLEUS_GUESS = 1024  # top-p first tries this many tokens
 _BLOCK = 128
 
 
-def derive_seed(*parts: int | str) -> int:
-    """A seed for one row, shard or step, unrelated to its neighbours'."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
-
-
 def probs_from_logits(logits: Tensor, sampling: SamplingParams) -> Tensor:
-    """Temperature, then top-k, then top-p, as in transformers. Tokens tied at a cut are all kept."""
+    """Apply temperature, then top-k, then top-p, as transformers does. Tokens that tie at a cut are all kept."""
     if sampling.temperature != 1:
         logits = (logits - logits.amax(-1, keepdim=True)) / max(sampling.temperature, 1e-20)
     vocab_size = logits.shape[-1]
     if 0 < sampling.top_k < vocab_size:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[..., -1:], -torch.inf)
-    probabilities = logits.softmax(-1)
+    probs = logits.softmax(-1)
     if sampling.top_p == 1:
-        return probabilities
+        return probs
     # Sorting a whole vocabulary is slow on a CPU, where it costs nothing to see that a part will do.
-    ranked = probabilities.topk(min(sampling.top_k or _NUCLEUS_GUESS, vocab_size)).values
+    ranked = probs.topk(min(sampling.top_k or _NUCLEUS_GUESS, vocab_size)).values
     if not sampling.top_k and not (logits.is_cpu and ranked.sum(-1).min() >= sampling.top_p):
-        ranked = probabilities.sort(descending=True).values
+        ranked = probs.sort(descending=True).values
     last = (ranked.cumsum(-1)[..., :-1] < sampling.top_p).sum(-1, keepdim=True)
-    return normalised(probabilities * (probabilities >= ranked.gather(-1, last)))
+    return normalize(probs * (probs >= ranked.gather(-1, last)))
 
 
-def normalised(weights: Tensor) -> Tensor:
-    """Rows without mass stay zero."""
+def normalize(weights: Tensor) -> Tensor:
+    """Weights that are all zero stay so."""
     return weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
 
 
 def sample(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Inverts the cumulative `weights` [..., vocab] at `uniform` [...]. They need not sum to one.
+    """Invert the cumulative `weights` [..., vocab] at `uniform` [...]. They need not sum to one.
 
     A running sum over a whole vocabulary is slow, so this finds a block of tokens first, then one in it.
     """
-    if lacking := -weights.shape[-1] % _BLOCK:
-        weights = F.pad(weights, (0, lacking))
+    padding = -weights.shape[-1] % _BLOCK
+    if padding:
+        weights = F.pad(weights, (0, padding))
     blocks = weights.unflatten(-1, (-1, _BLOCK))
     block, within = _invert(blocks.sum(-1), uniform[..., None])
     token, _ = _invert(blocks.take_along_dim(block[..., None], -2)[..., 0, :], within)
@@ -54,7 +48,7 @@ def sample(weights: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which `uniform` falls, never an empty one, and how far into it. Without any mass, entry 0."""
+    """Return the entry in which `uniform` falls, and how far into it. It is an empty one only if all are."""
     ends = weights.cumsum(-1, dtype=torch.float64)
     goal = uniform * ends[..., -1:]
     entry = ((ends > goal) & (weights > 0)).max(-1, keepdim=True).indices
@@ -63,27 +57,28 @@ def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class CounterRNG:
-    """Uniform numbers for one round, hashed from each row's seed and position.
+    """It gives the uniform numbers of one round, as hashes of each sequence's seed and position.
 
-    There is no generator to advance, so a CUDA graph replays with fresh numbers, and a reply gets the
+    There is no generator to advance, so a CUDA graph replays with fresh numbers, and a request gets the
     same ones in any batch.
     """
 
     def __init__(self, seeds: Tensor, positions: Tensor) -> None:
-        self._seeds, self._positions = seeds[:, None], positions[:, None]
+        self._seeds = seeds[:, None]
+        self._positions = positions[:, None]
         self._streams = {"drafts": 1, "verifier": 1 << 23}
 
     def for_target(self, count: int) -> Tensor:
-        """[rows, count]: the numbers with which plain decoding would draw its next tokens."""
+        """Return the numbers [batch, count] with which decoding without a drafter would sample its next tokens."""
         ahead = torch.arange(count, device=self._seeds.device)
         return _hash_to_uniform(self._seeds, (self._positions + ahead) << 24)
 
     def for_drafts(self, count: int) -> Tensor:
-        """[rows, count]: new numbers at each call."""
+        """Return new numbers [batch, count] at each call."""
         return self._next("drafts", count)
 
     def for_verifier(self, count: int) -> Tensor:
-        """[rows, count]: new numbers at each call, which no draft uses."""
+        """Return new numbers [batch, count] at each call, which no draft uses."""
         return self._next("verifier", count)
 
     def _next(self, purpose: str, count: int) -> Tensor:
@@ -93,7 +88,7 @@ class CounterRNG:
 
 
 def _hash_to_uniform(seeds: Tensor, counters: Tensor) -> Tensor:
-    """SplitMix64 (Steele, Lea and Flood, 2014) in signed arithmetic, whose shifts need a mask."""
+    """This is SplitMix64 (Steele, Lea and Flood, 2014) in signed arithmetic, whose shifts need a mask."""
     state = seeds + counters * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
         state = (state ^ ((state >> shift) & (2 ** (64 - shift) - 1))) * factor

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from draftsmith.models.execution import fall_back, note
+from draftsmith.models.execution import fall_back, record_use
 
 # Dynamo counts per function, so all models of one architecture share the limit. `plan` comes close to its default of 8.
 _RECOMPILE_LIMIT = 64
 
 
 class Compiler:
-    """Compiles functions that share their code, such as a model's layers. Once one fails, all of them run eagerly."""
+    """It compiles functions that share their code, such as a model's layers. Once one fails, all run eagerly."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -31,7 +31,7 @@ class Compiler:
                         result = compiled(*args, **kwargs)
                 except Exception as error:  # if the function itself is at fault, its eager run raises again
                     self._failure = fall_back(f"torch.compile failed on {self._subject}", error)
-            note("torch_compile", self._failure)
+            record_use("torch_compile", self._failure)
             return function(*args, **kwargs) if self._failure else result
 
         return run

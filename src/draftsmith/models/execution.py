@@ -3,14 +3,12 @@
 import logging
 import os
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
-
-from draftsmith.distributed.process_group import ProcessGroup
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ class FallbackError(RuntimeError):
 
 
 class Execution:
-    """What the code inside its `record` blocks ran with. Blocks may nest, and each then hears of everything."""
+    """It holds what the code inside its `record` blocks ran with. Blocks may nest, and each then records it all."""
 
     def __init__(self) -> None:
         self.used: set[Feature] = set()
@@ -41,11 +39,9 @@ class Execution:
         finally:
             _recording.reset(token)
 
-    def fallbacks_of_all(self, team: ProcessGroup) -> list[str]:
-        """The messages from every rank, each once. Every rank must call it."""
-        return list(
-            dict.fromkeys(message for messages in team.all_gather_object(self.fallbacks) for message in messages)
-        )
+    def fallbacks_of_all(self, all_gather: Callable[[list[str]], list[list[str]]]) -> list[str]:
+        """Return the messages from every rank, each once. Every rank must call it."""
+        return list(dict.fromkeys(message for messages in all_gather(list(self.fallbacks)) for message in messages))
 
     def describe(self) -> dict[str, Any]:
         """A feature counts only if it ran and never failed."""
@@ -54,7 +50,7 @@ class Execution:
 
 
 def difference(ours: Mapping[str, Any] | None, baseline: Mapping[str, Any] | None) -> str | None:
-    """Says why two described engines are no fair pair for a speedup, or returns None if they are."""
+    """Say why a speedup between two described engines would be unfair, or return None if it is fair."""
     if not (ours and baseline and (ours["fallbacks"] or baseline["fallbacks"])):
         return None
     if all(ours[feature] == baseline[feature] for feature in FEATURE_NAMES):
@@ -67,8 +63,8 @@ def in_words(execution: Mapping[str, Any]) -> str:
     return f"with {' and '.join(names)}" if names else "eagerly"
 
 
-def note(feature: Feature, failure: str | None = None) -> None:
-    """Says that a feature was just used or, with the message from `fall_back`, that eager code ran in its place."""
+def record_use(feature: Feature, failure: str | None = None) -> None:
+    """Record that a feature was just used or, with the message from `fall_back`, that eager code ran in its place."""
     for execution in _recording.get():
         if failure:
             execution.fallbacks[failure] = feature
@@ -77,7 +73,7 @@ def note(feature: Feature, failure: str | None = None) -> None:
 
 
 def fall_back(what_failed: str, error: Exception) -> str:
-    """Warns that eager code takes over, and returns the message. Raises where eager code is not the answer."""
+    """Warn that eager code takes over, and return the message. Raise where eager code is not the answer."""
     for cause in _causes(error):
         # The driver and cuBLAS report it in their own words, and a compiler or a capture wraps it.
         is_oom = "out of memory" in str(cause) or "CUBLAS_STATUS_ALLOC_FAILED" in str(cause)
@@ -92,7 +88,7 @@ def fall_back(what_failed: str, error: Exception) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields the error, and then each one that it was raised on top of."""
+    """Yield the error, and then each one that it was raised on top of."""
     while error:
         yield error
         error = error.__context__

@@ -1,4 +1,4 @@
-"""Device, dtype and threads, chosen by what the machine does well."""
+"""Chooses the device, the dtype and the number of threads by what the machine does well."""
 
 import math
 import os
@@ -22,25 +22,25 @@ class Hardware:
     dtype: torch.dtype
 
     @property
-    def spread(self) -> bool:
+    def is_spread(self) -> bool:
         return self.runtime.device == "spread"
 
     @property
-    def graphs(self) -> bool:
+    def use_cuda_graphs(self) -> bool:
         """A CUDA graph cannot span devices."""
-        return self.runtime.graphs and self.device.type == "cuda" and not self.spread
+        return self.runtime.graphs and self.device.type == "cuda" and not self.is_spread
 
     @property
-    def compile(self) -> bool:
-        return self.graphs if self.runtime.compile is None else self.runtime.compile
+    def use_compile(self) -> bool:
+        return self.use_cuda_graphs if self.runtime.compile is None else self.runtime.compile
 
     @property
-    def static(self) -> bool:
-        """Whether shapes must not depend on values. Looking at one is free on a CPU; on a GPU it stalls the queue."""
-        return self.device.type != "cpu" or self.graphs or self.compile
+    def static_shapes(self) -> bool:
+        """If true, shapes must not depend on values. Reading a value is free on a CPU, and a host sync on a GPU."""
+        return self.device.type != "cpu" or self.use_cuda_graphs or self.use_compile
 
     def autocast(self) -> torch.autocast:
-        """For training float32 weights. It does nothing unless the dtype is bfloat16."""
+        """Return the context in which float32 weights are trained. It does nothing unless the dtype is bfloat16."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def describe(self) -> dict[str, str | int]:
@@ -57,21 +57,11 @@ def uses_gpus(runtime: RuntimeSettings) -> bool:
 
 
 def choose_hardware(runtime: RuntimeSettings) -> Hardware:
-    """Resolves the `auto` settings, and sets this process's thread count and attention backends."""
+    """Resolve the `auto` settings, and set this process's thread count and attention backends."""
     name = {"auto": "cuda" if torch.cuda.is_available() else "cpu", "spread": "cuda"}
     device = torch.device(name.get(runtime.device, runtime.device))
     if device.type == "cuda":
-        place, neighbours = launcher.local_rank(), launcher.local_world_size()
-        if neighbours > 1 and runtime.device not in ("auto", "cuda"):
-            raise DraftsmithError(
-                f"--device {runtime.device} is for one process on a machine, and {neighbours} were started. "
-                "Leave it out: each takes a GPU, and a target that needs several is sharded."
-            )
-        device = torch.device("cuda", device.index or place)
-        if neighbours > (count := torch.cuda.device_count()) > 0:
-            raise DraftsmithError(f"{neighbours} processes share {count} GPU(s). Lower --num_processes.")
-        if device.index >= count:
-            raise DraftsmithError(f"--device {runtime.device}: torch sees {count} GPU(s). Use --device auto.")
+        device = _choose_gpu(runtime.device, device.index)
         torch.cuda.set_device(device)
         # cuDNN builds a plan for each new shape, and has returned wrong results under a mask (pytorch#193893).
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -80,6 +70,22 @@ def choose_hardware(runtime: RuntimeSettings) -> Hardware:
     torch.set_num_threads(runtime.threads or _default_threads())
     native = torch.bfloat16 if has_native_bfloat16(device) else torch.float32
     return Hardware(runtime, device, native if runtime.dtype == "auto" else getattr(torch, runtime.dtype))
+
+
+def _choose_gpu(setting: str, index: int | None) -> torch.device:
+    num_processes = launcher.local_world_size()
+    num_gpus = torch.cuda.device_count()
+    if num_processes > 1 and setting not in ("auto", "cuda"):
+        raise DraftsmithError(
+            f"--device {setting} is for one process on a machine, and {num_processes} were started. "
+            "Leave it out: each takes a GPU, and a target that needs several is sharded."
+        )
+    if num_processes > num_gpus > 0:
+        raise DraftsmithError(f"{num_processes} processes share {num_gpus} GPU(s). Lower --num_processes.")
+    index = index or launcher.local_rank()
+    if index >= num_gpus:
+        raise DraftsmithError(f"--device {setting}: torch sees {num_gpus} GPU(s). Use --device auto.")
+    return torch.device("cuda", index)
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -98,7 +104,7 @@ def has_native_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
 
 @contextmanager
 def tf32_matmuls(hardware: Hardware) -> Iterator[None]:
-    """Lets float32 weights use a GPU's tensor cores, unless the run as a whole asks for float32."""
+    """Let float32 weights use a GPU's tensor cores, unless the run as a whole asks for float32."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     if hardware.device.type != "cuda" or hardware.dtype == torch.float32 or before == "tf32":
@@ -140,7 +146,8 @@ def synchronize(device: torch.device) -> None:
 def _default_threads() -> int:
     # `accelerate launch` sets OMP_NUM_THREADS=1 even for a lone process, so there 1 is not the user's wish.
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdigit() and int(asked) > ("ACCELERATE_MIXED_PRECISION" in os.environ):
+    least = 2 if "ACCELERATE_MIXED_PRECISION" in os.environ else 1
+    if asked.isdigit() and int(asked) >= least:
         return int(asked)
     return max(1, _usable_cores() // launcher.local_world_size())
 
@@ -149,10 +156,12 @@ def _usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
-        limits.append(int(granted))
-    if (container := Path("/sys/fs/cgroup/cpu.max")).exists():
-        quota, period = container.read_text().split()
+    slurm_limit = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if slurm_limit.isdigit():
+        limits.append(int(slurm_limit))
+    container_limit = Path("/sys/fs/cgroup/cpu.max")
+    if container_limit.exists():
+        quota, period = container_limit.read_text().split()
         if quota.isdigit():
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)

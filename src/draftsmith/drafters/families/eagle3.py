@@ -72,7 +72,9 @@ class Eagle3(FeatureDrafter):
         if args.draft or args.settings.wired is False:
             return drafter
         if not isinstance(target, LanguageModel):
-            raise DraftsmithError("Initializing induction heads runs the target's first layers. Set drafter.wired=false.")
+            raise DraftsmithError(
+                "Initializing induction heads runs the target's first layers. Set drafter.wired=false."
+            )
         lm_head = drafter.lm_head.as_lm_head()
         init_induction_heads(drafter, target, drafter.fc, drafter.midlayer.self_attn, lm_head.weight)
         return drafter

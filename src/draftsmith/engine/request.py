@@ -1,0 +1,51 @@
+"""What goes into an engine, and what comes out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from draftsmith.models.hidden_states import HiddenStates
+
+FinishReason = Literal["stop", "length", "context", "abort"]
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_new_tokens: int
+    seed: int = 0
+
+
+class RoundStats(NamedTuple):
+    """What one round of drafting and verifying did for one request."""
+
+    num_accepted: int  # the draft tokens that became a part of the response
+    num_verified: int  # those, and the first rejected position if there was one
+    num_drafted: int
+    last_node: int  # the node of the proposal at which the accepted path ended
+    acceptance_probs: Sequence[float] = ()  # what an acceptance head predicted for the first verified drafts
+
+
+@dataclass
+class RequestOutput:
+    index: int  # it counts the requests since the engine was last idle
+    request: Request
+    token_ids: list[int] = field(default_factory=list)  # the new tokens, with the stop token
+    rounds: list[RoundStats] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    hidden_states: HiddenStates | None = None  # each [seq_len, ...], once it has finished, if the engine keeps them
+
+    @property
+    def seq_len(self) -> int:
+        return len(self.request.prompt) + len(self.token_ids)
+
+
+class EngineClient(Protocol):
+    """Our engine and a client of a server both have this interface."""
+
+    def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]: ...
+
+
+def finished_outputs(engine: EngineClient, requests: Sequence[Request]) -> list[RequestOutput]:
+    """Run the requests to their end, and return the outputs in the same order."""
+    finished = [output for output in engine.stream(requests) if output.finish_reason]
+    return sorted(finished, key=lambda output: output.index)
