@@ -7,11 +7,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+import fsspec
+
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.shards import MANIFEST, Example, Manifest, shard_path, write_shard
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.files import find_hub_files, find_local_files, format_suffix, is_hub_path, open_stream
+from draftsmith.prompts.files import find_hub_files, find_local_files, format_suffix, is_hub_path
 from draftsmith.prompts.formats import read_rows
 from draftsmith.prompts.messages import to_text
 from draftsmith.prompts.rows import BadFile, BadRow, Rows
@@ -86,10 +88,10 @@ def _read_text(settings: TrainSettings, separator: str) -> Iterator[str]:
     for name in find_hub_files(path) if is_hub_path(path) else map(str, text_files(path)):
         suffix = format_suffix(name)
         try:
-            with open_stream(name) as file:
+            with fsspec.open(name, compression="infer", expand=False) as file:
                 if is_hub_path(path) or suffix in _TABLE_SUFFIXES:
                     container = "text" if suffix == ".txt" else None
-                    source = PromptSource(path=path, column=settings.text_column, container=container)
+                    source = PromptSource(path=path, column=settings.text_column, encoding="utf-8", container=container)
                     for document in _documents(read_rows(name, file, source), settings.text_column):
                         yield document + separator
                 elif Path(name).stat().st_size:
@@ -108,18 +110,18 @@ def _documents(rows: Rows, column: str) -> Iterator[str]:
     head = list(islice(rows, 100))
     first = head[0].value if head else None
     if isinstance(first, dict) and not any(isinstance(row, dict) and column in row for _, row in head):
-        raise BadFile(f"It has no column {column!r}, only {', '.join(first)}")
+        raise BadFile(f"it has no column {column!r}; its columns are {', '.join(first)}")
     for location, row in chain(head, rows):
         text = row.get(column) if isinstance(row, dict) else row
         if not isinstance(text, str | None):
-            raise BadFile(str(row) if isinstance(row, BadRow) else f"The row has no text in {column!r}", location)
+            raise BadFile(str(row) if isinstance(row, BadRow) else f"the row has no text in {column!r}", location)
         if text:
             yield to_text(text)
 
 
 def _paragraphs(name: str, file: IO[bytes]) -> Iterator[str]:
     unfinished = ""
-    with io.TextIOWrapper(file, detect_encoding(name, file, hint="save the file as UTF-8")) as text:
+    with io.TextIOWrapper(file, detect_encoding(name, file)) as text:
         while block := text.read(10 << 20):
             *paragraphs, unfinished = (unfinished + block).split("\n\n")
             yield from (paragraph + "\n\n" for paragraph in paragraphs if paragraph)

@@ -26,8 +26,7 @@ def delimited_rows(name: str, text: TextIO, head: str, column: str | None, delim
 def detect_table_format(head: str, column: str | None) -> str:
     """Return the format whose delimiter gives the widest header or, where there is no header, rows of even length.
 
-    Sniffers judge by the frequency of characters, which prose defeats. On tables of real prompts, `csv.Sniffer`
-    missed one delimiter in six, and CleverCSV split tables of one column at their commas.
+    `csv.Sniffer` and CleverCSV know no column names, and prose misleads them in about one table of prompts in five.
     """
     parsed = {name: _first_rows(head, delimiter) for name, delimiter in DELIMITERS.items()}
     scores = {}

@@ -103,15 +103,6 @@ def download(path: str) -> None:
 
 
 @contextmanager
-def open_stream(name: str) -> Iterator[IO[bytes]]:
-    """Open a file of any size, and decompress it as it is read if its name says that it is compressed."""
-    from fsspec.utils import infer_compression
-
-    with _open(name) as file, _decompress(file, infer_compression(name)) as stream:
-        yield stream
-
-
-@contextmanager
 def open_prompt_file(name: str) -> Iterator[IO[bytes]]:
     """Open a file as seekable, decompressed bytes within the limit on expansion.
 
@@ -128,9 +119,11 @@ def open_prompt_file(name: str) -> Iterator[IO[bytes]]:
         file.seek(0)
         for compression, signature in COMPRESSION_SIGNATURES.items():
             if re.match(signature, magic):
+                from fsspec.compression import compr
+
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 try:
-                    with _decompress(file, compression) as stream:
+                    with compr[compression](file, mode="rb") as stream:
                         while copy.write(stream.read(1 << 20)):
                             check_expansion(file.tell(), copy.tell())
                 except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
@@ -148,12 +141,6 @@ def _open(name: str) -> AbstractContextManager[IO[bytes]]:
     import fsspec
 
     return fsspec.open(name, "rb", expand=False)
-
-
-def _decompress(file: IO[bytes], compression: str | None) -> IO[bytes]:
-    from fsspec.compression import compr
-
-    return compr[compression](file, mode="rb")
 
 
 def _download_folder(path: str) -> Path:

@@ -44,7 +44,7 @@ def read_rows(name: str, file: IO[bytes], source: PromptSource) -> Rows:
         return _binary_rows(name, file, file_format, source.column)
     # Detecting the encoding may read the whole file, which would download a file on the Hub twice.
     stated = source.encoding or ("utf-8" if is_hub_path(source.path) else None)
-    encoding = detect_encoding(name, file, "name its encoding with --encoding", stated)
+    encoding = detect_encoding(name, file, stated, hint="name its encoding with --encoding")
     return _text_rows(name, io.TextIOWrapper(file, encoding, "surrogateescape", newline=""), source)
 
 

@@ -1,6 +1,6 @@
 """Streams a JSON document, one row at a time.
 
-ijson cannot do this job. It refuses the NaN that Python's own dumps contain, gives no line numbers,
+ijson would refuse the NaN that `json.dump` writes for an empty pandas cell. It also gives no line numbers,
 and silently turns half of a surrogate pair into "?".
 """
 

@@ -44,7 +44,8 @@ def read_prompts(source: PromptSource, summary: ReadSummary | None = None) -> It
     """Yield the conversations in order, duplicates included, and log the summary at the end."""
     summary = summary or ReadSummary()
     for path in find_prompt_files(source.path):
-        name = "standard input" if path == STDIN else path
+        # A file's name may have bytes that are not UTF-8, which a conversation's origin could not store.
+        name = "standard input" if path == STDIN else path.encode(errors="backslashreplace").decode()
         try:
             with open_prompt_file(path) as file:
                 yield from _read_file(name, read_rows(name, file, source), source, summary)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
+import mmap
 import tempfile
-import weakref
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, overload
+from typing import IO, TYPE_CHECKING, overload
 
 from pydantic_core import to_json
 
@@ -22,7 +20,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.conversation import Conversation
 from draftsmith.prompts.files import STDIN, find_prompt_files, is_hub_path
 from draftsmith.prompts.reader import ReadSummary, read_prompts
-from draftsmith.utils.files import atomic_write, check_format_version, digest_files, fingerprint
+from draftsmith.utils.files import atomic_write, check_format_version, digest_files, fingerprint, reading_record
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,16 +28,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-LENGTH_BYTES = 4
 
 
 class Selection(Sequence[Conversation]):
-    """A selection holds conversations in shuffled order. `digest` covers every row read and the weights only."""
+    """A selection holds conversations in shuffled order. `digest` covers only the rows read and the weights."""
 
     def __init__(self, spool: IO[bytes], offsets: np.ndarray | array[int], counts: dict[str, int], digest: str) -> None:
+        spool.write(b"\n")  # An empty file cannot be mapped.
         spool.flush()
-        self._descriptor = os.dup(spool.fileno())
-        weakref.finalize(self, os.close, self._descriptor)
+        self._lines = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ)  # The map outlives the file.
         self._offsets = offsets
         self.counts = counts
         self.digest = digest
@@ -54,53 +51,41 @@ class Selection(Sequence[Conversation]):
     def __getitem__(self, index: int | slice) -> Conversation | list[Conversation]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        offset = int(self._offsets[index])
-        # pread moves no file position, so threads and forked workers can share the file.
-        length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, offset))
-        content, origin = os.pread(self._descriptor, length, offset + LENGTH_BYTES).split(b"\n", 1)
-        messages, category, tools = json.loads(content)
-        return Conversation(messages, category, tools, origin.decode(errors="surrogatepass"))
+        return Conversation(**json.loads(self._line(self._offsets[index])))
+
+    def _line(self, offset: int) -> bytes:
+        return self._lines[offset : self._lines.find(b"\n", offset) + 1]
 
     def save(self, path: Path, count: int) -> None:
-        """Write the first `count` conversations atomically as JSON Lines, between a header and a checksum."""
-        count = min(count, len(self))
-        header = {
-            "format_version": FORMAT_VERSION,
-            "conversations": count,
-            "counts": self.counts,
-            "digest": self.digest,
-        }
-        checksum = hashlib.sha256()
+        """Write the first `count` conversations atomically as JSON Lines, below a line that describes them."""
+        offsets = self._offsets[:count]
+        header = {"format_version": FORMAT_VERSION, "size": len(offsets), "counts": self.counts, "digest": self.digest}
         with atomic_write(path) as partial, partial.open("wb") as file:
-            for fields in chain([header], map(vars, islice(self, count))):
-                line = _json_line(fields)
-                checksum.update(line)
-                file.write(line)
-            file.write(_json_line({"sha256": checksum.hexdigest()}))
+            file.write(to_json(header) + b"\n")
+            file.writelines(map(self._line, offsets))
 
     @classmethod
     def load(cls, path: Path) -> Selection:
-        """Return the selection that `save` wrote."""
-        try:
-            with path.open("rb") as file, _spool() as spool:
-                line = file.readline()
-                header = json.loads(line)
-                check_format_version(path, header["format_version"], FORMAT_VERSION)
-                checksum = hashlib.sha256(line)
-                offsets = array("q")
-                position = 0
-                for line in islice(file, header["conversations"]):
-                    checksum.update(line)
-                    conversation = Conversation(**json.loads(line))
-                    offsets.append(position)
-                    position += spool.write(_spool_entry(_serialize(conversation), conversation.origin))
-                if json.loads(file.read(1000))["sha256"] != checksum.hexdigest():
-                    raise ValueError("The checksum differs.")
-                return cls(spool, offsets, header["counts"], header["digest"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise DraftsmithError(
-                f"{path} is missing, damaged or not Draftsmith's. Restore it, or remove its folder."
-            ) from error
+        with reading_record(path), path.open("rb") as file:
+            header = json.loads(file.readline())
+            check_format_version(path, header["format_version"], FORMAT_VERSION)
+            lines = (file.readline() for _ in range(header["size"]))
+            selection = cls.from_conversations(Conversation(**json.loads(line)) for line in lines)
+            selection.counts = header["counts"]
+            selection.digest = header["digest"]
+        return selection
+
+    @classmethod
+    def from_conversations(cls, conversations: Iterable[Conversation]) -> Selection:
+        """Return a selection of all the conversations, in their given order."""
+        digest = hashlib.sha256()
+        offsets = array("q")
+        with _spool() as spool:
+            for conversation in conversations:
+                digest.update(_content(conversation))
+                offsets.append(spool.tell())
+                spool.write(_json_line(conversation))
+            return cls(spool, offsets, {}, digest.hexdigest())
 
 
 def files_digest(sources: Sequence[PromptSource]) -> str | None:
@@ -140,15 +125,14 @@ def select_prompts(
             summary = ReadSummary()
             digest.update(f"weight {source.weight}".encode())
             for conversation in read_prompts(source, summary):
-                content = _serialize(conversation)
-                digest.update(content)
+                digest.update(_content(conversation))
                 key = conversation.key
                 if key in excluded:
                     counts["evaluation_prompts"] += 1
                     continue
                 offsets.append(position)
                 identities.append(key ^ conversation.system_digest)
-                position += spool.write(_spool_entry(content, conversation.origin))
+                position += spool.write(_json_line(conversation))
             counts["read"] += summary.read.total()
             counts["skipped"] += summary.skipped.total()
             source_ends.append(len(offsets))
@@ -180,19 +164,13 @@ def select_prompts(
     return selection
 
 
-def _serialize(conversation: Conversation) -> bytes:
+def _content(conversation: Conversation) -> bytes:
     """Return the bytes that `Selection.digest` covers. Run folders store that digest, so they must not change."""
     return to_json([conversation.messages, conversation.category, conversation.tools])
 
 
-def _spool_entry(content: bytes, origin: str) -> bytes:
-    entry = content + b"\n" + origin.encode(errors="surrogatepass")
-    return len(entry).to_bytes(LENGTH_BYTES) + entry
-
-
-def _json_line(fields: dict[str, Any]) -> bytes:
-    # A file's name may have undecodable bytes, whose backslash escapes are valid JSON.
-    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+def _json_line(conversation: Conversation) -> bytes:
+    return to_json(vars(conversation)) + b"\n"
 
 
 @contextmanager

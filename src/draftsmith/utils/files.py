@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,17 +28,23 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
+        with reading_record(path):
             content = json.loads(path.read_bytes())
             check_format_version(path, content["format_version"], cls.model_fields["format_version"].default)
             return cls.model_validate(content)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DraftsmithError(
-                f"{path} is missing, damaged or not Draftsmith's. Restore it, or remove its folder."
-            ) from error
 
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+@contextmanager
+def reading_record(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DraftsmithError(
+            f"{path} is missing, damaged or not Draftsmith's. Restore it, or remove its folder."
+        ) from error
 
 
 def check_format_version(path: Path, version: int, newest: int) -> None:
@@ -87,38 +93,29 @@ def partial_name(path: Path) -> Path:
 @contextmanager
 def run_lock(folder: Path, part: int | None = None) -> Iterator[None]:
     """Keep other runs out of the folder. Jobs that each write a different `part` of the corpus may share it."""
-    from filelock import Timeout
-
     # filelock has no shared flock. Instead, jobs enter one at a time, and each tries the locks that rule it out.
-    with ExitStack() as held:
-        try:
-            with file_lock(folder / "run"):
-                conflicting = folder.glob(".lock-*") if part is None else [folder / ".lock"]
-                for path in conflicting:
-                    with _lock(path, blocking=False):
-                        pass
-                own = ".lock" if part is None else f".lock-{part}"
-                held.enter_context(_lock(folder / own, blocking=False))
-        except Timeout as error:
-            raise DraftsmithError(f"Another run is writing to {folder}. Wait for it, or pass another --out.") from error
+    with _lock(folder / ".entry.lock", blocking=True):
+        for path in folder.glob(".lock-*") if part is None else [folder / ".lock"]:
+            with _lock(path, blocking=False):
+                pass
+        held = _lock(folder / (".lock" if part is None else f".lock-{part}"), blocking=False)
+    with held:
         yield
 
 
 def file_lock(path: Path) -> AbstractContextManager[object]:
-    """Wait until no other process holds the lock on writing `path`, and hold it."""
+    """Wait until no other process holds the lock on writing `path`, and take it until the `with` block ends."""
     return _lock(path.parent / ".locks" / path.name, blocking=True)
 
 
-@contextmanager
-def _lock(path: Path, blocking: bool) -> Iterator[None]:
+def _lock(path: Path, blocking: bool) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout  # It is slow to import, and `--help` does not need it.
 
-    # The operating system releases a flock when its process ends. A soft lock could outlive a killed job.
-    lock = FileLock(path, blocking=blocking, fallback_to_soft=False)
     try:
-        lock.acquire()
-    except Timeout:
-        raise
+        # The operating system releases a flock when its process ends. A soft lock could outlive a killed job.
+        return FileLock(path, blocking=blocking, fallback_to_soft=False).acquire()
+    except Timeout as error:
+        raise DraftsmithError(f"Another run is writing to {path.parent}. Wait, or pass another --out.") from error
     except OSError as error:
         if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise DraftsmithError(
@@ -126,10 +123,6 @@ def _lock(path: Path, blocking: bool) -> Iterator[None]:
                 "from writing there. Choose another --out; on Lustre, mount with `flock`."
             ) from error
         raise DraftsmithError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def free_disk(path: Path) -> int:
@@ -138,7 +131,7 @@ def free_disk(path: Path) -> int:
     return shutil.disk_usage(existing).free
 
 
-def fingerprint(inputs: Mapping[str, Any]) -> str:
+def fingerprint(inputs: Any) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
 
 

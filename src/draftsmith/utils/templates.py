@@ -1,4 +1,4 @@
-"""Templates, in which whatever came from a user stays text."""
+"""Renders templates in which whatever came from a user stays text."""
 
 import re
 from pathlib import Path
@@ -8,30 +8,29 @@ from jinja2 import Environment, StrictUndefined
 
 
 def render(template: Path, **content: Any) -> str:
-    """HTML escapes every value by itself. Markdown needs the `text` filter."""
+    """An HTML template escapes every value by itself. A Markdown template must apply the `text` filter."""
     environment = Environment(
         undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True, autoescape=".html" in template.suffixes
     )
-    environment.filters |= {"text": _as_text, "figure": figure, "zip": zip}
+    environment.filters |= {"text": _escape_markdown, "figure": figure, "zip": zip}
     return environment.from_string(template.read_text(encoding="utf-8")).render(**content)
 
 
 def figure(figures: dict[str, Any], name: str, unit: str = "", digits: int = 2) -> str:
-    """With its interval, if it has one."""
-    if (value := figures.get(name)) is None:
+    """Format the figure `name`, followed by its confidence interval if it has one."""
+    value = figures.get(name)
+    if value is None:
         return "-"
+    text = f"{value:.{digits}f}{unit}"
     interval = figures.get(f"{name}_ci")
-    return f"{value:.{digits}f}{unit}" + (f" [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else "")
+    return f"{text} [{interval[0]:.{digits}f}, {interval[1]:.{digits}f}]" if interval else text
 
 
 def as_cell(value: object) -> object:
-    """For CSV: a spreadsheet would run text that begins like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]", value)
-        else value
-    )
+    """Escape a CSV cell that a spreadsheet would run as a formula."""
+    is_formula = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]", value)
+    return f"'{value}" if is_formula else value
 
 
-def _as_text(value: object) -> str:
+def _escape_markdown(value: object) -> str:
     return re.sub(r"[\\`*_\[\]<>|&#!~$]", lambda match: "\\" + match[0], " ".join(str(value).split()))
