@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A task for each drafter with each setting, which is a string of `draftsmith eval` flags. Task N reports to OUT/N.
+# Evaluates each drafter with each setting, which is a string of `draftsmith eval` flags. Task N reports to OUT/N.
 #
 #   sbatch --array=0-3 --gpus-per-node=1 slurm/benchmark.sbatch OUT A/drafter B/drafter -- '--batch-size 1' '--batch-size 8'
 #

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by each sbatch file: the environment, and one step that is requeued if it is stopped.
+# Each sbatch file sources this. It sets up the environment, and defines run_step, which requeues a stopped job.
 set -euo pipefail
 
 REQUEUE=75
@@ -7,7 +7,7 @@ REQUEUE=75
 JOB=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
 is_out_of_time=
 trap 'is_out_of_time=1; scancel --signal=TERM "$JOB"' USR1
-trap : TERM # the step gets one too, and must be given time to save
+trap : TERM # The step gets the signal too, and needs time to save.
 
 if [[ -n ${DRAFTSMITH_ENV:-} ]]; then
   set +eu
@@ -16,9 +16,9 @@ if [[ -n ${DRAFTSMITH_ENV:-} ]]; then
   set -eu
 fi
 export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280} # a launcher's wait for the save
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280} # The launcher waits this long for a save.
 
-# A job of one process that has several GPUs divides the target among them.
+# A job with one process and several GPUs spreads the target over them.
 spread=()
 if ((${SLURM_GPUS_ON_NODE:-0} > 1)); then spread=(--device spread); fi
 

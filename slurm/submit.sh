@@ -3,14 +3,16 @@
 #
 #   slurm/submit.sh --out DIR [OPTION VALUE]... -- --recipe NAME [flags of `draftsmith run`]
 #
-#   --account, --partition, --time   for sbatch
-#   --env FILE                       sourced in each job, to load modules or activate an environment
-#   --parts N                        jobs that write the corpus (4)
-#   --nodes N, --gpus N              for training (1), and on each node (1)
-#   --decode-gpus N                  for each corpus and benchmark job (1)
-#   --cpus N                         for each GPU, or for each node without any (4)
-#   --launch NAME|FILE               ddp, zero2, zero3, fsdp, or a config of accelerate's (ddp)
-#   --drafter D, --setting FLAGS     more drafters, and flags of `draftsmith eval`, for the benchmark; may be repeated
+#   --account, --partition, --time   Passed on to sbatch.
+#   --env FILE                       A file that each job sources, to load modules or activate an environment.
+#   --parts N                        The number of jobs that write the corpus (default 4).
+#   --nodes N                        The number of nodes for training (default 1).
+#   --gpus N                         GPUs on each training node (default 1).
+#   --decode-gpus N                  GPUs for each corpus and benchmark job (default 1).
+#   --cpus N                         CPUs for each GPU, or for each node if it has no GPU (default 4).
+#   --launch NAME|FILE               ddp (the default), zero2, zero3, fsdp, or a config file for `accelerate launch`.
+#   --drafter D                      Another drafter to benchmark. It may be repeated.
+#   --setting FLAGS                  Flags of `draftsmith eval` to benchmark each drafter with. It may be repeated.
 set -euo pipefail
 fail() { echo "error: $*" >&2 && exit 2; }
 
@@ -44,7 +46,7 @@ run=("${@:2}" --out "$out")
 ((gpus)) || decode_gpus=0
 export DRAFTSMITH_HOME DRAFTSMITH_ENV DRAFTSMITH_LAUNCH DRAFTSMITH_PARTS=$parts
 
-# Here there is internet, and a mistake costs no time in the queue.
+# The login node has internet access, and a mistake found here costs no time in the queue.
 (set +u && { [[ -z ${DRAFTSMITH_ENV:-} ]] || source "$DRAFTSMITH_ENV"; } && draftsmith download "${run[@]}")
 mkdir -p "$out/logs"
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All that is left of a run, with a process for each GPU. It takes the flags of `draftsmith run`.
+# Runs every unfinished stage, with one rank on each GPU. It takes the flags of `draftsmith run`.
 #
 #   sbatch --nodes=2 --gpus-per-node=8 slurm/train.sbatch --recipe large/eagle3 --out runs/eagle3
 #

@@ -30,20 +30,21 @@ def command(backend, processes, *arguments):
 
 
 def drive(folder, jobs, backend=None, processes=2, check=True):
-    """Without a backend, in one plain process."""
-    (listing := folder / "jobs.json").write_text(json.dumps(jobs))
+    """Run the jobs through tests/cluster/driver.py. Without a backend, it runs in one process with no launcher."""
+    listing = folder / "jobs.json"
+    listing.write_text(json.dumps(jobs))
     started = command(backend, processes, DRIVER, listing) if backend else [sys.executable, DRIVER, listing]
     done = subprocess.run(started, capture_output=True, text=True, timeout=900, env=os.environ)
     assert not (check and done.returncode), done.stderr[-6000:]
     return done
 
 
-def facts(job, rank):
+def observations(job, rank):
     return json.loads(Path(f"{job['arguments']['out']}.{rank}.json").read_text())
 
 
 def tiny_job(models, folder, recipe, name=None, overrides=None, **extras):
-    """Steps of five rows of uneven length, in parts of two: the processes get unequal shares, and an empty part."""
+    """A step has five examples in micro-batches of two, so two ranks get unequal work, and one empty micro-batch."""
     rows = [{"prompt": f"q{n}" + "?" * (n * 5 % 17), "text": f"text {n} " * 9} for n in range(23)]
     prompts = tiny.write_rows(folder / "prompts.jsonl", rows)
     held_out = tiny.write_rows(folder / "eval.jsonl", [{"prompt": f"e{n}", "category": "ab"[n % 2]} for n in range(5)])
@@ -64,7 +65,7 @@ def tiny_job(models, folder, recipe, name=None, overrides=None, **extras):
     steps = {"max_steps": 4, "batch_rows": 5, "micro_batch_rows": 2, "log_steps": 1, "save_steps": 2, "eval_steps": 2}
     for stage in known.stages:
         text = {"text": prompts, "text_row_tokens": 16} if known.stage(stage).text else {}
-        keys |= {f"stages.{stage}.{k}": v for k, v in (steps | text | {"learning_rate": 1e-3}).items()}
+        keys |= {f"stages.{stage}.{key}": value for key, value in (steps | text | {"learning_rate": 1e-3}).items()}
     arguments = {
         "target": models["target"],
         "draft": known.draft and models["draft"],

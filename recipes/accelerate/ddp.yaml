@@ -1,4 +1,4 @@
-# Every process has the whole drafter. The fastest choice while it fits; --num_processes is the number of GPUs.
+# DDP: every rank has the whole drafter. It is the fastest while that fits. Set --num_processes to the number of GPUs.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_processes: 2

@@ -1,4 +1,4 @@
-# FSDP2: weights, gradients and optimizer state are split over the processes. It can resume with any number of them.
+# FSDP2: weights, gradients and optimizer state are sharded over the ranks. It can resume at any world size.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_processes: 2

@@ -1,4 +1,4 @@
-# DeepSpeed ZeRO-2: gradients and optimizer state are split over the processes. Needs `pip install '.[deepspeed]'`.
+# DeepSpeed ZeRO-2: gradients and optimizer state are sharded over the ranks. It needs `pip install '.[deepspeed]'`.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_processes: 2

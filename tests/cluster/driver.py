@@ -22,7 +22,7 @@ from draftsmith.train.loop import TrainingLoop
 from draftsmith.utils import launcher
 
 job = {}
-facts = {}
+observations = {}
 
 
 def spy(owner, name, observe):
@@ -41,13 +41,13 @@ def local_size(parameter):
 
 def observe_step(loop, metrics):
     parallel = loop.parallel
-    facts["wrapper"] = type(parallel.model).__name__
-    facts["type"] = parallel.accelerator.distributed_type.value
-    facts["processes"] = parallel.accelerator.num_processes
-    facts["bucket_views"] = getattr(parallel.model, "gradient_as_bucket_view", None)
-    facts["held_weights"] = sum(map(local_size, parallel.params.parameters()))
-    facts["held_target"] = sum(map(local_size, loop.task.target.model.parameters()))
-    facts.setdefault("steps", []).append(loop.state.steps)
+    observations["wrapper"] = type(parallel.model).__name__
+    observations["type"] = parallel.accelerator.distributed_type.value
+    observations["processes"] = parallel.accelerator.num_processes
+    observations["bucket_views"] = getattr(parallel.model, "gradient_as_bucket_view", None)
+    observations["held_weights"] = sum(map(local_size, parallel.params.parameters()))
+    observations["held_target"] = sum(map(local_size, loop.task.target.model.parameters()))
+    observations.setdefault("steps", []).append(loop.state.steps)
     is_last_rank = launcher.rank() == launcher.world_size() - 1
     if is_last_rank and loop.state.steps == job.get("signal_at"):
         os.kill(os.getpid(), job["signal"])
@@ -62,7 +62,7 @@ def check_weights_are_whole(engine, *_):
 
 def poisoned(forward):
     def forward_or_nan(*args, **kwargs):
-        step = len(facts.get("steps", ())) + 1
+        step = len(observations.get("steps", ())) + 1
         is_poisoned = step == job.get("poison_at") and launcher.rank() == job["poison_rank"]
         return forward(*args, **kwargs) * (torch.nan if is_poisoned else 1)
 
@@ -71,14 +71,14 @@ def poisoned(forward):
 
 spy(TrainingLoop, "finish_step", observe_step)
 spy(Engine, "stream", check_weights_are_whole)
-spy(builder, "write_shard", lambda path, *_: facts.setdefault("shards", []).append(path.name))
-spy(evaluation, "time_engines", lambda *_: facts.update(timed=True))
-spy(evaluation, "stream_answers", lambda engine, chat, prompts, *_: facts.update(last_decoded=len(prompts)))
+spy(builder, "write_shard", lambda path, *_: observations.setdefault("shards", []).append(path.name))
+spy(evaluation, "time_engines", lambda *_: observations.update(timed=True))
+spy(evaluation, "stream_answers", lambda engine, chat, prompts, *_: observations.update(last_decoded=len(prompts)))
 DistillationTask.forward = poisoned(DistillationTask.forward)
 really_fits = placement.fits_one_process
 placement.fits_one_process = lambda spec: really_fits(spec) and not job.get("too_large")
 
 for job in json.loads(Path(sys.argv[1]).read_text()):
-    facts = {}
+    observations = {}
     draftsmith.run(job["recipe"], **job["arguments"])
-    Path(f"{job['arguments']['out']}.{launcher.rank()}.json").write_text(json.dumps(facts))
+    Path(f"{job['arguments']['out']}.{launcher.rank()}.json").write_text(json.dumps(observations))

@@ -1,4 +1,4 @@
-"""One process fails, and none is left hanging."""
+"""When one rank fails, no other is left hanging."""
 
 import os
 import socket
@@ -8,11 +8,11 @@ import sys
 import pytest
 from launching import ROOT, command, tiny_job
 
-# The second process fails, while the first waits for the corpus or in a collective.
+# Rank 1 fails, while rank 0 waits for the corpus or for gradients.
 SCRIPT = """
 import os, sys, time
 from draftsmith import DraftsmithError
-from draftsmith.cli import app as cli
+from draftsmith import cli
 from draftsmith.corpus.responses import ResponseGenerator
 from draftsmith.train.distillation import DistillationTask
 
@@ -23,7 +23,8 @@ if os.environ["RANK"] == "1":
 try:
     cli.main("run")
 finally:
-    time.sleep(20 * (os.environ["RANK"] == "1"))  # so that only the message can end the other, not a broken connection
+    if os.environ["RANK"] == "1":
+        time.sleep(20)  # Then only its message can end rank 0, and not a closed connection.
 """
 
 
@@ -31,27 +32,22 @@ def flags(models, tmp_path):
     arguments = tiny_job(models, tmp_path, "distillspec")["arguments"]
     names = ["--recipe", "distillspec", "--target", models["target"], "--draft", models["draft"], "--device", "cpu"]
     keys = ["corpus.shard_rows=6", "corpus.max_new_tokens=6", "eval.max_new_tokens=4", "eval.rows=3"]
-    return [
-        *names,
-        "--prompts",
-        str(tmp_path / "prompts.jsonl"),
-        "--out",
-        arguments["out"],
-        *(f"--set={k}" for k in keys),
-    ]
+    paths = ["--prompts", str(tmp_path / "prompts.jsonl"), "--out", arguments["out"]]
+    return [*names, *paths, *(f"--set={key}" for key in keys)]
 
 
 @pytest.mark.parametrize(
     ("place", "error", "status", "message"),
     [
-        ("ResponseGenerator.rows", "DraftsmithError('The disk is full.')", 2, "Process 1 error: The disk is full."),
+        ("ResponseGenerator.generate", "DraftsmithError('The disk is full.')", 2, "Process 1 error: The disk is full."),
         ("DistillationTask.forward", "RuntimeError('a bug')", 1, "RuntimeError: a bug"),
     ],
 )
 def test_a_failure_ends_the_others_with_its_message_though_no_launcher_watches(
     models, tmp_path, place, error, status, message
 ):
-    (script := tmp_path / "failing.py").write_text(SCRIPT.format(place=place, error=error))
+    script = tmp_path / "failing.py"
+    script.write_text(SCRIPT.format(place=place, error=error))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     first, second = (
@@ -71,12 +67,11 @@ def test_a_failure_ends_the_others_with_its_message_though_no_launcher_watches(
         second.kill()
 
 
-def test_the_launch_scripts_run_under_two_processes_and_speak_once(models, tmp_path):
+def test_the_launch_scripts_run_under_two_processes_and_print_once(models, tmp_path):
     run = command("ddp", 2, ROOT / "train/distill.py", *flags(models, tmp_path))
     done = subprocess.run(run, capture_output=True, text=True, check=True, timeout=600)
     assert done.stdout.count("Try it") == done.stderr.count("2 processes, under DDP") == 1
     options = ["--drafter", tmp_path / "distillspec/drafter", "--out", tmp_path / "again", "--max-new-tokens", 4]
     benchmark = command("ddp", 2, ROOT / "eval/benchmark.py", *options, "--rows", 3, "--device", "cpu")
-    assert (
-        subprocess.run(benchmark, capture_output=True, text=True, check=True, timeout=600).stdout.count("3 of 3") == 1
-    )
+    done = subprocess.run(benchmark, capture_output=True, text=True, check=True, timeout=600)
+    assert done.stdout.count("3 of 3") == 1

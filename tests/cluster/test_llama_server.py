@@ -8,7 +8,7 @@ import tiny
 
 import draftsmith
 from draftsmith.corpus.reader import Corpus
-from draftsmith.export.converters.gguf import write_gguf
+from draftsmith.export.gguf import write_gguf
 
 pytestmark = llama_cpp.needs_llama_server
 KEY = "a-key-of-the-test"
@@ -16,8 +16,10 @@ KEY = "a-key-of-the-test"
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    folder, model, tokenizer = tmp_path_factory.mktemp("served"), tiny.model(), llama_cpp.tokenizer()
-    model.lm_head.weight.data[tiny.END] *= 2  # so that some replies end by themselves
+    folder = tmp_path_factory.mktemp("served")
+    model = tiny.model()
+    tokenizer = llama_cpp.tokenizer()
+    model.lm_head.weight.data[tiny.END] *= 2  # Some responses then end by themselves.
     model.half().float().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     write_gguf(model, tokenizer, folder / "target.gguf")
@@ -35,9 +37,10 @@ def test_its_greedy_corpus_is_our_own_token_for_token(served, job, tmp_path, mon
     server = {"url": address, "concurrency": 3}
     theirs = Corpus(draftsmith.build_corpus("medusa", **job(corpus__server=server, **shared)))
     ours = Corpus(draftsmith.build_corpus("medusa", **job(out=tmp_path / "ours", **shared)))
-    rows, expected = theirs.shard(0).to_pylist(), ours.shard(0).to_pylist()
+    examples = theirs.shard(0).to_pylist()
+    expected = ours.shard(0).to_pylist()
     # It computes in half precision, which can flip a near tie of a random model.
-    assert sum(row in expected for row in rows) >= 0.8 * len(expected)
+    assert sum(example in expected for example in examples) >= 0.8 * len(expected)
     assert 0 < theirs.manifest.counts["truncated_replies"] < 24
     manifest = json.loads((theirs.folder / "manifest.json").read_text())
     assert manifest["server"] == {"model": "target.gguf", "prompts": "token ids", "replies": "token ids"}

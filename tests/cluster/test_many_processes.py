@@ -1,4 +1,4 @@
-"""Two real processes, under each of the shipped launch configs, against one plain process."""
+"""Two real processes, under each of the shipped launch configs, compared with one process without a launcher."""
 
 import json
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from launching import BACKENDS, drive, facts, needs_deepspeed, tiny_job
+from launching import BACKENDS, drive, needs_deepspeed, observations, tiny_job
 from safetensors.torch import load_file
 
 from draftsmith.config.loader import load_recipe
@@ -68,10 +68,14 @@ def report(job):
     return json.loads((folder(job) / "report/report.json").read_text())
 
 
+def logged(result, metric):
+    return [entry[metric] for entry in result["log"] if metric in entry]
+
+
 def tensors(job, pattern):
     files = sorted(folder(job).glob(pattern))
     assert files
-    return {(str(path.relative_to(folder(job))), name): t for path in files for name, t in load_file(path).items()}
+    return {str(path.relative_to(folder(job))): load_file(path) for path in files}
 
 
 def test_the_recipes_cover_every_family():
@@ -81,19 +85,21 @@ def test_the_recipes_cover_every_family():
 @pytest.mark.parametrize("name", NAMES)
 def test_two_processes_train_and_report_as_one_does(alone, launched, name):
     backend, jobs = launched
-    ours, theirs = jobs[name], alone[name]
+    ours = jobs[name]
+    theirs = alone[name]
     for rank in (0, 1):
-        seen = facts(ours, rank)
+        seen = observations(ours, rank)
         assert (seen["processes"], seen["type"], seen["wrapper"]) == (2, *WRAPPERS[backend])
         assert seen["bucket_views"] or backend != "ddp"
     for stage, result in report(theirs)["training"].items():
         mine = report(ours)["training"][stage]
         assert (mine["tokens"], mine["skipped_steps"]) == (result["tokens"], int(name == "not-finite"))
-        for figure in ("loss", "grad_norm", "eval_loss", "stream_rounds"):
-            expected, found = ([entry[figure] for entry in r["log"] if figure in entry] for r in (result, mine))
-            if name == "not-finite" and figure in ("loss", "grad_norm"):
+        for metric in ("loss", "grad_norm", "eval_loss", "stream_rounds"):
+            expected = logged(result, metric)
+            found = logged(mine, metric)
+            if name == "not-finite" and metric in ("loss", "grad_norm"):
                 del expected[1], found[1]
-            assert found == pytest.approx(expected, rel=2e-4), figure
+            assert found == pytest.approx(expected, rel=2e-4), metric
     trained = "stages/*/checkpoint-4/model.safetensors"
     # A step moves a weight by up to 1e-3. Adam magnifies the rounding of a gradient that is almost zero.
     torch.testing.assert_close(tensors(ours, trained), tensors(theirs, trained), atol=5e-5, rtol=0)
@@ -106,26 +112,26 @@ def test_two_processes_train_and_report_as_one_does(alone, launched, name):
 
 def test_zero3_and_fsdp_really_partition_the_drafter(alone, launched):
     backend, jobs = launched
-    whole, held = facts(alone["eagle3"], 0)["held_weights"], facts(jobs["eagle3"], 1)["held_weights"]
+    whole = observations(alone["eagle3"], 0)["held_weights"]
+    held = observations(jobs["eagle3"], 1)["held_weights"]
     assert held == {"ddp": whole, "zero2": whole, "zero3": 0, "fsdp": whole // 2}[backend]
 
 
 def test_the_target_is_sharded_when_asked_or_too_large_and_otherwise_whole(alone, launched):
     _, jobs = launched
-    whole = facts(alone["eagle3"], 0)["held_target"]
+    whole = observations(alone["eagle3"], 0)["held_target"]
     embeddings_head_and_norm = 2 * 100 * 32 + 32
     halved = (whole + embeddings_head_and_norm) // 2
-    assert [facts(jobs[name], 1)["held_target"] for name in ("eagle3", "sharded-target", "too-large")] == [
-        whole,
-        halved,
-        halved,
-    ]
-    assert not facts(jobs["too-large"], 1).keys() & {"shards", "last_decoded"}  # one process on a machine decodes
+    held = [observations(jobs[name], 1)["held_target"] for name in ("eagle3", "sharded-target", "too-large")]
+    assert held == [whole, halved, halved]
+    # Only one rank on a machine decodes.
+    assert not observations(jobs["too-large"], 1).keys() & {"shards", "last_decoded"}
 
 
-def test_each_writes_and_decodes_its_share_and_only_one_times(alone, launched):
+def test_each_rank_writes_and_decodes_its_part_and_only_rank_0_times(alone, launched):
     job = launched[1]["adaspec"]
-    first, second = facts(job, 0), facts(job, 1)
+    first = observations(job, 0)
+    second = observations(job, 1)
     assert first["shards"] == ["shard-00000.parquet", "shard-00002.parquet"]
     assert second["shards"] == ["shard-00001.parquet", "shard-00003.parquet"]
     for name in first["shards"] + second["shards"]:
@@ -134,30 +140,30 @@ def test_each_writes_and_decodes_its_share_and_only_one_times(alone, launched):
     assert first["timed"] and "timed" not in second
 
 
-def test_a_signal_to_one_process_saves_all_and_the_run_goes_on_to_the_same_weights(launched, models, tmp_path):
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_to_the_same_weights(launched, models, tmp_path):
     backend, jobs = launched
     job = tiny_job(models, tmp_path, "dspark", signal_at=1, signal=signal.SIGUSR1)
     stopped = drive(tmp_path, [job], backend, check=False)
     assert "exitcode  : 75" in stopped.stderr and "Run the same command again" in stopped.stderr
     assert [path.name for path in folder(job).glob("stages/draft/checkpoint-*")] == ["checkpoint-1"]
     drive(tmp_path, [job], backend)
-    assert facts(job, 1)["steps"] == [2, 3, 4]
+    assert observations(job, 1)["steps"] == [2, 3, 4]
     trained = "stages/*/checkpoint-4/model.safetensors"
     torch.testing.assert_close(tensors(job, trained), tensors(jobs["dspark"], trained), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("backend", "again"), [("ddp", None), ("fsdp", "fsdp")])
-def test_it_goes_on_with_another_number_of_processes(alone, models, tmp_path, backend, again):
+def test_it_resumes_at_another_world_size(alone, models, tmp_path, backend, again):
     job = tiny_job(models, tmp_path, "eagle3", signal_at=2, signal=signal.SIGTERM)
     drive(tmp_path, [job], backend, check=False)
     drive(tmp_path, [job], again, processes=3)
-    assert (facts(job, 0)["steps"], facts(job, 0)["processes"]) == ([3, 4], 3 if again else 1)
+    assert (observations(job, 0)["steps"], observations(job, 0)["processes"]) == ([3, 4], 3 if again else 1)
     trained = "stages/*/checkpoint-4/model.safetensors"
     torch.testing.assert_close(tensors(job, trained), tensors(alone["eagle3"], trained), atol=5e-5, rtol=0)
 
 
 @needs_deepspeed
-def test_zero_refuses_another_number_of_processes_or_another_backend_and_keeps_the_work(models, tmp_path):
+def test_zero_refuses_another_world_size_or_another_backend_and_keeps_the_work(models, tmp_path):
     job = tiny_job(models, tmp_path, "medusa", signal_at=2, signal=signal.SIGTERM)
     drive(tmp_path, [job], "zero3", check=False)
     assert "over 2 processes, and this run has 1" in drive(tmp_path, [job], "zero3", 1, check=False).stderr

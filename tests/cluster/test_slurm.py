@@ -22,7 +22,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def slurm():
-    """Runs a command against the cluster. That is not in pytest's folder, which munge finds too private."""
+    """Yield a function that runs a command on the cluster. munge refuses pytest's folder, which is too private."""
     with tempfile.TemporaryDirectory() as folder:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([ROOT / "tests/cluster/start_slurm.sh", folder], **pipes) as cluster:
@@ -42,13 +42,15 @@ def slurm():
 
 @pytest.fixture
 def submit(slurm, models, tmp_path):
-    """From a checkout, and with inputs and a run folder, that all have spaces in their paths."""
-    (place := tmp_path / "my project").mkdir()
+    """The checkout, the inputs and the run folder all have spaces in their paths."""
+    project = tmp_path / "my project"
+    project.mkdir()
     for name in ("slurm", "recipes", "data", "train", "eval"):
-        shutil.copytree(ROOT / name, place / name)
-    (place / "my env.sh").write_text(f'export PATH="{Path(sys.executable).parent}:$PATH"\n')
-    prompts = tiny.write_rows(place / "my prompts.jsonl", [{"prompt": f"q{n}"} for n in range(30)])
-    target, out = shutil.copytree(models["target"], place / "my target"), place / "my run 100%"
+        shutil.copytree(ROOT / name, project / name)
+    (project / "my env.sh").write_text(f'export PATH="{Path(sys.executable).parent}:$PATH"\n')
+    prompts = tiny.write_rows(project / "my prompts.jsonl", [{"prompt": f"q{n}"} for n in range(30)])
+    target = shutil.copytree(models["target"], project / "my target")
+    out = project / "my run 100%"
     keys = "corpus.max_new_tokens=12 corpus.shard_rows=8 train.save_steps=20 eval.max_new_tokens=8 eval.rows=4"
 
     def submitted(*options, steps):
@@ -57,11 +59,12 @@ def submit(slurm, models, tmp_path):
             f"--set={key}"
             for key in [*keys.split(), "eval.timed_rows=2", "eval.batch_sizes=[]", f"train.max_steps={steps}"]
         ]
-        given = ["--out", out, "--env", place / "my env.sh", "--partition", "spare", "--gpus", 0, "--cpus", 1]
-        printed = slurm(place / "slurm/submit.sh", *given, *options, "--", *flags)
+        given = ["--out", out, "--env", project / "my env.sh", "--partition", "spare", "--gpus", 0, "--cpus", 1]
+        printed = slurm(project / "slurm/submit.sh", *given, *options, "--", *flags)
         return dict(line.split() for line in printed.splitlines())
 
-    submitted.out, submitted.prompts = out, prompts
+    submitted.out = out
+    submitted.prompts = prompts
     return submitted
 
 
@@ -81,7 +84,8 @@ def newest_checkpoint(out):
 
 
 def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and_a_preemption(slurm, submit):
-    out, quick = submit.out, f"--max-new-tokens 6 --rows 3 --timed-rows 1 --batch-sizes '' --prompts '{submit.prompts}'"
+    out = submit.out
+    quick = f"--max-new-tokens 6 --rows 3 --timed-rows 1 --batch-sizes '' --prompts '{submit.prompts}'"
     settings = ["--setting", quick, "--setting", f"{quick} --batch-size 2"]
     jobs = submit("--parts", 2, "--nodes", 2, *settings, steps=300)
     wait_until(lambda: newest_checkpoint(out), slurm, out)
@@ -108,7 +112,8 @@ def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit):
-    out, jobs = submit.out, submit("--parts", 1, steps=100_000)
+    out = submit.out
+    jobs = submit("--parts", 1, steps=100_000)
     wait_until(lambda: newest_checkpoint(out), slurm, out)
     slurm("scancel", jobs["train"])
     wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)

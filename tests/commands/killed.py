@@ -1,10 +1,11 @@
-"""Runs a job once for each signal of a list, which each time arrives at its own place. Prints the exit statuses.
+"""Runs a job once for each listed signal, which arrives at a given call of a function. Prints the exit statuses.
 
     killed.py '{"recipe": ..., "arguments": ..., "signals": [[NAME, FUNCTION, CALL], ...]}'
 
 Each run is a process of its own, forked so that torch is imported once.
 """
 
+import itertools
 import json
 import logging
 import os
@@ -12,12 +13,13 @@ import pkgutil
 import signal
 import sys
 
-import draftsmith.pipeline
+import draftsmith.pipeline.run
 
 
 def run(job, name, function, call):
-    owner, _, attribute = function.rpartition(".")
-    owner, calls = pkgutil.resolve_name(owner), iter(range(1, 10**6))
+    owner_path, _, attribute = function.rpartition(".")
+    owner = pkgutil.resolve_name(owner_path)
+    calls = itertools.count(1)
     original = getattr(owner, attribute)
 
     def signalled(*arguments, **keywords):
@@ -32,12 +34,14 @@ def run(job, name, function, call):
         sys.exit(130)
 
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 logging.basicConfig(level="INFO", format="%(message)s")
-job, statuses = json.loads(sys.argv[1]), []
-for place in job["signals"]:
-    if not (child := os.fork()):
-        run(job, *place)
+job = json.loads(sys.argv[1])
+statuses = []
+for name, function, call in job["signals"]:
+    child = os.fork()
+    if not child:
+        run(job, name, function, call)
         sys.exit(0)
     statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 print(json.dumps(statuses))

@@ -15,9 +15,9 @@ from draftsmith.utils.files import run_lock
 
 MICRO_BATCH = "draftsmith.distributed.data_parallel.DataParallel.forward_backward"
 SIGNALS = {
-    "between shards": ("SIGKILL", "draftsmith.corpus.responses.ResponseGenerator.rows", 2),
+    "between shards": ("SIGKILL", "draftsmith.corpus.responses.ResponseGenerator.generate", 2),
     "a shard written, but not yet named": ("SIGKILL", "pathlib.Path.replace", 3),
-    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.responses.ResponseGenerator.rows", 2),
+    "stopped in the corpus": ("SIGTERM", "draftsmith.corpus.responses.ResponseGenerator.generate", 2),
     "in an epoch": ("SIGKILL", MICRO_BATCH, 4),
     "in a save": ("SIGKILL", "torch.save", 1),
     "stopped in a step": ("SIGUSR1", MICRO_BATCH, 1),
@@ -31,7 +31,8 @@ def test_killed_and_stopped_at_every_stage_a_run_ends_with_the_same_bits(job, tm
     draft = tiny.save(tmp_path / "dropout", seed=1, attention_dropout=0.2)
     settings = {"draft": draft, "corpus__shard_rows": 6, "train__max_steps": 7, "train__save_steps": 2}
     whole = draftsmith.train_drafter("adaspec", **job(out=tmp_path / "whole", **settings))
-    arguments = job(out=str(run := tmp_path / "run"), **settings)
+    run = tmp_path / "run"
+    arguments = job(out=str(run), **settings)
     listing = json.dumps({"recipe": "adaspec", "arguments": arguments, "signals": list(SIGNALS.values())})
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("killed.py"), listing], capture_output=True, text=True
@@ -43,7 +44,7 @@ def test_killed_and_stopped_at_every_stage_a_run_ends_with_the_same_bits(job, tm
     assert done.stderr.count("Run the same command again to go on") == 3
 
     draftsmith.train_drafter("adaspec", **arguments)
-    assert rows_of(run) == rows_of(whole) and len({row["prompt_key"] for row in rows_of(run)}) == 20
+    assert rows_of(run) == rows_of(whole) and len({example["prompt_key"] for example in rows_of(run)}) == 20
     for file in ("stages/reference/checkpoint-7", "stages/draft/checkpoint-7", "drafter"):
         assert (run / file / "model.safetensors").read_bytes() == (whole / file / "model.safetensors").read_bytes()
     assert not list(run.rglob("*.partial"))
@@ -54,7 +55,8 @@ def test_one_flipped_bit_sends_a_run_back_to_the_checkpoint_before(job, caplog, 
     arguments = job(train__max_steps=4, train__save_steps=2)
     run = draftsmith.train_drafter("distillspec", **arguments)
     (run / "drafter").rename(run / "first")
-    content = bytearray((path := run / "stages/draft/checkpoint-4" / file).read_bytes())
+    path = run / "stages/draft/checkpoint-4" / file
+    content = bytearray(path.read_bytes())
     content[-2] ^= 1
     path.write_bytes(content)
     draftsmith.train_drafter("distillspec", **arguments)
@@ -62,11 +64,11 @@ def test_one_flipped_bit_sends_a_run_back_to_the_checkpoint_before(job, caplog, 
     assert (run / "drafter/model.safetensors").read_bytes() == (run / "first/model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("own_prompts", [False, True])
-def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypatch, own_prompts):
-    monkeypatch.setattr("draftsmith.corpus.magpie._FILE_ROWS", 8)
+@pytest.mark.parametrize("magpie", [False, True])
+def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypatch, magpie):
+    monkeypatch.setattr("draftsmith.corpus.magpie._PROMPTS_PER_FILE", 8)
     settings = {"corpus__shard_rows": 4, "corpus__rows": 20, "corpus__max_new_tokens": 4}
-    settings |= {"prompts": None} if own_prompts else {}
+    settings |= {"prompts": None} if magpie else {}
     whole = draftsmith.build_corpus("medusa", **job(out=tmp_path / "whole", **settings))
     for part, shards in (("2/3", [2]), ("0/3", [0, 2, 3]), ("1/3", [0, 1, 2, 3, 4])):
         with run_lock(tmp_path / "run", part=7):  # another job of the array is at work
@@ -78,7 +80,7 @@ def test_parts_in_any_order_write_the_corpus_of_one_job(job, tmp_path, monkeypat
     assert (run / "corpus/manifest.json").read_text() == (whole / "corpus/manifest.json").read_text()
 
 
-def test_a_part_shares_its_folder_with_no_whole_run_and_with_no_twin(job, tmp_path):
+def test_a_part_shares_its_folder_with_no_whole_run_and_with_no_job_for_the_same_part(job, tmp_path):
     for held, wanted in ((None, "0/2"), (0, None), (0, "0/2")):
         with run_lock(tmp_path / "run", held), pytest.raises(DraftsmithError, match="Another run is writing"):
             draftsmith.build_corpus("medusa", part=wanted, **job())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import drive, facts, needs_deepspeed, tiny_job
+from launching import drive, needs_deepspeed, observations, tiny_job
 
 pytestmark = pytest.mark.real_gpu
 
@@ -25,5 +25,5 @@ def test_it_trains_in_bfloat16_as_one_plain_process_does(models, tmp_path, backe
     drive(tmp_path, plain)
     drive(tmp_path, wrapped, backend, processes=min(2, torch.cuda.device_count()))
     for ours, theirs in zip(wrapped, plain, strict=True):
-        assert facts(ours, 0)["wrapper"] == {"zero3": "DeepSpeedEngine", "fsdp": "FSDPTrainableParams"}[backend]
+        assert observations(ours, 0)["wrapper"] == {"zero3": "DeepSpeedEngine", "fsdp": "FSDPTrainableParams"}[backend]
         assert losses(ours) == pytest.approx(losses(theirs), rel=0.05)

@@ -11,7 +11,6 @@ from draftsmith.corpus.shards import Example
 from draftsmith.drafters.families import FAMILIES
 from draftsmith.models.hardware import tf32_matmuls
 from draftsmith.models.lm_head import LMHead
-from draftsmith.train.dataset import collate
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loss import HiddenAndHead, distillation_loss
 from draftsmith.train.objectives import forward_kl
@@ -34,16 +33,17 @@ def test_the_compiled_loss_gives_the_cpus_gradients():
 
 def task_on(device, family, architecture="llama", **settings):
     target = tiny.wrap(tiny.model(architecture, **settings).to(device), device=device)
-    if FAMILIES[family].reads_target:
+    if FAMILIES[family].needs_hidden_states:
         drafter = tiny.grown(family, target, layers=1, prefix_attention=True, wired=False)
     else:
         drafter = tiny.standalone(tiny.model(seed=1).to(device), device=device).requires_grad_()
     return DistillationTask(drafter, target, TrainSettings()).eval()
 
 
-def batch_on(device, *lengths):
-    rows = [Example(ids, [place >= len(ids) // 3 for place in range(len(ids))]) for ids in tiny.ragged_prompts(lengths)]
-    return {name: tensor.to(device) for name, tensor in collate(rows).items()}
+def batch_for(task, *lengths):
+    prompts = tiny.ragged_prompts(lengths)
+    examples = [Example(ids, [position >= len(ids) // 3 for position in range(len(ids))]) for ids in prompts]
+    return task.make_batch(examples)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,31 +53,34 @@ def test_padding_changes_no_gradient_and_stays_within_learnt_positions(family):
     tasks["cuda"].drafter.load_state_dict(tasks["cpu"].drafter.state_dict())
     gradients = {}
     for device, task in tasks.items():
-        task(**batch_on(device, 17, 40)).backward()
+        task(batch_for(task, 17, 40)).backward()
         gradients[device] = {name: weight.grad.cpu() for name, weight in task.named_parameters()}
-    assert tasks["cuda"].read(**batch_on("cuda", 40)).tokens.shape == (1, 50)
+    assert batch_for(tasks["cuda"], 40).token_ids.shape == (1, 50)
     torch.testing.assert_close(gradients["cuda"], gradients["cpu"], atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sequence_lengths_fall_into_few_shapes(family, monkeypatch):
-    task, shapes, attention = task_on("cuda", family), [], F.scaled_dot_product_attention
+    task = task_on("cuda", family)
+    shapes = []
+    attention = F.scaled_dot_product_attention
 
     def recorded(query, key, *args, **kwargs):
         shapes.append((query.shape, key.shape))
         return attention(query, key, *args, **kwargs)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", recorded)
-    task(**batch_on("cuda", 128))
+    task(batch_for(task, 128))
     of_one_batch = set(shapes)
     for length in (101, 110, 127):
-        task(**batch_on("cuda", length))
+        task(batch_for(task, length))
     assert set(shapes) == of_one_batch != set()
 
 
 @pytest.mark.parametrize(("dtype", "is_tf32"), [("float16", True), ("float32", False)])
 def test_float32_weights_train_in_tf32_unless_float32_is_asked_for(gpu_job, monkeypatch, dtype, is_tf32):
-    seen, forward = set(), DistillationTask.forward
+    seen = set()
+    forward = DistillationTask.forward
 
     def recorded(*args, **kwargs):
         seen.add(torch.backends.cuda.matmul.allow_tf32)

@@ -1,5 +1,6 @@
 """Training through the public functions, on tiny models."""
 
+import itertools
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import tiny
 import torch
 from run_folder import heldout, result
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import draftsmith
@@ -19,8 +21,7 @@ from draftsmith.distributed.data_parallel import DataParallel
 from draftsmith.distributed.process_group import SINGLE_PROCESS
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.train import dataset as batches
-from draftsmith.train.dataset import CorpusDataset, collate
+from draftsmith.train.dataset import CorpusDataset
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.on_policy import OnPolicy
@@ -30,47 +31,52 @@ def weights(run, step=3):
     return load_file(run / "stages/draft" / f"checkpoint-{step}" / "model.safetensors")
 
 
-def trainable(stock):
-    return DraftModel(LanguageModel(stock, tiny.hardware(), frozen=False))
+def trainable(model):
+    return DraftModel(LanguageModel(model, tiny.hardware(), frozen=False))
 
 
-def uneven_rows():
+def uneven_examples():
     prompts = tiny.ragged_prompts((5, 12, 9))
     return [
-        Example(ids, [place >= first for place in range(len(ids))])
-        for ids, first in zip(prompts, (4, 3, 2), strict=True)
+        Example(ids, [position >= prompt_len for position in range(len(ids))])
+        for ids, prompt_len in zip(prompts, (4, 3, 2), strict=True)
     ]
 
 
-def token_losses(target, draft, rows):
-    """Forward KL of each reply token, a row at a time, from whole logits."""
+def token_losses(target, draft, examples):
+    """Return the forward KL of each response token, computed one example at a time from full logits."""
     losses = []
-    for ids, mask, *_ in rows:
-        log_p, log_q = (model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for model in (target, draft))
-        losses.append(torch.nn.functional.kl_div(log_q, log_p, log_target=True, reduction="none").sum(-1)[mask[1:]])
+    for example in examples:
+        token_ids = torch.tensor([example.token_ids])
+        log_p, log_q = (model(token_ids).logits[0, :-1].log_softmax(-1) for model in (target, draft))
+        divergences = torch.nn.functional.kl_div(log_q, log_p, log_target=True, reduction="none").sum(-1)
+        losses.append(divergences[example.loss_mask[1:]])
     return torch.cat(losses)
 
 
-def test_the_loss_covers_the_tokens_of_replies_and_no_padding():
-    target, draft = tiny.model(), tiny.model(seed=1, hidden_size=24)
-    loss = DistillationTask(trainable(draft), tiny.wrap(target), TrainSettings())(**collate(uneven_rows()))
-    torch.testing.assert_close(loss, token_losses(target, draft, uneven_rows()).sum())
+def test_the_loss_covers_the_tokens_of_responses_and_no_padding():
+    target = tiny.model()
+    draft = tiny.model(seed=1, hidden_size=24)
+    task = DistillationTask(trainable(draft), tiny.wrap(target), TrainSettings())
+    loss = task(task.make_batch(uneven_examples()))
+    torch.testing.assert_close(loss, token_losses(target, draft, uneven_examples()).sum())
 
 
 def test_adaspec_learns_the_tokens_where_it_trails_the_reference_most():
-    target, draft, reference = tiny.model(), tiny.model(seed=1), tiny.model(seed=2)
-    ours, theirs = (token_losses(target, model, uneven_rows()) for model in (draft, reference))
+    target, draft, reference = (tiny.model(seed=seed) for seed in range(3))
+    ours, theirs = (token_losses(target, model, uneven_examples()) for model in (draft, reference))
     assert len(ours) == 17
-    distillation = DistillationTask(trainable(draft), tiny.wrap(target), TrainSettings(keep=0.4), trainable(reference))
-    torch.testing.assert_close(
-        distillation(**collate(uneven_rows())), ours[(ours - theirs).topk(7).indices].sum() / 0.4
-    )
-    assert {id(p) for p in distillation.parameters()} == {id(p) for p in draft.parameters()}
+    settings = TrainSettings(keep=0.4)
+    task = DistillationTask(trainable(draft), tiny.wrap(target), settings, reference=trainable(reference))
+    loss = task(task.make_batch(uneven_examples()))
+    torch.testing.assert_close(loss, ours[(ours - theirs).topk(7).indices].sum() / 0.4)
+    assert set(task.parameters()) == set(draft.parameters())
 
 
 def test_adaspecs_draft_starts_again_from_the_initial_weights(job):
     run = draftsmith.train_drafter("adaspec", **job(train__learning_rate=0.01))
-    reference, draft = heldout(run, stage="reference"), heldout(run)
+    reference = heldout(run, stage="reference")
+    draft = heldout(run)
     assert draft[0] == reference[0]
     assert len({draft[0], draft[-1], reference[-1]}) == 3
 
@@ -90,10 +96,30 @@ def test_one_batch_of_eight_and_four_of_two_give_the_same_gradient(job, tmp_path
     torch.testing.assert_close(gradients[1:], [gradients[0]] * 2)
 
 
+def test_each_step_takes_a_clipped_gradient_at_the_scheduled_learning_rate(job):
+    steps = []
+
+    def record(optimizer, *_):
+        gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+        steps.append({"lr": optimizer.param_groups[0]["lr"], "norm": float(torch.nn.utils.get_total_norm(gradients))})
+
+    schedule = {"train__schedule": "linear", "train__warmup": 0.5, "train__learning_rate": 0.002}
+    with register_optimizer_step_post_hook(record):
+        run = draftsmith.train_drafter(
+            "distillspec", **job(train__max_steps=4, train__log_steps=1, train__max_grad_norm=0.01, **schedule)
+        )
+    logged = [entry for entry in result(run)["log"] if "loss" in entry]
+    assert [step["lr"] for step in steps] == [entry["learning_rate"] for entry in logged] == [0, 0.001, 0.002, 0.001]
+    assert [step["norm"] for step in steps] == pytest.approx([0.01] * 4, rel=1e-3)
+    assert all(entry["grad_norm"] > 0.02 for entry in logged)
+
+
 def test_gradient_checkpointing_recomputes_and_changes_no_weight(job, tmp_path, monkeypatch):
-    passes, forward = [], LlamaMLP.forward
+    passes = []
+    forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: passes.append(x.requires_grad) or forward(mlp, x))
-    plain, once = draftsmith.train_drafter("distillspec", **job()), sum(passes)
+    plain = draftsmith.train_drafter("distillspec", **job())
+    once = sum(passes)
     other = draftsmith.train_drafter("distillspec", **job(out=tmp_path / "b", train__gradient_checkpointing=True))
     torch.testing.assert_close(weights(other), weights(plain))
     assert sum(passes) == 3 * once > 0
@@ -122,7 +148,8 @@ def test_lora_trains_only_adapters_and_exports_them_merged(job, models):
     run = draftsmith.train_drafter(
         "distillspec", **job(drafter__lora={"rank": 2, "alpha": 6}, train__learning_rate=0.01)
     )
-    adapters, name = weights(run), "model.layers.0.mlp.up_proj"
+    adapters = weights(run)
+    name = "model.layers.0.mlp.up_proj"
     assert all(".lora_" in key for key in adapters)
     down, up = (adapters[f"model.base_model.model.{name}.lora_{side}.default.weight"] for side in "AB")
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (models["draft"], run / "drafter"))
@@ -130,39 +157,42 @@ def test_lora_trains_only_adapters_and_exports_them_merged(job, models):
     torch.testing.assert_close(after[f"{name}.weight"], before[f"{name}.weight"] + 3 * up @ down, atol=5e-4, rtol=0)
 
 
-def test_on_policy_rows_hold_the_drafts_own_samples():
+def test_on_policy_examples_hold_the_drafts_own_samples():
     draft = tiny.model(seed=3)
     draft.lm_head.weight.data *= 1e4  # so sharp that sampling is greedy
-    rows = [Example([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
-    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, SINGLE_PROCESS).rewrite(rows, step=0)
+    examples = [Example([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
+    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, SINGLE_PROCESS).rewrite(examples, step=0)
     own = Example(
         [4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True]
     )
     assert 10 < rewritten.count(own) < 30
-    assert rewritten.count(own) + rewritten.count(rows[0]) == 40
+    assert rewritten.count(own) + rewritten.count(examples[0]) == 40
 
 
-def test_an_epoch_visits_every_row_once_but_the_held_out_ones(job, monkeypatch):
-    monkeypatch.setattr(batches, "_WINDOW_ROWS", 8)
+def test_an_epoch_visits_every_example_once_but_the_held_out_ones(job, monkeypatch):
+    monkeypatch.setattr("draftsmith.train.dataset._WINDOW_EXAMPLES", 8)
     corpus = Corpus(draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=3)))
     every = sorted(key for index in range(7) for key in corpus.shard(index)["prompt_key"].to_pylist())
-    plan = CorpusDataset(corpus, batch_rows=4, heldout_rows=99, seed=0)
-    held_out, steps = [row.prompt_key for row in plan.heldout()], plan.steps_per_epoch
-    first, second = (
-        [row.prompt_key for s in range(e * steps, (e + 1) * steps) for row in plan.rows(s)] for e in (0, 1)
-    )
+    dataset = CorpusDataset(corpus, batch_size=4, heldout_size=99, seed=0)
+    held_out = [example.prompt_key for example in dataset.heldout()]
+
+    def keys_of(epoch):
+        steps = range(epoch * dataset.steps_per_epoch, (epoch + 1) * dataset.steps_per_epoch)
+        return [example.prompt_key for step in steps for example in dataset.examples(step)]
+
+    first = keys_of(epoch=0)
+    second = keys_of(epoch=1)
     assert len(held_out) == 2
     assert sorted(first + held_out) == sorted(second + held_out) == every
     assert first != second
 
 
-def test_rows_of_like_length_share_a_step(job, tmp_path):
+def test_examples_of_similar_length_share_a_step(job, tmp_path):
     prompts = tiny.write_rows(tmp_path / "uneven.jsonl", [{"prompt": "x" * n} for n in range(1, 257, 2)])
-    plan = CorpusDataset(Corpus(draftsmith.build_corpus("distillspec", **job(prompts=prompts))), 4, 0, seed=0)
-    steps = [plan.rows(step) for step in range(plan.steps_per_epoch)]
-    assert sum(len(row.token_ids) for rows in steps for row in rows) > 0.95 * sum(
-        collate(r)["tokens"].numel() for r in steps
-    )
+    dataset = CorpusDataset(Corpus(draftsmith.build_corpus("distillspec", **job(prompts=prompts))), 4, 0, seed=0)
+    steps = [[len(example.token_ids) for example in dataset.examples(step)] for step in range(dataset.steps_per_epoch)]
+    padded_tokens = sum(len(lengths) * max(lengths) for lengths in steps)
+    assert sum(map(sum, steps)) > 0.95 * padded_tokens
 
 
 @pytest.mark.parametrize("damage", [False, True], ids=["whole", "damaged"])
@@ -190,46 +220,49 @@ def test_a_run_cut_off_in_an_epoch_ends_with_the_same_weights(job, tmp_path, mon
 
 
 def poison(monkeypatch, calls):
-    read, count = LanguageModel.read, iter(range(999))
+    """Make the target's hidden states infinite in these forward passes, counted from 0."""
+    forward = LanguageModel.forward
+    count = itertools.count()
 
-    def infinite(self, tokens, feature_layers=()):
-        hidden, features = read(self, tokens, feature_layers)
-        is_target = not hidden.requires_grad
-        return (hidden * torch.inf if is_target and next(count) in calls else hidden), features
+    def infinite(*args, **kwargs):
+        hidden_states = forward(*args, **kwargs)
+        is_target = not hidden_states.last.requires_grad
+        if is_target and next(count) in calls:
+            hidden_states.last.mul_(torch.inf)
+        return hidden_states
 
-    monkeypatch.setattr(LanguageModel, "read", infinite)
+    monkeypatch.setattr(LanguageModel, "forward", infinite)
 
 
-def test_a_step_with_an_infinite_feature_is_skipped_and_counted(job, monkeypatch):
+def test_a_step_with_infinite_hidden_states_is_skipped_and_counted(job, monkeypatch):
     poison(monkeypatch, {1})
     run = draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0))
     assert result(run)["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
-def test_a_step_with_an_empty_mask_is_skipped_and_counted(job, monkeypatch):
-    rows = CorpusDataset.rows
-    monkeypatch.setattr(
-        CorpusDataset, "rows", lambda self, step: rows(self, step) if step else [Example([4, 5], [False] * 2)]
-    )
+def test_a_step_with_an_empty_loss_mask_is_skipped_and_counted(job, monkeypatch):
+    examples = CorpusDataset.examples
+    masked = [Example([4, 5], [False, False])]
+    monkeypatch.setattr(CorpusDataset, "examples", lambda self, step: examples(self, step) if step else masked)
     run = draftsmith.train_drafter("adaspec", **job())
     assert result(run)["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
-def test_replies_of_one_token_train(job):
+def test_responses_of_one_token_train(job):
     run = draftsmith.run("adaspec", **job(corpus__max_new_tokens=1, eval__max_new_tokens=1))
     assert result(run)["skipped_steps"] == 0
     assert json.loads((run / "report/report.json").read_text())["overall"]["accepted_length"] is None
 
 
-def test_repeated_failure_stops_the_run_and_names_the_rows(job, tmp_path, monkeypatch):
+def test_repeated_failure_stops_the_run_and_names_the_examples(job, tmp_path, monkeypatch):
     monkeypatch.setattr("draftsmith.train.loop.MAX_CONSECUTIVE_SKIPS", 2)
     poison(monkeypatch, range(2, 99))
     with pytest.raises(DraftsmithError, match="2 consecutive steps") as caught:
         draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0, train__max_steps=9, train__save_steps=2))
-    for row in CorpusDataset(Corpus(tmp_path / "run"), 4, 0, seed=0).rows(2):
-        assert str(row.prompt_key) in str(caught.value)
+    for example in CorpusDataset(Corpus(tmp_path / "run"), 4, 0, seed=0).examples(2):
+        assert str(example.prompt_key) in str(caught.value)
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run", 2).values())
 
 

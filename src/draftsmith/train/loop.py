@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -206,9 +206,9 @@ class TrainingLoop:
             "Checkpoints are kept. Look at those examples, lower train.learning_rate, or set runtime.dtype=float32."
         )
 
-    def _log(self, metrics: dict[str, float]) -> None:
+    def _log(self, metrics: Mapping[str, float]) -> None:
         # In stored logs, "epoch" is the fraction of the stage's steps that are done.
-        metrics = metrics | {"epoch": self.state.steps / self.num_steps}
+        metrics = {**metrics, "epoch": self.state.steps / self.num_steps}
         self.state.log.append(metrics | {"step": self.state.steps})
         self.trackers.notify("on_log", self.state.steps, logs=metrics)
 

@@ -8,7 +8,7 @@ import torch
 
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.shards import Example
-from draftsmith.drafters.base import TrainableDrafter
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.time_budget import DummyRun
