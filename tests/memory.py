@@ -10,7 +10,8 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+        self.live = weakref.WeakKeyDictionary()
+        self.peak = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})

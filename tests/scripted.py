@@ -1,4 +1,4 @@
-"""Drafters whose every guess is known beforehand."""
+"""A drafter whose every prediction is known beforehand."""
 
 import torch
 import torch.nn.functional as F
@@ -7,18 +7,20 @@ from draftsmith.drafters.base import Drafter, DrafterState, DraftOutput
 
 
 class Scripted(Drafter, DrafterState):
-    """Proposes `text[position]`, whatever came before. The right token is at `rank` among its guesses."""
+    """It predicts `text[position]`, whatever came before, and gives that token the rank `rank`."""
 
     family = "scripted"
 
     def __init__(self, text, vocab, rank=0):
         super().__init__()
-        self.text, self.vocab, self.rank = F.pad(torch.tensor(text), (0, 64)), vocab, rank
+        self.text = F.pad(torch.tensor(text), (0, 64))
+        self.vocab = vocab
+        self.rank = rank
 
-    def session(self, room):
+    def new_state(self, cache_config):
         return self
 
-    def guess(self, context, tree, width, depth):
-        right = self.text[context.lengths[:, None] + tree.depths[:, -width:] + 1]
+    def draft(self, batch, tree, num_nodes, depth):
+        right = self.text[batch.seq_lens[:, None] + tree.depths[:, -num_nodes:] + 1]
         ranks = (torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab
-        return DraftOutput(-ranks.float(), states=right[..., None])
+        return DraftOutput(-ranks.float(), hidden_states=right[..., None])

@@ -9,11 +9,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from draftsmith.config.recipe import DrafterSettings, RuntimeSettings, SamplingParams
-from draftsmith.drafters.base import DrafterInitArgs
 from draftsmith.drafters.families import FAMILIES
 from draftsmith.drafters.families.draft_model import DraftModel
+from draftsmith.drafters.trainable import DrafterInitArgs
 from draftsmith.engine.engine import Engine
-from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.engine.policy import PolicySpec
+from draftsmith.engine.speculative_config import autoregressive_config, speculative_config
 from draftsmith.models.hardware import choose_hardware
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
@@ -22,7 +23,7 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-BOS, START, END = 0, 1, 2
+BOS, START, END = range(3)
 VOCAB = 100
 GREEDY = SamplingParams()
 
@@ -36,7 +37,8 @@ def tokenizer(template=CHATML, reverse=False):
     characters = [chr(code) for code in range(32, 127)] + ["\n"]
     tokens = ["<|bos|>", "<|start|>", "<|end|>", "<|unk|>", *(characters[::-1] if reverse else characters)]
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<|unk|>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.FixedLength(1), decoders.Fuse()
+    core.pre_tokenizer = pre_tokenizers.FixedLength(1)
+    core.decoder = decoders.Fuse()
     core.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", BOS)])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -76,39 +78,40 @@ def noisy_copy(original, noise=0.02):
     return copy.to(original.device).eval()
 
 
-def wrap(stock, **settings):
-    return LanguageModel(stock, hardware(**settings))
+def wrap(transformers_model, **settings):
+    return LanguageModel(transformers_model, hardware(**settings))
 
 
-def standalone(stock, **settings):
-    return DraftModel(wrap(stock, **settings))
+def standalone(transformers_model, **settings):
+    return DraftModel(wrap(transformers_model, **settings))
 
 
 def grown(family, target, scramble=True, **sizes):
     """Untrained, with the first `vocab_size` tokens. Scrambled, no weight is zero and every path matters."""
-    checkpoint = SimpleNamespace(config=target.model.config, tokenizer=SimpleNamespace(mask_token_id=None))
+    spec = SimpleNamespace(config=target.model.config, tokenizer=SimpleNamespace(mask_token_id=None))
     sizes = {
         key: value for key, value in ({"depth": 3, "markov_rank": 4} | sizes).items() if key in FAMILIES[family].options
     }
     torch.manual_seed(0)
     drafter = FAMILIES[family].create(
-        target, DrafterInitArgs(DrafterSettings(**sizes), checkpoint, None, lambda: torch.zeros(VOCAB))
+        target, DrafterInitArgs(DrafterSettings(**sizes), spec, None, lambda: torch.zeros(VOCAB))
     )
-    for weight in drafter.parameters() if scramble else ():
-        weight.data += 0.1 * torch.randn(weight.shape).to(weight)
+    if scramble:
+        for weight in drafter.parameters():
+            weight.data += 0.1 * torch.randn(weight.shape).to(weight)
     return drafter
 
 
 def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, stop_ids=()):
-    strategy = (
+    config = (
         speculative_config(PolicySpec.parse(policy), drafter, sampling) if drafter else autoregressive_config(sampling)
     )
-    return Engine(target, stop_ids, strategy, drafter, batch_size)
+    return Engine(target, stop_ids, config, drafter, batch_size)
 
 
-def stock_greedy(stock, prompt, count, stop_ids=None):
-    ids = torch.tensor([prompt], device=stock.device)
-    output = stock.generate(
+def stock_greedy(transformers_model, prompt, count, stop_ids=None):
+    ids = torch.tensor([prompt], device=transformers_model.device)
+    output = transformers_model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=stop_ids
     )
     return output[0, len(prompt) :].tolist()

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from draftsmith.config.recipe import TemplateSettings
-from draftsmith.engine.engine import Request, RequestOutput
 from draftsmith.engine.output_processor import OutputProcessor
+from draftsmith.engine.request import Request, RequestOutput
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 
 TOKENS = ["ab", "cde", "f", "<0x0A>", "<0xF0>", "<0x9F>", "<0x98>", "<0x80>"]  # "abcdef\n😀"
@@ -19,14 +19,14 @@ class ScriptedEngine:
         self.tokens_a_round = tokens_a_round
 
     def stream(self, requests):
-        reply = RequestOutput(0, requests[0])
-        while not reply.finish:
-            reply.token_ids = list(range(len(TOKENS)))[: len(reply.token_ids) + self.tokens_a_round]
-            reply.finish = "length" if len(reply.token_ids) == len(TOKENS) else None
-            yield reply
+        output = RequestOutput(0, requests[0])
+        while not output.finish_reason:
+            output.token_ids = list(range(len(TOKENS)))[: len(output.token_ids) + self.tokens_a_round]
+            output.finish_reason = "length" if len(output.token_ids) == len(TOKENS) else None
+            yield output
 
-    def abort(self, reply):
-        reply.finish = "abort"
+    def abort(self, output):
+        output.finish_reason = "abort"
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,13 @@ def chat():
 def test_the_text_and_tokens_are_the_same_however_many_a_round_accepts(
     chat, tokens_a_round, stops, text, tokens, finish
 ):
-    output, streamed = OutputProcessor(ScriptedEngine(tokens_a_round), chat, stops), ""
-    for reply in output.stream([Request([0], 8)]):
-        streamed += output.new_text(reply)
-    assert (streamed, output.text(reply), len(reply.token_ids), reply.finish) == (text, text, tokens, finish)
+    processor = OutputProcessor(ScriptedEngine(tokens_a_round), chat, stops)
+    streamed = ""
+    for output in processor.stream([Request([0], 8)]):
+        streamed += processor.new_text(output)
+    assert (streamed, processor.text(output), len(output.token_ids), output.finish_reason) == (
+        text,
+        text,
+        tokens,
+        finish,
+    )

@@ -14,11 +14,14 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.families.recycling import Recycling
-from draftsmith.engine import verifiers
-from draftsmith.engine.engine import Request
-from draftsmith.engine.sampling import CounterRNG, derive_seed, probs_from_logits, sample
+from draftsmith.engine import rejection_sampling
+from draftsmith.engine.request import Request
+from draftsmith.engine.sampling import CounterRNG, probs_from_logits, sample
+from draftsmith.utils.seeds import derive_seed
 
-VOCAB, LENGTH, SAMPLES = 4, 5, 6000
+VOCAB = 4
+LENGTH = 5
+SAMPLES = 6000
 PROMPT = [0, 1, 2, 3, 1, 0, 2]
 SAMPLINGS = [
     SamplingParams(temperature=1),
@@ -37,8 +40,8 @@ def warped(logits, sampling):
 @cache
 def models():
     small = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    stock = tiny.model(initializer_range=0.25, **small)
-    return tiny.wrap(stock), tiny.standalone(tiny.noisy_copy(stock, 0.15))
+    model = tiny.model(initializer_range=0.25, **small)
+    return tiny.wrap(model), tiny.standalone(tiny.noisy_copy(model, 0.15))
 
 
 @cache
@@ -50,12 +53,12 @@ def exact(sampling):
     return dict(zip(sequences, steps.double().prod(1)[:, 0].tolist(), strict=True))
 
 
-def decode_many(decoder):
-    return decoder.generate([Request(PROMPT, LENGTH, derive_seed(row)) for row in range(SAMPLES)])
+def decode_many(engine):
+    return engine.generate([Request(PROMPT, LENGTH, derive_seed(index)) for index in range(SAMPLES)])
 
 
-def p_value(replies, sampling):
-    counts, probabilities = Counter(tuple(reply.token_ids) for reply in replies), exact(sampling)
+def p_value(outputs, sampling):
+    counts, probabilities = Counter(tuple(output.token_ids) for output in outputs), exact(sampling)
     if any(probabilities[sequence] == 0 for sequence in counts):
         return 0.0
     # Rare sequences are pooled, rarest first, until a pool is large enough for the test.
@@ -70,7 +73,7 @@ def p_value(replies, sampling):
     return chisquare(observed, expected, sum_check=False).pvalue
 
 
-def decoder_for(policy, sampling, drafter=None):
+def engine_for(policy, sampling, drafter=None):
     target, draft = models()
     return tiny.engine(target, drafter or draft, policy, sampling, batch_size=SAMPLES)
 
@@ -93,34 +96,34 @@ def decoder_for(policy, sampling, drafter=None):
     ],
 )
 def test_sampled_sequences_fit_the_target(policy, verifier, sampling):
-    decoder = decoder_for(policy, sampling)
-    replies = decode_many(decoder)
-    assert decoder.strategy.verifier_name == verifier
-    assert p_value(replies, sampling) > PLAUSIBLE
-    rounds = [counts for reply in replies for counts in reply.rounds]
-    assert 0.2 < sum(c.accepted for c in rounds) / sum(c.judged for c in rounds) < 0.99
+    engine = engine_for(policy, sampling)
+    outputs = decode_many(engine)
+    assert engine.config.verifier_name == verifier
+    assert p_value(outputs, sampling) > PLAUSIBLE
+    rounds = [stats for output in outputs for stats in output.rounds]
+    assert 0.2 < sum(stats.num_accepted for stats in rounds) / sum(stats.num_verified for stats in rounds) < 0.99
 
 
 @pytest.mark.parametrize("make", [lambda target: Lookup(), Recycling], ids=["lookup", "recycling"])
 def test_drafters_without_probabilities_fit_the_target(make):
-    assert p_value(decode_many(decoder_for("tree:4", SAMPLINGS[0], make(models()[0]))), SAMPLINGS[0]) > PLAUSIBLE
+    assert p_value(decode_many(engine_for("tree:4", SAMPLINGS[0], make(models()[0]))), SAMPLINGS[0]) > PLAUSIBLE
 
 
 def test_the_fit_rejects_a_verifier_that_forgets_the_residual(monkeypatch):
-    monkeypatch.setattr(verifiers, "residual", lambda target, draft: target)
+    monkeypatch.setattr(rejection_sampling, "rejection_distribution", lambda target, draft: target)
     for policy in ("chain:3", "chain:3,verifier=standard", "chains:3x2", "fixed:2x2"):
-        assert p_value(decode_many(decoder_for(policy, SAMPLINGS[0])), SAMPLINGS[0]) < PLAUSIBLE**2, policy
+        assert p_value(decode_many(engine_for(policy, SAMPLINGS[0])), SAMPLINGS[0]) < PLAUSIBLE**2, policy
 
 
 def test_the_fit_rejects_the_standard_rule_on_independent_chains():
-    decoder = decoder_for("chains:3x2", SAMPLINGS[0])
-    decoder.strategy = replace(decoder.strategy, verify=verifiers.recursive_rejection)
-    assert p_value(decode_many(decoder), SAMPLINGS[0]) < PLAUSIBLE**2
+    engine = engine_for("chains:3x2", SAMPLINGS[0])
+    engine.config = replace(engine.config, verifier=rejection_sampling.recursive)
+    assert p_value(decode_many(engine), SAMPLINGS[0]) < PLAUSIBLE**2
 
 
 def test_the_default_verifiers_accept_more_than_the_others():
     def accepted(policy):
-        return sum(reply.rounds[0].accepted for reply in decode_many(decoder_for(policy, SAMPLINGS[0])))
+        return sum(output.rounds[0].num_accepted for output in decode_many(engine_for(policy, SAMPLINGS[0])))
 
     standard = accepted("chain:3,verifier=standard")
     assert accepted("chain:3") > standard > accepted("chain:3,verifier=match")
@@ -128,11 +131,11 @@ def test_the_default_verifiers_accept_more_than_the_others():
 
 
 def test_matching_emits_the_very_tokens_of_plain_sampling_in_any_batch():
-    stock, sampling = tiny.model(), SamplingParams(temperature=0.9, top_p=0.9)
-    target, requests = tiny.wrap(stock), [Request(p, 15, seed) for seed, p in enumerate(tiny.ragged_prompts())]
+    model, sampling = tiny.model(), SamplingParams(temperature=0.9, top_p=0.9)
+    target, requests = tiny.wrap(model), [Request(p, 15, seed) for seed, p in enumerate(tiny.ragged_prompts())]
     plain = tiny.engine(target, sampling=sampling).generate(requests)
-    drafted = tiny.engine(target, tiny.standalone(stock), "tree:12", sampling, batch_size=3).generate(requests)
-    assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
+    drafted = tiny.engine(target, tiny.standalone(model), "tree:12", sampling, batch_size=3).generate(requests)
+    assert [output.token_ids for output in drafted] == [output.token_ids for output in plain]
 
 
 @pytest.mark.parametrize("spread", [0.1, 5.0], ids=["wide nucleus", "narrow nucleus"])
@@ -143,11 +146,11 @@ def test_truncation_is_transformers(spread, settings):
     torch.testing.assert_close(probs_from_logits(logits, sampling), warped(logits, sampling))
 
 
-def test_dice_are_uniform_and_unrelated_even_for_neighbouring_seeds():
-    dice = CounterRNG(torch.arange(4000), torch.full((4000,), 7))
+def test_random_numbers_are_uniform_and_unrelated_even_for_neighbouring_seeds():
+    rng = CounterRNG(torch.arange(4000), torch.full((4000,), 7))
     later = CounterRNG(torch.arange(4000), torch.full((4000,), 8))
     numbers = torch.cat(
-        [dice.for_target(2), dice.for_drafts(1), dice.for_drafts(1), dice.for_verifier(1), later.for_drafts(1)], 1
+        [rng.for_target(2), rng.for_drafts(1), rng.for_drafts(1), rng.for_verifier(1), later.for_drafts(1)], 1
     )
     assert kstest(numbers.flatten(), "uniform").pvalue > PLAUSIBLE
     assert (numbers.T.corrcoef() - torch.eye(6)).abs().max() < 0.06

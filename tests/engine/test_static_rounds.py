@@ -15,7 +15,7 @@ from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.families.recycling import Recycling
 from draftsmith.engine.cuda_graphs import CUDAGraphRunner
-from draftsmith.engine.engine import Request
+from draftsmith.engine.request import Request
 from draftsmith.models.buckets import batch_size_bucket, kv_len_bucket, length_bucket
 from draftsmith.models.hardware import Hardware
 
@@ -66,7 +66,7 @@ def replays(monkeypatch):
 
     def enable():
         monkeypatch.setattr(CUDAGraphRunner, "_capture", capture)
-        monkeypatch.setattr(Hardware, "graphs", True)
+        monkeypatch.setattr(Hardware, "use_cuda_graphs", True)
         return count
 
     return enable
@@ -80,15 +80,15 @@ CASES = [(None, None), ("lookup", "chain:3"), ("recycling", "tree:5"), *(("draft
 )
 @pytest.mark.parametrize(("kind", "policy"), CASES)
 def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays):
-    stock = tiny.architecture("gemma2")
-    target = tiny.wrap(stock)
-    drafters = {"lookup": Lookup(), "recycling": Recycling(target), "draft": tiny.standalone(tiny.noisy_copy(stock))}
+    model = tiny.architecture("gemma2")
+    target = tiny.wrap(model)
+    drafters = {"lookup": Lookup(), "recycling": Recycling(target), "draft": tiny.standalone(tiny.noisy_copy(model))}
     prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
     requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
 
     def decode():
-        decoder = tiny.engine(target, drafters.get(kind), policy, sampling, batch_size=6)
-        return [reply.token_ids for reply in decoder.generate(requests)]
+        engine = tiny.engine(target, drafters.get(kind), policy, sampling, batch_size=6)
+        return [output.token_ids for output in engine.generate(requests)]
 
     eager = decode()
     count = replays()
@@ -96,7 +96,7 @@ def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays
     assert count
 
 
-GROWN = [
+FEATURE_DRAFTERS = [
     *((family, "tree:6") for family in ("medusa", "hydra", "kangaroo", "eagle3", "dflash", "dspark")),
     *((family, "dyspec:3") for family in ("hydra", "dflash")),
     ("medusa", "fixed:2x2"),
@@ -108,16 +108,16 @@ GROWN = [
 ]
 
 
-@pytest.mark.parametrize(("family", "policy"), GROWN)
-def test_replayed_rounds_of_a_grown_drafter_draft_what_eager_ones_do(family, policy, replays):
+@pytest.mark.parametrize(("family", "policy"), FEATURE_DRAFTERS)
+def test_replayed_rounds_of_a_feature_drafter_draft_what_eager_ones_do(family, policy, replays):
     target = tiny.wrap(tiny.model())
     drafter = tiny.grown(family, target, vocab_size=90, prefix_attention=True, layers=2).eval()
     prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
     requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
 
     def decode():
-        replies = tiny.engine(target, drafter, policy, SamplingParams(temperature=3), batch_size=6).generate(requests)
-        return [(reply.token_ids, [counts[:3] for counts in reply.rounds]) for reply in replies]
+        outputs = tiny.engine(target, drafter, policy, SamplingParams(temperature=3), batch_size=6).generate(requests)
+        return [(output.token_ids, [stats[:3] for stats in output.rounds]) for output in outputs]
 
     eager = decode()
     count = replays()
@@ -126,6 +126,6 @@ def test_replayed_rounds_of_a_grown_drafter_draft_what_eager_ones_do(family, pol
 
 
 def test_buckets():
-    assert [batch_size_bucket(rows) for rows in (1, 2, 3, 4, 5, 7, 9, 13, 17)] == [1, 2, 3, 4, 6, 8, 12, 16, 24]
-    assert [kv_len_bucket(span) for span in (3, 128, 513, 2049, 8193)] == [128, 128, 640, 2304, 9216]
+    assert [batch_size_bucket(size) for size in (1, 2, 3, 4, 5, 7, 9, 13, 17)] == [1, 2, 3, 4, 6, 8, 12, 16, 24]
+    assert [kv_len_bucket(kv_len) for kv_len in (3, 128, 513, 2049, 8193)] == [128, 128, 640, 2304, 9216]
     assert [length_bucket(length) for length in (1, 32, 33, 65, 129, 1024)] == [32, 32, 64, 128, 256, 1024]

@@ -6,11 +6,13 @@ import draftsmith
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families.medusa import Medusa
 from draftsmith.drafters.tree import Tree
+from draftsmith.engine.policy import PolicySpec
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext
 from draftsmith.engine.sampling import CounterRNG
-from draftsmith.engine.speculative_config import PolicySpec, speculative_config
+from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.engine.verifiers import typical
-from draftsmith.report.files import verdict
+from draftsmith.report.schema import Report
+from draftsmith.report.text import verdict
 
 WARM = SamplingParams(temperature=1)
 WRONG = {"mismatches": 1, "differences": [{"logit_gap": 2.0}]}
@@ -22,8 +24,8 @@ def last_accepted(tokens, parents, distributions):
     tree = Tree.from_roots(torch.tensor([0]))
     for token, parent in zip(tokens, parents, strict=True):
         tree = tree.grow(torch.tensor([[token]]), torch.tensor([[parent]]), torch.tensor([[True]]))
-    round = StepContext(None, WARM, CounterRNG(torch.tensor([0]), torch.tensor([0])), static=False)
-    return int(typical(Proposal(tree, 2, DraftSampling.RANKED), torch.tensor([distributions]).log(), round)[0])
+    context = StepContext(None, WARM, CounterRNG(torch.tensor([0]), torch.tensor([0])), static_shapes=False)
+    return int(typical(Proposal(tree, 2, DraftSampling.RANKED), torch.tensor([distributions]).log(), context).last_node)
 
 
 def test_the_threshold_falls_as_the_entropy_rises():
@@ -47,8 +49,9 @@ def test_its_figures_are_labelled_lossy_everywhere(job, caplog):
     run = draftsmith.run("medusa", **job(draft=None, eval__policy="tree:4,verifier=typical", eval__temperature=1))
     report = json.loads((run / "report/report.json").read_text())
     assert (report["verifier"], report["lossy"], report["rivals"]["lookup"]["lossy"]) == ("typical", True, False)
-    assert all(sentence.startswith("LOSSY") for sentence in verdict(report))
-    both = verdict(report | {"target_change": {}, "lossless": report["lossless"] | WRONG})[2]
+    assert all(sentence.startswith("LOSSY") for sentence in verdict(Report.model_validate(report)))
+    changed = report | {"target_change": {}, "lossless": report["lossless"] | WRONG}
+    both = verdict(Report.model_validate(changed))[2]
     assert "LOSSY" in both and "CHANGES THE TARGET" in both and "CHANGED in 1" in both
     rows = [line for line in (run / "report/report.md").read_text().splitlines() if line.startswith("| ")]
     assert {row.split(" | ")[0][2:] for row in rows if "(lossy)" in row} == {"**This drafter**", "Untrained", "a", "b"}

@@ -12,7 +12,8 @@ from transformers.integrations import moe
 
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
-from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import SpeculativeConfig
 
 PROMPTS = tiny.ragged_prompts((2, 9, 4, 120, 5, 3, 8))
@@ -21,21 +22,21 @@ SAMPLED = SamplingParams(temperature=0.8, top_p=0.9)
 BOTH_SAMPLINGS = pytest.mark.parametrize("sampling", [tiny.GREEDY, SAMPLED], ids=["greedy", "sampled"])
 
 
-def engine_for(stock, family, policy, sampling=tiny.GREEDY, batch_size=6, **runtime):
-    target = tiny.wrap(stock, device="cuda", **runtime)
+def engine_for(model, family, policy, sampling=tiny.GREEDY, batch_size=6, **runtime):
+    target = tiny.wrap(model, device="cuda", **runtime)
     if family is None:
         drafter = None
     elif family in TRAINING_FREE:
         drafter = TRAINING_FREE[family](target)
-    elif FAMILIES[family].reads_target:
+    elif FAMILIES[family].needs_hidden_states:
         drafter = tiny.grown(family, target).eval()
     else:
-        drafter = tiny.standalone(tiny.noisy_copy(stock).to(stock.dtype), device="cuda", **runtime)
+        drafter = tiny.standalone(tiny.noisy_copy(model).to(model.dtype), device="cuda", **runtime)
     return tiny.engine(target, drafter, policy, sampling, batch_size)
 
 
 def tokens(engine):
-    return [reply.token_ids for reply in engine.generate(REQUESTS)]
+    return [output.token_ids for output in engine.generate(REQUESTS)]
 
 
 def real_head_size():
@@ -50,19 +51,19 @@ CASES = [(None, None), ("lookup", "chain:3"), ("recycling", "tree:5"), *(("stand
 @pytest.mark.parametrize(("family", "policy"), CASES)
 @pytest.mark.parametrize("model", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
 def test_graphed_rounds_emit_the_tokens_of_eager_ones(model, family, policy, sampling):
-    stock = real_head_size() if model == "llama" else tiny.architecture(model).cuda()
-    dtype = str(stock.dtype).removeprefix("torch.")
-    eager = engine_for(stock, family, policy, sampling, dtype=dtype, graphs=False)
-    graphed = engine_for(stock, family, policy, sampling, dtype=dtype, compile=False)
+    model = real_head_size() if model == "llama" else tiny.architecture(model).cuda()
+    dtype = str(model.dtype).removeprefix("torch.")
+    eager = engine_for(model, family, policy, sampling, dtype=dtype, graphs=False)
+    graphed = engine_for(model, family, policy, sampling, dtype=dtype, compile=False)
     assert tokens(graphed) == tokens(eager)
     assert graphed.execution.used == {"cuda_graphs"} and not eager.execution.used
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3-moe", "gemma3", "gpt2"])
 def test_compiled_and_graphed_output_is_transformers(name):
-    stock = tiny.architecture(name).cuda()
-    expected = [tiny.stock_greedy(stock, request.prompt, request.max_new_tokens) for request in REQUESTS]
-    engine = engine_for(stock, "standalone", "tree:12")
+    model = tiny.architecture(name).cuda()
+    expected = [tiny.stock_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    engine = engine_for(model, "standalone", "tree:12")
     assert tokens(engine) == expected
     assert engine.execution.describe() == {"cuda_graphs": True, "torch_compile": name != "qwen3-moe", "fallbacks": []}
 
@@ -100,18 +101,18 @@ def test_only_a_policy_that_stops_early_syncs_more(policy):
 
 
 def test_a_draft_that_was_skipped_at_a_large_batch_catches_up_over_padded_chunks():
-    stock = tiny.model().cuda()
-    target, draft = tiny.wrap(stock, device="cuda"), tiny.standalone(stock, device="cuda")
-    table = {1: tiny.engine(target, draft, "chain:2").strategy, 3: tiny.engine(target).strategy}
-    replies = Engine(target, (), SpeculativeConfig.following(table), draft, batch_size=7).generate(REQUESTS)
-    drafted = [counts for reply in replies for counts in reply.rounds[:-1] if counts.drafted]
-    assert drafted and all(counts.accepted == 2 for counts in drafted)  # the target drafts for itself
+    model = tiny.model().cuda()
+    target, draft = tiny.wrap(model, device="cuda"), tiny.standalone(model, device="cuda")
+    schedule = {1: tiny.engine(target, draft, "chain:2").config, 3: tiny.engine(target).config}
+    outputs = Engine(target, (), SpeculativeConfig.from_schedule(schedule), draft, batch_size=7).generate(REQUESTS)
+    drafted = [stats for output in outputs for stats in output.rounds[:-1] if stats.num_drafted]
+    assert drafted and all(stats.num_accepted == 2 for stats in drafted)  # the target drafts for itself
 
 
 def test_engines_outlive_each_other():
     """The cost model frees some graphs and goes on with others, and all of them share one cuBLAS workspace."""
-    stock = real_head_size()
-    first, second = (engine_for(stock, None, None, dtype="bfloat16", compile=False) for _ in range(2))
+    model = real_head_size()
+    first, second = (engine_for(model, None, None, dtype="bfloat16", compile=False) for _ in range(2))
     expected = tokens(first)
     assert tokens(second) == expected
     del first
@@ -120,8 +121,8 @@ def test_engines_outlive_each_other():
 
 
 def test_prefills_fall_into_few_shapes_and_stay_exact(monkeypatch):
-    stock = tiny.model(max_position_embeddings=2048, num_hidden_layers=1).cuda()
-    engine = engine_for(stock, None, None, batch_size=16)
+    model = tiny.model(max_position_embeddings=2048, num_hidden_layers=1).cuda()
+    engine = engine_for(model, None, None, batch_size=16)
     lengths = [min(2000, int(random.Random(seed).lognormvariate(5, 1)) + 1) for seed in range(256)]
     prompts, shapes, attention = tiny.ragged_prompts(lengths), [], F.scaled_dot_product_attention
 
@@ -131,11 +132,11 @@ def test_prefills_fall_into_few_shapes_and_stay_exact(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(F, "scaled_dot_product_attention", recorded)
-        replies = engine.generate([Request(prompt, 1) for prompt in prompts])
+        outputs = engine.generate([Request(prompt, 1) for prompt in prompts])
     assert len(set(lengths)) > 180 and len(set(shapes)) <= 40
     assert all(query[0] * query[2] // 2 <= 1024 for query, _ in shapes)  # two query heads share each key head
-    for row in (0, 1, 2, lengths.index(max(lengths))):
-        assert replies[row].token_ids == tiny.stock_greedy(stock, prompts[row], 1)
+    for index in (0, 1, 2, lengths.index(max(lengths))):
+        assert outputs[index].token_ids == tiny.stock_greedy(model, prompts[index], 1)
 
 
 def test_attention_never_goes_to_cudnn():
@@ -157,16 +158,16 @@ def test_experts_are_copied_only_where_grouped_mm_would_sync(dtype, monkeypatch)
             return linear(*args, **kwargs)
 
         monkeypatch.setattr(moe, f"_{name}_linear", recorded)
-    stock = tiny.architecture("qwen3-moe").to("cuda", getattr(torch, dtype))
-    engine_for(stock, None, None, dtype=dtype).generate(REQUESTS[:1])
+    model = tiny.architecture("qwen3-moe").to("cuda", getattr(torch, dtype))
+    engine_for(model, None, None, dtype=dtype).generate(REQUESTS[:1])
     assert captured == {"grouped" if dtype == "bfloat16" else "batched"}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_target_spread_over_two_gpus():
-    stock = tiny.model().cuda()
-    expected = [tiny.stock_greedy(stock, request.prompt, request.max_new_tokens) for request in REQUESTS]
-    drafter = tiny.standalone(tiny.noisy_copy(stock), device="spread")
+    model = tiny.model().cuda()
+    expected = [tiny.stock_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    drafter = tiny.standalone(tiny.noisy_copy(model), device="spread")
     first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
-    dispatch_model(stock, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
-    assert tokens(tiny.engine(tiny.wrap(stock, device="spread"), drafter, "tree:6", batch_size=3)) == expected
+    dispatch_model(model, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
+    assert tokens(tiny.engine(tiny.wrap(model, device="spread"), drafter, "tree:6", batch_size=3)) == expected

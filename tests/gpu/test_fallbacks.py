@@ -5,18 +5,23 @@ import json
 
 import pytest
 import torch
+from draftsmith.commands.tune import tuned_text
 
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.commands.compare import comparison_text
-from draftsmith.drafters.families.lookup import LookupSession
+from draftsmith.drafters.families.lookup import LookupState
 from draftsmith.engine.cuda_graphs import CUDAGraphRunner
 from draftsmith.models.execution import Execution, FallbackError
-from draftsmith.report.files import verdict
+from draftsmith.report import text as report_text
+from draftsmith.report.schema import Report
 from draftsmith.train import loss
-from draftsmith.tune.policy_search import tuned_text
 
 SMALL = {"rows": 2, "timed_rows": 2, "max_new_tokens": 8, "dtype": "float32"}
+
+
+def verdict(report):
+    return report_text.verdict(Report.model_validate(report))
 
 
 @pytest.fixture
@@ -29,13 +34,13 @@ def fallbacks_allowed(monkeypatch, faults):
 
 @pytest.fixture
 def syncing_lookup(monkeypatch):
-    guess = LookupSession.guess
+    draft = LookupState.draft
 
-    def syncing(session, context, *args):
-        context.lengths.sum().item()
-        return guess(session, context, *args)
+    def syncing(state, batch, *args):
+        batch.seq_lens.sum().item()
+        return draft(state, batch, *args)
 
-    monkeypatch.setattr(LookupSession, "guess", syncing)
+    monkeypatch.setattr(LookupState, "draft", syncing)
 
 
 @torch.inference_mode()
@@ -89,14 +94,14 @@ def test_no_dead_graph_is_freed_during_a_capture():
     ids=["allocator", "driver"],
 )
 def test_out_of_memory_in_a_capture_is_no_failed_capture(models, fallbacks_allowed, monkeypatch, caplog, error):
-    guess = LookupSession.guess
+    draft = LookupState.draft
 
     def too_large(*args):
         if torch.cuda.is_current_stream_capturing():
             raise error
-        return guess(*args)
+        return draft(*args)
 
-    monkeypatch.setattr(LookupSession, "guess", too_large)
+    monkeypatch.setattr(LookupState, "draft", too_large)
     with pytest.raises(DraftsmithError, match="ran out of memory"):
         draftsmith.generate(models["target"], "lookup", prompt="a", max_new_tokens=40)
     assert "capture failed" not in caplog.text
@@ -138,8 +143,8 @@ def test_a_run_without_a_working_compiler_says_so_and_is_measured_again_with_one
 
     working = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **_: broken)
-    loss._fused.cache_clear()
-    request.addfinalizer(loss._fused.cache_clear)
+    loss._compiled.cache_clear()
+    request.addfinalizer(loss._compiled.cache_clear)
     job = gpu_job("medusa", overrides={"eval.policy": None, "eval.candidates": ["chain:1", "chain:2"]})
     run = draftsmith.run("medusa", **job)
     report = json.loads((run / "report/report.json").read_text())

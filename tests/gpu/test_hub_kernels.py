@@ -21,9 +21,9 @@ def not_asked_for(monkeypatch):
 
 def load(folder, **config):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
-    checkpoint = ModelSpec(str(folder), tiny.hardware(device="cuda", dtype="bfloat16"))
-    assert checkpoint.parameter_count
-    return LanguageModel.load(checkpoint).model
+    spec = ModelSpec(str(folder), tiny.hardware(device="cuda", dtype="bfloat16"))
+    assert spec.parameter_count
+    return LanguageModel.load(spec).model
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from draftsmith.engine.engine import Request
+from draftsmith.engine.request import Request
 from draftsmith.models import compilation
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.execution import Execution, FallbackError
@@ -28,10 +28,10 @@ def failing(error):
     return backend
 
 
-def decode(stock):
-    """Checks the reply, and returns what the engine ran with."""
-    engine = tiny.engine(tiny.wrap(stock, compile=True))
-    assert engine.generate([REQUEST])[0].token_ids == tiny.stock_greedy(stock, REQUEST.prompt, 3)
+def decode(model):
+    """Checks the output, and returns what the engine ran with."""
+    engine = tiny.engine(tiny.wrap(model, compile=True))
+    assert engine.generate([REQUEST])[0].token_ids == tiny.stock_greedy(model, REQUEST.prompt, 3)
     return engine.execution.describe()
 
 

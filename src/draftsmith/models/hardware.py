@@ -138,11 +138,6 @@ def explained_out_of_memory() -> Iterator[None]:
         ) from error
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def _default_threads() -> int:
     # `accelerate launch` sets OMP_NUM_THREADS=1 even for a lone process, so there 1 is not the user's wish.
     asked = os.environ.get("OMP_NUM_THREADS", "")

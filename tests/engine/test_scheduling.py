@@ -2,8 +2,7 @@ import pytest
 import tiny
 from scripted import Scripted
 
-from draftsmith.engine import engine
-from draftsmith.engine.engine import Request
+from draftsmith.engine.request import Request
 from draftsmith.errors import DraftsmithError
 
 PROMPT = [5, 6, 7]
@@ -20,39 +19,39 @@ def text(target):
 
 
 @pytest.mark.parametrize("policy", ["chain:4", "tree:10"])
-def test_a_stop_token_ends_the_reply_at_every_place_in_a_block(target, text, policy):
+def test_a_stop_token_ends_the_response_at_every_position_in_a_proposal(target, text, policy):
     unused = min(set(range(tiny.VOCAB)) - set(text))
-    for place, stop in enumerate(text[:12]):
-        stops = [unused, stop] if place % 2 else [stop, unused]
+    for position, stop in enumerate(text[:12]):
+        stops = [unused, stop] if position % 2 else [stop, unused]
         drafter = Scripted(PROMPT + text, tiny.VOCAB)
-        (reply,) = tiny.engine(target, drafter, policy, stop_ids=stops).generate([Request(PROMPT, 30)])
-        assert (reply.token_ids, reply.finish) == (tiny.stock_greedy(target.model, PROMPT, 30, stops), "stop")
+        (output,) = tiny.engine(target, drafter, policy, stop_ids=stops).generate([Request(PROMPT, 30)])
+        assert (output.token_ids, output.finish_reason) == (tiny.stock_greedy(target.model, PROMPT, 30, stops), "stop")
 
 
-def test_the_length_limit_at_every_place_in_a_block(target, text):
-    decoder = tiny.engine(target, Scripted(PROMPT + text, tiny.VOCAB), "chain:4", batch_size=5)
-    replies = decoder.generate([Request(PROMPT, limit) for limit in range(1, 13)])
-    assert [reply.token_ids for reply in replies] == [text[:limit] for limit in range(1, 13)]
-    assert {reply.finish for reply in replies} == {"length"}
-    # Drafts past the end count neither as accepted nor as judged.
-    assert [counts[:2] for counts in replies[7].rounds] == [(4, 4), (2, 2)]
+def test_the_length_limit_at_every_position_in_a_proposal(target, text):
+    engine = tiny.engine(target, Scripted(PROMPT + text, tiny.VOCAB), "chain:4", batch_size=5)
+    outputs = engine.generate([Request(PROMPT, limit) for limit in range(1, 13)])
+    assert [output.token_ids for output in outputs] == [text[:limit] for limit in range(1, 13)]
+    assert {output.finish_reason for output in outputs} == {"length"}
+    # Drafts past the end count neither as accepted nor as verified.
+    assert [stats[:2] for stats in outputs[7].rounds] == [(4, 4), (2, 2)]
 
 
 def test_a_rejected_stop_token_ends_nothing(target, text):
     stop = min(set(range(tiny.VOCAB)) - set(text))
     drafter = Scripted([stop] * 40, tiny.VOCAB)
-    (reply,) = tiny.engine(target, drafter, "chain:4", stop_ids=[stop]).generate([Request(PROMPT, 30)])
-    assert reply.token_ids == text
+    (output,) = tiny.engine(target, drafter, "chain:4", stop_ids=[stop]).generate([Request(PROMPT, 30)])
+    assert output.token_ids == text
 
 
 @pytest.mark.parametrize("policy", ["chain:5", "tree:12"])
-def test_a_reply_stops_at_the_end_of_the_context_in_mid_proposal(policy):
-    stock = tiny.model("gpt2", max_position_embeddings=20)  # its table of positions has no row 20
+def test_a_response_stops_at_the_end_of_the_context_in_mid_proposal(policy):
+    model = tiny.model("gpt2", max_position_embeddings=20)  # its table of positions has no row 20
     prompts = tiny.ragged_prompts(range(10, 20))
-    decoder = tiny.engine(tiny.wrap(stock), tiny.standalone(stock), policy, batch_size=4)
-    replies = decoder.generate([Request(prompt, 50) for prompt in prompts])
-    assert [r.token_ids for r in replies] == [tiny.stock_greedy(stock, p, 20 - len(p)) for p in prompts]
-    assert {reply.finish for reply in replies} == {"context"}
+    engine = tiny.engine(tiny.wrap(model), tiny.standalone(model), policy, batch_size=4)
+    outputs = engine.generate([Request(prompt, 50) for prompt in prompts])
+    assert [r.token_ids for r in outputs] == [tiny.stock_greedy(model, p, 20 - len(p)) for p in prompts]
+    assert {output.finish_reason for output in outputs} == {"context"}
 
 
 def test_a_prompt_that_fills_the_context_is_refused(target):
@@ -61,21 +60,21 @@ def test_a_prompt_that_fills_the_context_is_refused(target):
 
 
 def test_a_batch_too_large_for_memory_shrinks_and_says_so(target, text, monkeypatch, caplog):
-    monkeypatch.setattr(engine, "free_memory", lambda device: 60_000)
-    replies = tiny.engine(target, batch_size=8).generate([Request(PROMPT, 30)] * 8)
-    assert [reply.token_ids for reply in replies] == [text] * 8
-    assert "Memory holds 4 rows" in caplog.text
+    monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: 60_000)
+    outputs = tiny.engine(target, batch_size=8).generate([Request(PROMPT, 30)] * 8)
+    assert [output.token_ids for output in outputs] == [text] * 8
+    assert "lowered from 8 to 4" in caplog.text
 
 
 def test_a_tree_too_large_for_memory_is_refused(target, monkeypatch):
-    monkeypatch.setattr(engine, "free_memory", lambda device: 1_000_000)
-    with pytest.raises(DraftsmithError, match=r"proposals of 1000 needs .* smaller policy"):
+    monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: 1_000_000)
+    with pytest.raises(DraftsmithError, match=r"1000 draft tokens a round, needs .* smaller policy"):
         tiny.engine(target, tiny.standalone(target.model), "tree:1000").generate([Request(PROMPT, 4)])
 
 
-def test_a_finished_row_gives_its_place_to_a_waiting_one(target):
+def test_a_finished_sequence_gives_its_slot_to_a_waiting_one(target):
     requests = [Request(PROMPT, 20), Request(PROMPT, 2), Request(PROMPT, 2), Request(PROMPT, 2)]
-    finished = [reply.index for reply in tiny.engine(target, batch_size=2).stream(requests) if reply.finish]
+    finished = [output.index for output in tiny.engine(target, batch_size=2).stream(requests) if output.finish_reason]
     assert finished == [1, 2, 3, 0]
 
 
@@ -94,9 +93,9 @@ def test_requests_join_and_leave_a_running_batch(target):
     assert engine.step() == [fourth]
     while engine.has_unfinished_requests:
         engine.step()
-    assert (first.finish, first.token_ids) == ("abort", expected[0][: len(kept)])
-    assert (unwanted.finish, unwanted.token_ids) == ("abort", [])
-    assert [reply.token_ids for reply in (second, fourth, fifth)] == [expected[1], expected[3], expected[4]]
+    assert (first.finish_reason, first.token_ids) == ("abort", expected[0][: len(kept)])
+    assert (unwanted.finish_reason, unwanted.token_ids) == ("abort", [])
+    assert [output.token_ids for output in (second, fourth, fifth)] == [expected[1], expected[3], expected[4]]
     assert engine.step() == []
 
 
@@ -122,6 +121,6 @@ def test_added_requests_get_every_slot_whatever_ran_or_was_aborted_before(target
 
 
 def test_an_abandoned_stream_leaves_the_engine_usable(target, text):
-    decoder = tiny.engine(target, batch_size=2)
-    next(decoder.stream([Request(PROMPT * 2, 30)] * 2))
-    assert decoder.generate([Request(PROMPT, 30)])[0].token_ids == text
+    engine = tiny.engine(target, batch_size=2)
+    next(engine.stream([Request(PROMPT * 2, 30)] * 2))
+    assert engine.generate([Request(PROMPT, 30)])[0].token_ids == text

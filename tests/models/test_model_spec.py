@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.models import model_spec as checkpoint
+from draftsmith.models import model_spec
 from draftsmith.models.model_spec import ModelSpec
 
 
@@ -39,7 +39,7 @@ def test_a_gated_model(monkeypatch):
         response = httpx2.Response(403, request=httpx2.Request("GET", "http://127.0.0.1/"))
         raise OSError("cannot access") from GatedRepoError("gated", response=response)
 
-    monkeypatch.setattr(checkpoint, "cached_file", refuse)
+    monkeypatch.setattr(model_spec, "cached_file", refuse)
     with pytest.raises(DraftsmithError, match=r"gated.*hf auth login"):
         open_("owner/gated")
 
@@ -103,8 +103,8 @@ def test_a_target_may_be_a_lora_adapter(models, tmp_path):
     before = tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END)
     adapted = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False))
     adapted.save_pretrained(tmp_path)
-    (reply,) = draftsmith.generate(tmp_path, prompt="hi", max_new_tokens=12, device="cpu", dtype="float32")
-    assert reply.token_ids == tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END) != before
+    (generation,) = draftsmith.generate(tmp_path, prompt="hi", max_new_tokens=12, device="cpu", dtype="float32")
+    assert generation.token_ids == tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END) != before
 
 
 def test_a_penalty_that_we_do_not_apply_is_named(folder, caplog):

@@ -5,8 +5,9 @@ from scripted import Scripted
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.families.recycling import Recycling
-from draftsmith.engine.engine import Request
-from draftsmith.engine.speculative_config import PolicySpec, speculative_config
+from draftsmith.engine.policy import PolicySpec
+from draftsmith.engine.request import Request
+from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.errors import DraftsmithError
 
 SAMPLED = SamplingParams(temperature=1)
@@ -63,19 +64,19 @@ def test_a_malformed_policy_is_explained(policy, message):
 def test_a_depth_beyond_the_drafters_is_clamped_aloud(policy, caplog):
     drafter = Scripted([0], 4)
     drafter.max_depth = 2
-    assert choose(policy, drafter).policy.depth == 2
+    assert choose(policy, drafter).proposer.depth == 2
     assert "reaches 2 tokens ahead" in caplog.text
 
 
-def test_recycling_learns_from_earlier_replies_until_told_to_forget():
+def test_recycling_learns_from_earlier_responses_until_it_is_reset():
     target = tiny.wrap(tiny.model())
-    decoder = tiny.engine(target, Recycling(target), "tree:8")
+    engine = tiny.engine(target, Recycling(target), "tree:8")
 
     def rounds():
-        return len(decoder.generate([Request([4, 5, 6], 24)])[0].rounds)
+        return len(engine.generate([Request([4, 5, 6], 24)])[0].rounds)
 
     first = rounds()
-    decoder.generate([Request([7] * 40, 1)])  # outgrows the batch, which is then made anew
+    engine.generate([Request([7] * 40, 1)])  # outgrows the batch, which is then made anew
     second = rounds()
-    decoder.drafter.forget()
+    engine.drafter.reset()
     assert second < first == rounds()
