@@ -1,1 +1,1 @@
-"""The target's answers: writing them, and reading them back for training."""
+"""The corpus: generating the target's responses, storing them in shards, and the sources of their hidden states."""

@@ -1,66 +1,66 @@
-"""Keeps the target's states for a corpus: those it computes anyway as it writes, and any that are still missing."""
+"""The sources from which training gets the target's hidden states: the live target, or a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from draftsmith.corpus.hidden_state_cache import DTYPE, HiddenStateCache
-from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example
-from draftsmith.distributed.process_group import ProcessGroup
-from draftsmith.drafters.base import AcceptedTokens, CacheConfig, Drafter, DrafterState, Silent
-from draftsmith.engine.engine import RequestOutput
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.utils.progress import progress
 
 
-@torch.no_grad()
-def fill_states(corpus: Corpus, kept: HiddenStateCache, target: LanguageModel, team: ProcessGroup) -> None:
-    missing = [shard for shard in team.shard(range(len(corpus.shard_sizes))) if not kept.has(shard)]
-    with progress("Keeping the target's states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
-        for shard in missing:
-            rows = []
-            for tokens in corpus.shard(shard)["token_ids"].to_pylist():
-                hidden, features = target.read(torch.tensor([tokens], device=target.device), kept.layers)
-                rows.append(torch.cat([features, hidden], -1)[0].to("cpu", DTYPE))
-                advance(1)
-            kept.write(shard, rows)
-    team.barrier()
+class HiddenStateSource(Protocol):
+    def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
+        """`token_ids` is the padded batch of the examples. The result has its device, batch size and length."""
 
 
-class Recorder(Drafter, Silent):
-    """It rides in the engine as a drafter that is never asked to guess."""
+@dataclass(frozen=True)
+class LiveSource:
+    """Runs the target on each batch."""
 
-    family = "recorder"
+    target: LanguageModel
+    aux_layer_ids: Sequence[int]
 
-    def __init__(self, target: LanguageModel, layers: Sequence[int]) -> None:
-        super().__init__()
-        self.feature_layers, self._device = tuple(layers), target.device
-        self._width = (len(layers) + 1) * target.width
-        self.cache_bytes_per_token = self._width * DTYPE.itemsize
-        self._finished: dict[tuple[int, ...], Tensor] = {}  # by the tokens of prompt and reply
+    @torch.no_grad()
+    def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
+        # The target runs in its own dtype, as it does when it verifies drafts.
+        with torch.autocast(token_ids.device.type, enabled=False):
+            return self.target.forward(token_ids, self.aux_layer_ids)
 
-    def session(self, room: CacheConfig) -> DrafterState:
-        self._states = torch.zeros(room.rows, room.capacity, self._width, dtype=DTYPE, device=self._device)
-        return self
+    def read_one(self, token_ids: list[int]) -> HiddenStates:
+        batch = torch.tensor([token_ids], device=self.target.device)
+        return self.read((), batch).map(lambda hidden_states: hidden_states[0])
 
-    def read(self, reading: AcceptedTokens) -> None:
-        states = torch.cat([reading.features, reading.hidden], -1).to(DTYPE)
-        slots = reading.start[:, None] + torch.arange(states.shape[1], device=self._device)
-        self._states[reading.rows][torch.arange(len(slots), device=self._device)[:, None], slots] = states
 
-    def copy(self, source: int, destination: int, length: int) -> None:
-        self._states[destination, :length] = self._states[source, :length]
+@dataclass(frozen=True)
+class CachedSource:
+    """Looks up hidden states that were computed earlier. If any of a batch's are missing, it asks `fallback`."""
 
-    def collect(self, reply: RequestOutput) -> None:
-        if reply.finish:
-            # The last token was never read, and nothing is learnt from it.
-            states = F.pad(self._states[reply.row, : reply.length - 1], (0, 0, 0, 1))
-            self._finished[(*reply.request.prompt, *reply.token_ids)] = states.cpu()
+    lookup: Callable[[Example], HiddenStates | None]
+    dtype: torch.dtype
+    fallback: HiddenStateSource | None = None
 
-    def take(self, rows: Sequence[Example]) -> list[Tensor]:
-        """The states of rows that were just written. The rest, of earlier turns, are dropped."""
-        finished, self._finished = self._finished, {}
-        return [finished[tuple(row.token_ids)] for row in rows]
+    @classmethod
+    def in_memory(cls, target: LanguageModel, aux_layer_ids: Sequence[int], examples: Sequence[Example]) -> Self:
+        live = LiveSource(target, aux_layer_ids)
+        computed = {tuple(example.token_ids): live.read_one(example.token_ids) for example in examples}
+        return cls(lambda example: computed.get(tuple(example.token_ids)), target.hardware.dtype, live)
+
+    def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
+        found = [hidden_states for hidden_states in map(self.lookup, examples) if hidden_states is not None]
+        if len(found) < len(examples):
+            if not self.fallback:
+                raise DraftsmithError("The hidden states of an example are not cached, and the target is not loaded.")
+            return self.fallback.read(examples, token_ids)
+
+        def to_batch(sequences: list[Tensor]) -> Tensor:
+            batch = pad_sequence(sequences, batch_first=True).to(token_ids.device).to(self.dtype)
+            return F.pad(batch, (0, 0, 0, token_ids.shape[1] - batch.shape[1]))
+
+        return HiddenStates(to_batch([each.last for each in found]), to_batch([each.aux for each in found]))

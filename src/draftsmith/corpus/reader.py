@@ -1,4 +1,4 @@
-"""A finished corpus, read where it lies and a shard at a time, so that memory does not grow with it."""
+"""Reads a finished corpus a shard at a time, so that memory does not grow with its size."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +13,7 @@ from draftsmith.errors import DraftsmithError
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        """`folder` is a corpus, or the run that holds one."""
+        """`folder` is a corpus, or a run that holds one."""
         self.folder = folder / "corpus" if (folder / "corpus" / MANIFEST).exists() else folder
         if not (self.folder / MANIFEST).is_file():
             raise DraftsmithError(f"{folder} holds no corpus. Write one with `draftsmith corpus`.")
@@ -21,10 +21,11 @@ class Corpus:
         if self.manifest.shard_sizes is None:
             raise DraftsmithError(f"The corpus in {folder} is unfinished. Run the command that began it again.")
         self.shard_sizes: list[int] = self.manifest.shard_sizes
-        if not (counts := self.manifest.counts).get("reply_tokens"):
+        counts = self.manifest.counts
+        if not counts.get("reply_tokens"):
             raise DraftsmithError(
-                f"Nothing to learn: the corpus in {self.folder} has no reply ({counts.get('too_long', 0)} prompts "
-                "were over corpus.max_prompt_tokens). Mend that or the prompts, and pass another --out."
+                f"Nothing to learn: the corpus in {self.folder} has no response ({counts.get('too_long', 0)} prompts "
+                "were over corpus.max_prompt_tokens). Change that limit or the prompts, and pass another --out."
             )
 
     def __len__(self) -> int:
@@ -33,15 +34,16 @@ class Corpus:
     def shard(self, index: int) -> pa.Table:
         return read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key"])
 
-    def reply_token_counts(self, vocab_size: int) -> np.ndarray:
+    def response_token_counts(self, vocab_size: int) -> np.ndarray:
+        """Return how often each token of the vocabulary occurs in the responses."""
         counts = np.zeros(vocab_size, np.int64)
         for table in map(self.shard, range(len(self.shard_sizes))):
-            tokens = pc.list_flatten(table["token_ids"]).filter(pc.list_flatten(table["reply_mask"]))
-            counts += np.bincount(tokens.to_numpy(), minlength=vocab_size)
+            token_ids = pc.list_flatten(table["token_ids"]).filter(pc.list_flatten(table["reply_mask"]))
+            counts += np.bincount(token_ids.to_numpy(), minlength=vocab_size)
         return counts
 
-    def holds(self, keys: Collection[int]) -> set[int]:
-        """Those of these prompts that the corpus answers."""
+    def find_prompts(self, keys: Collection[int]) -> set[int]:
+        """Return the keys of those prompts that the corpus has a response to."""
         found: set[int] = set()
         for index in range(len(self.shard_sizes)):
             column = read_shard(shard_path(self.folder, index), ["prompt_key"])["prompt_key"]

@@ -1,21 +1,30 @@
-"""Turns conversations into a shard's rows: the target's answers, or those that the file gives."""
+"""Turns conversations into a shard's examples, with the target's responses or with the answers that the file gives."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from draftsmith.config.recipe import CorpusSettings
-from draftsmith.corpus.hidden_states import Recorder
 from draftsmith.corpus.shards import Example
-from draftsmith.engine.engine import EngineClient
-from draftsmith.engine.multi_turn import first_prompt_messages, gather_answers, stream_answers, turns
-from draftsmith.engine.sampling import derive_seed
+from draftsmith.engine.multi_turn import collect_responses, first_prompt_messages, stream_responses, turns
+from draftsmith.engine.request import EngineClient
 from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.prompts import Conversation
-
-Exchange = tuple[list[int], list[int]]  # a prompt and its reply
+from draftsmith.utils.seeds import derive_seed
 
 _COUNTS = ("rows", "tokens", "reply_tokens", "truncated_replies", "too_long", "without_answer")
+
+
+class TurnTokens(NamedTuple):
+    prompt: list[int]
+    response: list[int]
+
+
+class GeneratedShard(NamedTuple):
+    examples: list[Example]
+    counts: dict[str, int]
+    hidden_states: list[HiddenStates]  # those of each example, if the engine returns any
 
 
 @dataclass
@@ -23,68 +32,78 @@ class ResponseGenerator:
     settings: CorpusSettings
     seed: int
     chat: ChatTokenizer
-    writer: EngineClient | None  # a fixed set is only tokenized
-    recorder: Recorder | None
+    engine: EngineClient | None  # None if every response is a given answer
 
-    def rows(
-        self, conversations: list[Conversation], first: int, advance: Callable[[float], None]
-    ) -> tuple[list[Example], Counter[str]]:
-        """`first` is the first conversation's number in the corpus, from which its seed follows."""
-        settings, counts = self.settings, Counter(dict.fromkeys(_COUNTS, 0))
-        longest = min(settings.max_prompt_tokens or self.chat.context, self.chat.context - 1)
-        exchanges: dict[int, list[Exchange]] = {}
-        asked: dict[int, Conversation] = {}
-        for row, conversation in enumerate(conversations, first):
-            wants_given = derive_seed(self.seed, "given", row) < settings.given_answers * 2**63
-            if (
-                settings.max_prompt_tokens
-                and len(self.chat.encode(conversation, first_prompt_messages(conversation))) > longest
-            ):
+    def generate(
+        self, conversations: Sequence[Conversation], start: int, advance: Callable[[float], None]
+    ) -> GeneratedShard:
+        """`start` is the first conversation's index in the corpus. A conversation's seed follows from its index."""
+        counts = dict.fromkeys(_COUNTS, 0)
+        answered: dict[int, list[TurnTokens]] = {}
+        to_generate: dict[int, Conversation] = {}
+        for index, conversation in enumerate(conversations, start):
+            wants_given = derive_seed(self.seed, "given", index) < self.settings.given_answers * 2**63
+            if self._is_too_long(conversation):
                 counts["too_long"] += 1
             elif wants_given and has_answer(conversation):
-                exchanges[row] = list(self._given_exchanges(conversation))
-            elif self.writer:
-                asked[row] = conversation
+                answered[index] = list(self._given_turns(conversation))
+            elif self.engine:
+                to_generate[index] = conversation
             else:
                 counts["without_answer"] += 1
-        advance(len(conversations) - len(asked))
-        if self.writer:
-            seeds = [derive_seed(self.seed, "corpus", row) for row in asked]
-            collect = self.recorder.collect if self.recorder else lambda reply: None
-            steps = stream_answers(self.writer, self.chat, list(asked.values()), seeds, settings.max_new_tokens)
-            for row, replies in zip(asked, gather_answers(steps, collect, advance), strict=True):
-                exchanges[row] = [(reply.request.prompt, reply.token_ids) for reply in replies]
-        rows = []
-        for row, pairs in sorted(exchanges.items()):
-            counts["truncated_replies"] += sum(reply[-1] not in self.chat.stop_ids for _, reply in pairs)
-            rows += join_turns(pairs, conversations[row - first])
-        counts["rows"], counts["tokens"] = len(rows), sum(len(row.token_ids) for row in rows)
-        counts["reply_tokens"] = sum(sum(row.reply_mask) for row in rows)
-        return rows, counts
+        advance(len(conversations) - len(to_generate))
 
-    def _given_exchanges(self, conversation: Conversation) -> Iterator[Exchange]:
-        for history, given in turns(conversation):
+        states_by_tokens: dict[tuple[int, ...], HiddenStates] = {}
+        if self.engine:
+            seeds = [derive_seed(self.seed, "corpus", index) for index in to_generate]
+            prompts = list(to_generate.values())
+            stream = stream_responses(self.engine, self.chat, prompts, seeds, self.settings.max_new_tokens)
+            for index, outputs in zip(to_generate, collect_responses(stream, advance=advance), strict=True):
+                answered[index] = [TurnTokens(output.request.prompt, output.token_ids) for output in outputs]
+                for output in outputs:
+                    if output.hidden_states:
+                        states_by_tokens[(*output.request.prompt, *output.token_ids)] = output.hidden_states
+
+        examples = []
+        for index, own_turns in sorted(answered.items()):
+            counts["truncated_replies"] += sum(turn.response[-1] not in self.chat.stop_ids for turn in own_turns)
+            examples += join_turns(own_turns, conversations[index - start])
+        counts["rows"] = len(examples)
+        counts["tokens"] = sum(len(example.token_ids) for example in examples)
+        counts["reply_tokens"] = sum(sum(example.loss_mask) for example in examples)
+        hidden_states = [states_by_tokens[tuple(example.token_ids)] for example in examples] if states_by_tokens else []
+        return GeneratedShard(examples, counts, hidden_states)
+
+    def _is_too_long(self, conversation: Conversation) -> bool:
+        if not self.settings.max_prompt_tokens:
+            return False
+        prompt = self.chat.encode(conversation, first_prompt_messages(conversation))
+        return len(prompt) > min(self.settings.max_prompt_tokens, self.chat.max_model_len - 1)
+
+    def _given_turns(self, conversation: Conversation) -> Iterator[TurnTokens]:
+        for history, answer in turns(conversation):
             prompt = self.chat.encode(conversation, history)
-            if not given or (room := min(self.settings.max_new_tokens, self.chat.context - len(prompt))) < 1:
+            max_tokens = min(self.settings.max_new_tokens, self.chat.max_model_len - len(prompt))
+            if not answer or max_tokens < 1:
                 return
-            if reply := self.chat.encode_answer(conversation, history, given)[:room]:
-                yield prompt, reply
+            if response := self.chat.encode_answer(conversation, history, answer)[:max_tokens]:
+                yield TurnTokens(prompt, response)
 
 
-def join_turns(exchanges: Iterable[Exchange], conversation: Conversation) -> list[Example]:
-    """Turns share a row only while each prompt begins with the very ids of the turn before.
+def join_turns(answered: Iterable[TurnTokens], conversation: Conversation) -> list[Example]:
+    """Turns share an example as long as each prompt begins with exactly the tokens of the turn before.
 
-    A template may rewrite history, and text may tokenize otherwise than it was generated. The turn then
-    starts a row of its own, so that every reply is learnt after exactly the ids it followed.
+    A template may rewrite the history, and text may not tokenize as it was generated. Such a turn starts a new
+    example, so that every response is learnt after the tokens that it really followed.
     """
-    rows: list[Example] = []
-    for prompt, reply in exchanges:
-        continues = rows and prompt[: len(rows[-1].token_ids)] == rows[-1].token_ids
-        mask = rows.pop().reply_mask if continues else []
-        mask = mask + [False] * (len(prompt) - len(mask)) + [True] * len(reply)
-        rows.append(Example(prompt + reply, mask, conversation.key, conversation.category))
-    return rows
+    examples: list[Example] = []
+    for prompt, response in answered:
+        continues = examples and prompt[: len(examples[-1].token_ids)] == examples[-1].token_ids
+        loss_mask = examples.pop().loss_mask if continues else []
+        loss_mask = loss_mask + [False] * (len(prompt) - len(loss_mask)) + [True] * len(response)
+        examples.append(Example(prompt + response, loss_mask, conversation.key, conversation.category))
+    return examples
 
 
 def has_answer(conversation: Conversation) -> bool:
-    return next(turns(conversation))[1] is not None
+    return next(turns(conversation)).given_response is not None

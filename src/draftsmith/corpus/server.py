@@ -1,16 +1,17 @@
-"""A serving engine in the place of our own: vLLM, SGLang, llama.cpp, or any other with OpenAI's completions route."""
+"""Generates a corpus's responses on vLLM, SGLang, llama.cpp, or any other server with OpenAI's completions route."""
 
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 
 from draftsmith.config.recipe import SamplingParams, ServerSettings
-from draftsmith.engine.engine import Request, RequestOutput
+from draftsmith.engine.request import Request, RequestOutput
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 
@@ -20,15 +21,31 @@ KEY_VARIABLE = "DRAFTSMITH_SERVER_KEY"  # not OPENAI_API_KEY, which a user would
 
 _PROBE = "Do we agree? 3.14159 + 2026 = x;\n\tif (a != b) { return snake_case[0]; }  It's unbelievably ordinary."
 # Servers take defaults from the model's generation config, which the target's distribution does not include.
-_NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_NO_PENALTIES = {
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+}
 _REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError, openai.NotFoundError)
 
 
-class Connection:
-    """Making one checks that the server has the target's tokenizer, and finds out whether it speaks token ids."""
+class _Dialect(NamedTuple):
+    """One way to ask a server for a completion."""
+
+    sends_ids: bool  # The prompt is sent as token IDs, not as text.
+    extra_body: dict[str, Any]  # the keys that OpenAI's own API lacks
+    receives_ids: bool = False
+
+
+class ServerConnection:
+    """The constructor checks that the server has the target's tokenizer, and finds out whether it speaks token IDs."""
 
     def __init__(self, settings: ServerSettings, chat: ChatTokenizer) -> None:
-        self.settings, self.chat, self._root = settings, chat, settings.url.removesuffix("/v1")
+        self.settings = settings
+        self.chat = chat
+        self._root = settings.url.removesuffix("/v1")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
@@ -36,112 +53,117 @@ class Connection:
         self._client = openai.OpenAI(
             base_url=settings.url, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
         )
-        probe = chat.tokenizer.encode(_PROBE, add_special_tokens=False)
-        self._sends_ids = True
-        self._extras: dict[str, Any] = {}
-        with self._explained():
+        probe_ids = chat.tokenizer.encode(_PROBE, add_special_tokens=False)
+        with self._explain_errors():
             self.model = settings.model or self._only_model()
-            self._check_tokenizer(probe)
-            self._receives_ids = self._negotiate(Request(probe, 1))
-        if not (self._sends_ids and self._receives_ids):
-            logger.warning("The server does not take and give token ids, so text is re-tokenised.")
-        if not self._extras:
+            self._check_tokenizer(probe_ids)
+            self._dialect = self._find_dialect(Request(probe_ids, 1))
+        if not (self._dialect.sends_ids and self._dialect.receives_ids):
+            logger.warning("The server does not both take and return token IDs, so text is tokenized again.")
+        if not self._dialect.extra_body:
             logger.warning("The server takes only OpenAI's own keys, so any penalties of its own still apply.")
 
     def describe(self) -> dict[str, str]:
-        """For the manifest. The address is left out: it may be private, and change when a job is requeued."""
+        """The manifest stores this. It leaves out the address, which may be private and may change between jobs."""
+        dialect = self._dialect
         forms = {True: "token ids", False: "re-tokenised text"}
-        return {"model": self.model, "prompts": forms[self._sends_ids], "replies": forms[self._receives_ids]}
+        return {"model": self.model, "prompts": forms[dialect.sends_ids], "replies": forms[dialect.receives_ids]}
 
-    def reply(self, index: int, request: Request, sampling: SamplingParams) -> RequestOutput:
-        with self._explained():
-            choice = self._complete(request, sampling)
-        stop_ids, limit = self.chat.stop_ids, min(request.max_new_tokens, self.chat.context - len(request.prompt))
-        tokens = choice.get("token_ids") if self._receives_ids else None
-        if tokens is None and self._receives_ids and choice.get("text"):
-            raise DraftsmithError(f"{self.settings.url} has stopped giving token ids. Run the same command again.")
-        if tokens is None:
-            tokens = self.chat.tokenizer.encode(choice.get("text") or "", add_special_tokens=False, verbose=False)
-        if not tokens or choice.get("finish_reason") == "stop":  # some leave the stop token out
-            tokens = [*tokens, self.chat.end_of_turn]
-        ends = (place for place, token in enumerate(tokens, 1) if token in stop_ids)
-        tokens = tokens[: min(limit, next(ends, limit))]
-        return RequestOutput(index, request, tokens, finish="stop" if tokens[-1] in stop_ids else "length")
+    def generate(self, index: int, request: Request, sampling: SamplingParams) -> RequestOutput:
+        with self._explain_errors():
+            choice = self._complete(request, sampling, self._dialect)
+        text = choice.get("text") or ""
+        token_ids = choice.get("token_ids") if self._dialect.receives_ids else None
+        if token_ids is None:
+            if self._dialect.receives_ids and text:
+                raise DraftsmithError(f"{self.settings.url} has stopped returning token IDs. Run the command again.")
+            token_ids = self.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if not token_ids or choice.get("finish_reason") == "stop":  # Some servers leave the stop token out.
+            token_ids = [*token_ids, self.chat.end_of_turn]
+        token_ids = token_ids[: self._max_tokens(request)]
+        for length, token_id in enumerate(token_ids, 1):
+            if token_id in self.chat.stop_ids:
+                return RequestOutput(index, request, token_ids[:length], finish_reason="stop")
+        return RequestOutput(index, request, token_ids, finish_reason="length")
 
-    def _complete(self, request: Request, sampling: SamplingParams) -> dict[str, Any]:
+    def _max_tokens(self, request: Request) -> int:
+        return min(request.max_new_tokens, self.chat.max_model_len - len(request.prompt))
+
+    def _complete(self, request: Request, sampling: SamplingParams, dialect: _Dialect) -> dict[str, Any]:
         text = self.chat.tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False)
         body = {
-            "prompt": request.prompt if self._sends_ids else text,
-            "max_tokens": min(request.max_new_tokens, self.chat.context - len(request.prompt)),
+            "prompt": request.prompt if dialect.sends_ids else text,
+            "max_tokens": self._max_tokens(request),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": request.seed % 2**31,
-            **self._extras,
+            **dialect.extra_body,
         }
-        if self._extras:
+        if dialect.extra_body:
             body["top_k"] = sampling.top_k or -1
         elif sampling.top_k:
             raise DraftsmithError(f"{self.settings.url} takes no top_k. Give --prompts, and set corpus.top_k=0.")
-        if "return_tokens" not in self._extras:
+        if "return_tokens" not in dialect.extra_body:
             return self._post("/completions", body)["choices"][0]
-        # llama.cpp's own route. Its other one gives only the last id of a character that spans several tokens.
-        found = self._post(f"{self._root}/completion", body | {"n_predict": body["max_tokens"]})
-        reason = "length" if found["stop_type"] == "limit" else "stop"
-        return {"token_ids": found["tokens"], "text": found["content"], "finish_reason": reason}
+        # This is llama.cpp's own route. Its OpenAI route gives only the last ID of a character of several tokens.
+        result = self._post(f"{self._root}/completion", body | {"n_predict": body["max_tokens"]})
+        finish_reason = "length" if result["stop_type"] == "limit" else "stop"
+        return {"token_ids": result["tokens"], "text": result["content"], "finish_reason": finish_reason}
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return self._client.post(route, body={"model": self.model, **body}, cast_to=object)
 
-    def _negotiate(self, request: Request) -> bool:
-        """Settles on the first way of asking that gives ids back, or else on the first that works at all."""
-        engines = _NEUTRAL | {"stop_token_ids": sorted(self.chat.stop_ids), "add_special_tokens": False}
-        # vLLM's and SGLang's way of asking for ids, then llama.cpp's. Other servers may refuse unknown keys.
-        extras = [engines | {"return_token_ids": True}, engines | {"return_tokens": True}, {}]
-        working, refusal = [], None
-        for self._sends_ids in (True, False):
-            for self._extras in extras:
+    def _find_dialect(self, probe: Request) -> _Dialect:
+        """Return the first dialect that gets token IDs back, or else the first that works at all."""
+        shared = _NO_PENALTIES | {"stop_token_ids": sorted(self.chat.stop_ids), "add_special_tokens": False}
+        # The first is vLLM's and SGLang's, and the second llama.cpp's. Other servers may refuse unknown keys.
+        extra_bodies = [shared | {"return_token_ids": True}, shared | {"return_tokens": True}, {}]
+        refusals = []
+        for sends_ids in (True, False):
+            working = []
+            for extra_body in extra_bodies:
+                dialect = _Dialect(sends_ids, extra_body)
                 try:
-                    if self._complete(request, SamplingParams()).get("token_ids") is not None:
-                        return True
-                    working.append((self._sends_ids, self._extras))
+                    if self._complete(probe, SamplingParams(), dialect).get("token_ids") is not None:
+                        return dialect._replace(receives_ids=True)
+                    working.append(dialect)
                 except _REFUSALS as error:
-                    refusal = error
+                    refusals.append(error)
             if working:
-                self._sends_ids, self._extras = working[0]
-                return False
-        assert refusal
-        raise refusal
+                return working[0]
+        raise refusals[-1]
 
     def _only_model(self) -> str:
-        if len(names := [model.id for model in self._client.models.list()]) != 1:
+        names = [model.id for model in self._client.models.list()]
+        if len(names) != 1:
             raise DraftsmithError(f"{self.settings.url} serves {len(names)} models. Name one in corpus.server.model.")
         return names[0]
 
-    def _check_tokenizer(self, ours: list[int]) -> None:
+    def _check_tokenizer(self, probe_ids: list[int]) -> None:
         body = {"prompt": _PROBE, "content": _PROBE, "add_special_tokens": False}
         try:
-            agrees = self._post(f"{self._root}/tokenize", body)["tokens"] == ours
+            agrees = self._post(f"{self._root}/tokenize", body)["tokens"] == probe_ids
         except _REFUSALS:
             logger.warning("The server has no /tokenize route, so only its count of a text's tokens is checked.")
             usage = self._post("/completions", {"prompt": _PROBE, "max_tokens": 1})["usage"]
-            agrees = usage["prompt_tokens"] - len(ours) in (0, 1)  # it may add BOS
+            agrees = usage["prompt_tokens"] - len(probe_ids) in (0, 1)  # It may add BOS.
         if not agrees:
             raise DraftsmithError(
-                f"{self.settings.url} serves {self.model}, which tokenizes otherwise than the target. "
+                f"{self.settings.url} serves {self.model}, whose tokenizer is not the target's. "
                 "Serve the target there, or name the served model as --target."
             )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """The cause is dropped, since a server may repeat the key in its message."""
+    def _explain_errors(self) -> Iterator[None]:
+        """The original exception is dropped, because a server may repeat the key in its message."""
         try:
             yield
             return
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             reason = f"refused the request. Put its key in {KEY_VARIABLE}."
         except openai.APIStatusError as error:
-            said = " ".join(error.message.replace(self._key or "\0", "...").split())[:300]
-            reason = f"answered: {said}. Check the server's log, and corpus.server.url and model."
+            message = " ".join(error.message.replace(self._key or "\0", "...").split())[:300]
+            reason = f"answered: {message}. Check the server's log, and corpus.server.url and model."
         except openai.APIConnectionError as error:
             how = f"in {self.settings.timeout:g} s" if isinstance(error, openai.APITimeoutError) else "at all"
             reason = f"did not answer {how}, in {self.settings.retries + 1} tries. Check that it is running."
@@ -152,15 +174,16 @@ class Connection:
         ) from None
 
 
+@dataclass
 class ServerEngine:
-    """Has the part of `Engine` that a corpus needs."""
+    """This `EngineClient` sends its requests to a server, several at a time."""
 
-    def __init__(self, connection: Connection, sampling: SamplingParams) -> None:
-        self.connection, self.sampling = connection, sampling
+    connection: ServerConnection
+    sampling: SamplingParams
 
     def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]:
-        # This pool's threads do not hold up the exit, as a stalled request in those of `concurrent.futures` would.
+        # With the threads of `concurrent.futures`, a stalled request would keep the process from exiting.
         with ThreadPool(self.connection.settings.concurrency) as pool:
             yield from pool.imap_unordered(
-                lambda each: self.connection.reply(*each, self.sampling), enumerate(requests)
+                lambda numbered: self.connection.generate(*numbered, self.sampling), enumerate(requests)
             )

@@ -1,4 +1,4 @@
-"""A corpus on disk: Parquet shards of token ids, and a manifest."""
+"""The files of a corpus, which are Parquet shards of token IDs and a manifest."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -24,22 +24,27 @@ SCHEMA = pa.schema(
 )
 
 
+class Location(NamedTuple):
+    shard: int
+    offset: int  # the number of tokens before the example in its shard
+
+
 class Example(NamedTuple):
     token_ids: list[int]
-    reply_mask: list[bool]  # true on the tokens of a reply, its stop token included
+    loss_mask: list[bool]  # true on the tokens of each response, including its stop token
     prompt_key: int = 0
     category: str | None = None
-    states: Any = None  # in memory only: the target's, as in `KeptStates`, where they are at hand
+    location: Location | None = None  # set on an example that was read from a corpus
 
 
 class Manifest(Record):
     target: str
     sources: list[str]
-    inputs: dict[str, Any]  # all that the shards depend on
-    excluded: str  # a digest of the evaluation prompts that were kept out
-    budget_rows: int | None = None  # what `corpus.minutes` came to, measured once
-    server: dict[str, str] | None = None  # if one wrote it: its model, and whether text was re-tokenised
-    # Both are set when the last shard is written.
+    inputs: dict[str, Any]  # everything that the shards depend on
+    excluded: str  # a fingerprint of the evaluation prompts that were kept out
+    budget_rows: int | None = None  # the number of prompts that `corpus.minutes` allowed, measured once
+    server: dict[str, str] | None = None  # `ServerConnection.describe`, if a server generated the responses
+    # These two are set once the last shard is written.
     shard_sizes: list[int] | None = None
     counts: dict[str, int] = Field(default_factory=dict)
 
@@ -48,9 +53,14 @@ def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.parquet"
 
 
-def write_shard(path: Path, rows: Sequence[Example], counts: Mapping[str, int]) -> None:
-    """A shard carries its own counts, so a build can go on from the shards alone."""
-    columns = {name: [row[index] for row in rows] for index, name in enumerate(SCHEMA.names)}
+def write_shard(path: Path, examples: Sequence[Example], counts: Mapping[str, int]) -> None:
+    """A shard carries its own counts, so an interrupted build can resume from the shards alone."""
+    columns = {
+        "token_ids": [example.token_ids for example in examples],
+        "reply_mask": [example.loss_mask for example in examples],
+        "prompt_key": [example.prompt_key for example in examples],
+        "category": [example.category for example in examples],
+    }
     table = pa.table(columns, SCHEMA.with_metadata({"counts": json.dumps(counts)}))
     with atomic_write(path) as partial:
         pq.write_table(table, partial, compression="zstd", write_page_checksum=True)

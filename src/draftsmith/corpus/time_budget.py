@@ -1,12 +1,14 @@
-"""Turns a time budget into a number of prompts, by timing a few rounds of a full batch."""
+"""Turns a time budget into a number of prompts, by timing a few decode steps of a full batch."""
 
 import logging
+import statistics
 import time
 from collections.abc import Sequence
 
 from draftsmith.config.recipe import CorpusSettings
-from draftsmith.engine.engine import Engine, Request
+from draftsmith.engine.engine import Engine
 from draftsmith.engine.multi_turn import first_prompt_messages, turns
+from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.language_model import LanguageModel
@@ -14,40 +16,46 @@ from draftsmith.prompts import Conversation
 
 logger = logging.getLogger(__name__)
 
-_UNTIMED_STEPS = 3  # the prefill, and two rounds that may be compiled and captured
-_TIMED_ROUNDS = 4
-# Rough costs, in tokens of those first rounds. Later ones attend to more, but some replies end early.
-_REPLY_TOKEN, _PROMPT_TOKEN, _OWN_PROMPT = 1.1, 0.7, 90
+_WARMUP_STEPS = 3  # the prefill, and two decode steps that may be compiled and captured
+_TIMED_STEPS = 4
+# These rough costs are in units of a token of the timed steps.
+_RESPONSE_TOKEN_COST = 1.1  # Later steps attend to more tokens, but some responses end early.
+_PROMPT_TOKEN_COST = 0.7
+_MAGPIE_PROMPT_COST = 90
 
 
-def rows_within(
+def prompts_within(
     minutes: float,
     target: LanguageModel,
     chat: ChatTokenizer,
     settings: CorpusSettings,
     prompts: Sequence[Conversation] | None,
 ) -> int:
-    each = seconds_per_prompt(target, chat, settings, prompts)
-    rows = max(1, int(60 * minutes / each))
-    logger.info("The target answers a prompt in %.2g s, so %g minutes allow %d.", each, minutes, rows)
-    return rows
+    seconds = seconds_per_prompt(target, chat, settings, prompts)
+    count = max(1, int(60 * minutes / seconds))
+    logger.info("The target answers a prompt in %.2g s, so %g minutes allow %d prompts.", seconds, minutes, count)
+    return count
 
 
 def seconds_per_prompt(
     target: LanguageModel, chat: ChatTokenizer, settings: CorpusSettings, prompts: Sequence[Conversation] | None
 ) -> float:
+    """Without `prompts`, the estimate includes the time that the target takes to write them."""
     engine = Engine(target, (), autoregressive_config(settings), batch_size=settings.batch_size)
     for seed in range(settings.batch_size):
-        engine.add_request(Request(chat.user_opening(), _UNTIMED_STEPS + _TIMED_ROUNDS, seed))
-    for _ in range(_UNTIMED_STEPS):
+        engine.add_request(Request(chat.user_prefix(), _WARMUP_STEPS + _TIMED_STEPS, seed))
+    for _ in range(_WARMUP_STEPS):
         engine.step()
-    began = time.perf_counter()
-    for _ in range(_TIMED_ROUNDS):
+    started = time.perf_counter()
+    for _ in range(_TIMED_STEPS):
         engine.step()
-    token_seconds = (time.perf_counter() - began) / _TIMED_ROUNDS / engine.rows
-    reply = _REPLY_TOKEN * settings.max_new_tokens
-    costs = [
-        (_PROMPT_TOKEN * len(chat.encode(prompt, first_prompt_messages(prompt))) + reply) * len(list(turns(prompt)))
-        for prompt in (prompts or ())[:64]
-    ] or [_OWN_PROMPT + reply]
-    return token_seconds * sum(costs) / len(costs)
+    seconds_per_token = (time.perf_counter() - started) / _TIMED_STEPS / engine.num_slots
+
+    response_cost = _RESPONSE_TOKEN_COST * settings.max_new_tokens
+    if not prompts:
+        return seconds_per_token * (_MAGPIE_PROMPT_COST + response_cost)
+    costs = []
+    for conversation in prompts[:64]:
+        prompt_cost = _PROMPT_TOKEN_COST * len(chat.encode(conversation, first_prompt_messages(conversation)))
+        costs.append((prompt_cost + response_cost) * len(list(turns(conversation))))
+    return seconds_per_token * statistics.mean(costs)

@@ -1,4 +1,4 @@
-"""A recipe's training stages, each in a folder that records its inputs and, once done, its result."""
+"""A training stage of a recipe. Its folder records its inputs and, once it is done, its result."""
 
 import gc
 import math
@@ -12,48 +12,43 @@ from transformers.integrations import get_available_reporting_integrations
 
 from draftsmith.config.recipe import LoraSettings, Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
+from draftsmith.corpus.hidden_states import CachedSource, HiddenStateSource, LiveSource
 from draftsmith.corpus.plain_text import check_text, pack_text, text_files
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST
 from draftsmith.distributed.data_parallel import launched_backend
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.base import TrainableDrafter
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.drafters.target_lora import TargetLoRA
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.engine import Engine
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.execution import Execution
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.prompts import Conversation
+from draftsmith.train import checkpoints
 from draftsmith.train.acceptance_head_task import AcceptanceHeadTask
-from draftsmith.train.checkpoints import (
-    check_can_resume,
-    checkpoint_path,
-    latest_intact_checkpoint,
-    list_checkpoints,
-    load_state,
-    load_weights,
-)
-from draftsmith.train.dataset import CorpusDataset, heldout_count
+from draftsmith.train.dataset import CorpusDataset, Dataset, heldout_count
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
-from draftsmith.train.task import Task
+from draftsmith.train.task import Task, require_decoder
 from draftsmith.train.time_budget import steps_within
-from draftsmith.tune.calibration import strategy_for
+from draftsmith.tune.calibration import resolve_policy
 from draftsmith.utils.files import Record, digest_files, refuse_if_stale
 
-_NO_EFFECT_ON_WEIGHTS = {"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"}
-_HEAD_BLOCKS = 3
+_NO_EFFECT_ON_WEIGHTS = frozenset({"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"})
+_ACCEPTANCE_HEAD_BLOCKS = 3
 
 
 class StageRecord(Record):
     inputs: dict[str, Any]
-    budget_steps: int | None = None  # what `train.minutes` came to, measured once
-    corpus_counts: dict[str, int] | None = None  # a time budget gives the same inputs another corpus each time
+    budget_steps: int | None = None  # the number of steps that `train.minutes` allowed, measured once
+    corpus_counts: dict[str, int] | None = None  # Under a time budget, the same inputs can give another corpus.
     result: dict[str, Any] | None = None
 
 
@@ -61,151 +56,188 @@ class StageRecord(Record):
 class StageInputs:
     """What a run gives its stages."""
 
-    create: Callable[[], TrainableDrafter]
-    target: LanguageModel
+    create_drafter: Callable[[], TrainableDrafter]
+    target: EmbeddingsAndHead  # a whole `LanguageModel`, unless every stage can do with the cache
     chat: ChatTokenizer
     corpus: Corpus | None
-    states: HiddenStateCache | None
-    stream: Sequence[Conversation]  # the prompts of an online stage
-    team: ProcessGroup
+    cache: HiddenStateCache | None  # It holds the whole corpus.
+    online_prompts: Sequence[Conversation]
+    group: ProcessGroup
 
 
 class TrainingStage:
-    """Making one refuses a folder that holds other work, and writes nothing."""
+    """The constructor refuses a folder that holds other work, and writes nothing."""
 
     def __init__(
         self, folder: Path, recipe: Recipe, inputs: dict[str, Any], earlier: dict[str, "TrainingStage"]
     ) -> None:
-        self.folder, self.recipe = folder, recipe
-        self.settings = settings = recipe.stage(folder.name)
-        self.reference, self.start = earlier.get(settings.reference or ""), earlier.get(settings.start_from or "")
-        # The split of a step changes its gradient only where tokens are selected within each part.
-        stated = settings.model_dump(
-            exclude=_NO_EFFECT_ON_WEIGHTS | (set() if self.reference else {"micro_batch_rows"})
-        )
-        inputs = inputs | {f"train.{key}": value for key, value in stated.items()}
-        for role, stage in (("reference's inputs", self.reference), ("earlier stage's inputs", self.start)):
-            inputs[role] = stage and stage.record.inputs
-        if settings.text and (files := text_files(settings.text)):
-            inputs["train.text"] = digest_files(files)
-        self.record: StageRecord = StageRecord(inputs=inputs)
-        self._path = folder / "stage.json"
-        stored = StageRecord.read(self._path) if list_checkpoints(folder) or self._path.exists() else None
-        if stored and (list_checkpoints(folder) or stored.result):
-            refuse_if_stale(folder, stored.inputs, inputs)
-        self._has_text = False
-        if stored and stored.inputs == inputs:
-            self.record, self._has_text = stored, (folder / "text" / MANIFEST).exists()
-        elif settings.text:
-            check_text(settings)
-        if settings.optimizer == "muon" and launched_backend() != "replicas":
-            raise DraftsmithError(
-                "train.optimizer: Muon needs whole matrices, which ZeRO and FSDP split. Launch with ddp.yaml."
-            )
-        if absent := set(settings.trackers) - set(get_available_reporting_integrations()):
-            raise DraftsmithError(
-                f"train.trackers: {min(absent)} is not installed, or is no tracker. Install or remove it."
-            )
+        self.folder = folder
+        self.recipe = recipe
+        self.settings = recipe.stage(folder.name)
+        self.reference = earlier.get(self.settings.reference or "")
+        self.start_from = earlier.get(self.settings.start_from or "")
+        self.record: StageRecord = StageRecord(inputs=inputs | self._own_inputs())
+        self._record_path = folder / "stage.json"
+        self._is_text_packed = False
 
-    def planned_steps(self, rows: int) -> int:
-        """At most: a time budget or a short text may allow fewer."""
+        has_checkpoints = bool(checkpoints.list_checkpoints(folder))
+        stored = StageRecord.read(self._record_path) if has_checkpoints or self._record_path.exists() else None
+        if stored and (has_checkpoints or stored.result):
+            refuse_if_stale(folder, stored.inputs, dict.fromkeys(stored.inputs) | self.record.inputs)
+        if stored and stored.inputs == self.record.inputs:
+            self.record = stored
+            self._is_text_packed = (folder / "text" / MANIFEST).exists()
+        elif self.settings.text:
+            check_text(self.settings)
+        self._check_environment()
+
+    def planned_steps(self, num_examples: int) -> int:
+        """This is an upper bound. A time budget or a short text may allow fewer steps."""
         settings = self.settings
-        rows = math.ceil(settings.text_tokens / settings.text_row_tokens) if settings.text else rows
-        trained_on = rows if settings.online else rows - heldout_count(rows, settings.heldout_rows)
-        return self._steps(math.ceil(trained_on / settings.batch_rows))
+        if settings.text:
+            num_examples = math.ceil(settings.text_tokens / settings.text_row_tokens)
+        if not settings.online:
+            num_examples -= heldout_count(num_examples, settings.heldout_rows)
+        return self._num_steps(math.ceil(num_examples / settings.batch_rows))
 
     def fetch_text(self, chat: ChatTokenizer) -> None:
-        """Packs the stage's plain text, if it has any, so that training needs no network."""
-        if self.settings.text and not self._has_text:
+        """Pack the stage's plain text, if it has any, so that training needs no network."""
+        if self.settings.text and not self._is_text_packed:
             pack_text(self.folder / "text", self.settings, chat.tokenizer, chat.tokenizer.eos_token or "\n\n")
             self._write_record()
-            self._has_text = True
+            self._is_text_packed = True
 
-    def trained(self, materials: StageInputs) -> TrainableDrafter:
-        """The drafter as this stage leaves it. Trains whatever is missing, earlier stages included."""
-        counts = materials.corpus.manifest.counts if materials.corpus else {}
-        if list_checkpoints(self.folder) and self.record.corpus_counts:
-            stored, sizes = self.record.corpus_counts, {key: counts[key] for key in ("rows", "tokens")}
-            refuse_if_stale(self.folder, stored, sizes)
+    def run(self, inputs: StageInputs) -> TrainableDrafter:
+        """Return the drafter as this stage leaves it. Whatever is missing is trained first, earlier stages included."""
+        counts = inputs.corpus.manifest.counts if inputs.corpus else {}
+        if self.record.corpus_counts and checkpoints.list_checkpoints(self.folder):
+            refuse_if_stale(self.folder, self.record.corpus_counts, {key: counts[key] for key in ("rows", "tokens")})
         self.record.corpus_counts = counts
-        drafter = self._initial(materials)
-        feed = self._feed(drafter, materials)
-        last = materials.team.run_on_main(lambda: latest_intact_checkpoint(self.folder))
+        drafter = self._initial_drafter(inputs)
+        dataset = self._dataset(drafter, inputs)
+        latest = inputs.group.run_on_main(lambda: checkpoints.latest_intact_checkpoint(self.folder))
         execution = Execution()
-        if last and last == checkpoint_path(self.folder, self._steps(feed.steps_per_epoch)):
-            load_weights(drafter, last)
+        if latest and latest == self._final_checkpoint(dataset):
+            checkpoints.load_weights(drafter, latest)
         else:
             stance = "force_eager" if self.recipe.runtime.compile is False else "default"
             with torch.compiler.set_stance(stance), execution.record():
-                self._train(drafter, feed, materials, last)
+                self._train(drafter, dataset, inputs, latest)
             gc.collect()  # Reference cycles in the backends hold the optimizer's state.
         if not self.record.result:
-            self.record.result = asdict(load_state(checkpoint_path(self.folder, self._steps(feed.steps_per_epoch))))
-            self.record.result["fallbacks"] = execution.fallbacks_of_all(materials.team)
-            materials.team.run_on_main(self._write_record)
+            self.record.result = asdict(checkpoints.load_state(self._final_checkpoint(dataset)))
+            self.record.result["fallbacks"] = execution.fallbacks_of_all(inputs.group.all_gather_object)
+            inputs.group.run_on_main(self._write_record)
         return drafter.eval()
 
-    def _initial(self, materials: StageInputs) -> TrainableDrafter:
-        """With gradients on just the part that this stage trains."""
+    def _own_inputs(self) -> dict[str, Any]:
+        # How a step is split changes its gradient only where tokens are selected in each micro-batch.
+        ignored = _NO_EFFECT_ON_WEIGHTS if self.reference else _NO_EFFECT_ON_WEIGHTS | {"micro_batch_rows"}
+        inputs = {f"train.{key}": value for key, value in self.settings.recorded_values(exclude=ignored).items()}
+        inputs["reference's inputs"] = self.reference.record.inputs if self.reference else None
+        inputs["earlier stage's inputs"] = self.start_from.record.inputs if self.start_from else None
+        if self.settings.text and (files := text_files(self.settings.text)):
+            inputs["train.text"] = digest_files(files)
+        return inputs
+
+    def _check_environment(self) -> None:
+        if self.settings.optimizer == "muon" and launched_backend() != "replicas":
+            raise DraftsmithError(
+                "train.optimizer: Muon needs whole matrices, which ZeRO and FSDP split. Launch with ddp.yaml."
+            )
+        if missing := set(self.settings.trackers) - set(get_available_reporting_integrations()):
+            raise DraftsmithError(
+                f"train.trackers: {min(missing)} is not installed, or is no tracker. Install or remove it."
+            )
+
+    def _initial_drafter(self, inputs: StageInputs) -> TrainableDrafter:
+        """Only the part that this stage trains requires gradients."""
         torch.manual_seed(self.recipe.seed)
-        drafter = self.start.trained(materials) if self.start else materials.create()
-        torch.manual_seed(self.recipe.seed)  # however much of the earlier stage had to be trained just now
-        if self.settings.part == "drafter_and_target" and not drafter.tuned_target:
-            drafter.tuned_target = TargetLoRA(materials.target, self.recipe.drafter.lora or LoraSettings())
+        drafter = self.start_from.run(inputs) if self.start_from else inputs.create_drafter()
+        torch.manual_seed(self.recipe.seed)  # The earlier stage may or may not have been trained just now.
+        if self.settings.part == "drafter_and_target" and not drafter.target_lora:
+            lora = self.recipe.drafter.lora or LoraSettings()
+            drafter.target_lora = TargetLoRA(require_decoder(inputs.target), lora)
         if self.settings.part == "acceptance_head":
-            head = AcceptanceHead(drafter.state_width, _HEAD_BLOCKS, False, self.settings.rejection_weight)
-            drafter.requires_grad_(False).acceptance_head = head.to(materials.target.device)
+            drafter.requires_grad_(False)
+            drafter.acceptance_head = AcceptanceHead(
+                drafter.output_size,
+                _ACCEPTANCE_HEAD_BLOCKS,
+                looks_ahead=False,
+                rejection_weight=self.settings.rejection_weight,
+            ).to(inputs.target.device)
         return drafter
 
-    def _feed(self, drafter: TrainableDrafter, materials: StageInputs) -> CorpusDataset | OnlineDataset:
-        settings, recipe, chat = self.settings, self.recipe, materials.chat
+    def _dataset(self, drafter: TrainableDrafter, inputs: StageInputs) -> Dataset:
+        settings = self.settings
+        recipe = self.recipe
+        chat = inputs.chat
         if settings.online:
-            decoding = recipe.eval.model_copy(
-                update=recipe.corpus.model_dump(include={"temperature", "top_p", "top_k"})
-            )
-            frozen = self._initial(materials).eval()
-            strategy = strategy_for(frozen, decoding, materials.target, chat)
-            engine = Engine(materials.target, chat.stop_ids, strategy, drafter, settings.batch_rows)
-            return OnlineDataset(engine, frozen, chat, materials.stream, recipe.corpus, recipe.seed, materials.team)
-        corpus, states = materials.corpus, materials.states
+            target = require_decoder(inputs.target)
+            frozen = self._initial_drafter(inputs).eval()
+            sampling = recipe.corpus.model_dump(include={"temperature", "top_p", "top_k"})
+            config = resolve_policy(frozen, recipe.eval.model_copy(update=sampling), target, chat)
+            engine = Engine(target, chat.stop_ids, config, drafter, settings.batch_rows)
+            max_new_tokens = recipe.corpus.max_new_tokens
+            return OnlineDataset(engine, frozen, chat, inputs.online_prompts, max_new_tokens, recipe.seed, inputs.group)
+        corpus = inputs.corpus
         if settings.text:
-            materials.team.run_on_main(lambda: self.fetch_text(chat))
-            corpus, states = Corpus(self.folder / "text"), None
+            inputs.group.run_on_main(lambda: self.fetch_text(chat))
+            corpus = Corpus(self.folder / "text")
         assert corpus
-        return CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, recipe.seed, states)
+        return CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, recipe.seed)
 
-    def _train(
-        self, drafter: TrainableDrafter, feed: CorpusDataset | OnlineDataset, materials: StageInputs, last: Path | None
-    ) -> None:
-        settings, target, team = self.settings, materials.target, materials.team
-        if last:
-            check_can_resume(last, launched_backend(), team.world_size)
-        task: Task = AcceptanceHeadTask(drafter, target, settings)
-        if settings.part != "acceptance_head":
-            reference = self.reference.trained(materials) if self.reference else None
-            task = DistillationTask(drafter, target, settings, reference)
+    def _task(self, drafter: TrainableDrafter, dataset: Dataset, inputs: StageInputs) -> Task:
+        target = inputs.target
+        live = LiveSource(target, drafter.aux_layer_ids) if isinstance(target, LanguageModel) else None
+        source: HiddenStateSource | None = live
+        if isinstance(dataset, OnlineDataset):
+            source = CachedSource(dataset.hidden_states, target.hardware.dtype, fallback=live)
+        elif inputs.cache and not drafter.target_lora:  # The cache's rounding would pass for LoRA's change.
+            source = CachedSource(inputs.cache.read, target.hardware.dtype, fallback=live)
+        if self.settings.part == "acceptance_head":
+            return AcceptanceHeadTask(drafter, target, self.settings, source)
+        reference = self.reference.run(inputs) if self.reference else None
+        return DistillationTask(drafter, target, self.settings, source, reference)
+
+    def _on_policy(self, drafter: TrainableDrafter, inputs: StageInputs) -> OnPolicy | None:
+        if not self.settings.on_policy:
+            return None
+        assert isinstance(drafter, DraftModel) and inputs.corpus
+        return OnPolicy(
+            draft=drafter.language_model,
+            stop_ids=inputs.chat.stop_ids,
+            fraction=self.settings.on_policy,
+            max_new_tokens=inputs.corpus.manifest.inputs["corpus.max_new_tokens"],
+            max_model_len=require_decoder(inputs.target).max_model_len,  # No cache holds the new responses.
+            seed=self.recipe.seed,
+            group=inputs.group,
+        )
+
+    def _train(self, drafter: TrainableDrafter, dataset: Dataset, inputs: StageInputs, checkpoint: Path | None) -> None:
+        settings = self.settings
+        group = inputs.group
+        if checkpoint:
+            checkpoints.check_can_resume(checkpoint, launched_backend(), group.world_size)
+        task = self._task(drafter, dataset, inputs)
         if settings.gradient_checkpointing:
-            drafter.checkpoint_activations()
-            if drafter.tuned_target:
-                drafter.tuned_target.checkpoint_activations()
+            drafter.gradient_checkpointing_enable()
+            if drafter.target_lora:
+                drafter.target_lora.gradient_checkpointing_enable()
         if settings.minutes and not (settings.max_steps or self.record.budget_steps):
-            self.record.budget_steps = steps_within(settings.minutes, task, feed, team)
+            self.record.budget_steps = steps_within(settings.minutes, task, dataset, group)
         self.record.result = None
-        team.run_on_main(self._write_record)
-        steps, on_policy = self._steps(feed.steps_per_epoch), self._on_policy(drafter, materials)
-        TrainingLoop(self.folder, task, feed, on_policy, steps, self.recipe.seed, team, last).run()
+        group.run_on_main(self._write_record)
+        num_steps = self._num_steps(dataset.steps_per_epoch)
+        on_policy = self._on_policy(drafter, inputs)
+        TrainingLoop(self.folder, task, dataset, on_policy, num_steps, self.recipe.seed, group, checkpoint).run()
 
-    def _write_record(self) -> None:
-        self.record.write(self._path)
-
-    def _steps(self, steps_per_epoch: int) -> int:
+    def _num_steps(self, steps_per_epoch: int) -> int:
         by_epochs = math.ceil(self.settings.epochs * steps_per_epoch)
         return self.settings.max_steps or min(by_epochs, self.record.budget_steps or by_epochs)
 
-    def _on_policy(self, drafter: TrainableDrafter, materials: StageInputs) -> OnPolicy | None:
-        if not self.settings.on_policy:
-            return None
-        assert isinstance(drafter, DraftModel) and materials.corpus
-        limit, context = materials.corpus.manifest.inputs["corpus.max_new_tokens"], materials.target.context
-        share, seed = self.settings.on_policy, self.recipe.seed
-        return OnPolicy(drafter.draft, materials.chat.stop_ids, share, limit, context, seed, materials.team)
+    def _final_checkpoint(self, dataset: Dataset) -> Path:
+        return checkpoints.checkpoint_path(self.folder, self._num_steps(dataset.steps_per_epoch))
+
+    def _write_record(self) -> None:
+        self.record.write(self._record_path)

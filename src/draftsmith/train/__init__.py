@@ -1,1 +1,1 @@
-"""Objectives, the one loss and the one trainer."""
+"""Training: the objectives, the loss, the tasks, the datasets, the loop and its checkpoints."""

@@ -1,76 +1,90 @@
-"""Teaches an acceptance head which of a frozen drafter's drafts the target accepts (SpecDec++, arXiv 2405.19715).
+"""Trains an acceptance head to predict which drafts of a frozen drafter are accepted (SpecDec++, arXiv 2405.19715).
 
-A draft Y is drawn at each position of a reply, and labelled min(1, p(Y) / q(Y)). The drafter then reads a mix of the
-reply and those drafts. The state that has just read Y predicts Y's own label.
+A draft Y is sampled at each position of a response, and labelled min(1, p(Y) / q(Y)). The drafter then reads a mix of
+the response and those drafts. The hidden state that it computes from Y predicts the label of Y.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftsmith.drafters.base import TrainingBatch
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.trainable import TrainingBatch
 from draftsmith.drafters.tree import batched_index
 from draftsmith.engine.sampling import CounterRNG, sample
 from draftsmith.train.loss import chunks
-from draftsmith.train.task import LossInputs, Task
+from draftsmith.train.task import LossInputs, Task, require_decoder
+
+_NO_LABEL = -1
 
 
 class AcceptanceHeadTask(Task):
-    def forward(self, first_depth_only: bool = False, **batch: Tensor) -> Tensor:
+    def forward(self, batch: TrainingBatch, first_depth_only: bool = False) -> Tensor:
         return self._losses(batch).sum()
 
     @torch.no_grad()
-    def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
-        return {"loss": float(torch.cat([self._losses(batch) for batch in batches]).mean())}
-
-    def _losses(self, batch: dict[str, Tensor]) -> Tensor:
-        assert self.drafter.acceptance_head
-        return self.drafter.acceptance_head.loss(*self.examples(**batch))
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        return {"loss": float(torch.cat([self._losses(batch) for batch in self.batches(examples)]).mean())}
 
     @torch.no_grad()
-    def examples(self, **batch: Tensor) -> tuple[Tensor, Tensor]:
-        """States that have just read a draft, and the chance that each draft is accepted."""
-        drafter, text = self.drafter.eval(), self.read(**batch)
-        first = drafter(replace(text, first_depth_only=True))[0]
-        lesson = self.lesson(first, text)
-        # Where each draft would stand in its row.
-        rows, places = lesson.mask.nonzero()[:, 0], first.teacher_rows[lesson.mask] + 1
-        uniforms = CounterRNG(batch["seeds"], torch.zeros_like(batch["seeds"])).for_drafts(text.tokens.shape[1])
-        drafts, chances = self._draw(lesson, uniforms[rows, places])
-        is_mixed = text.noise[rows, places] >= self.settings.true_tokens
-        where = rows[is_mixed], places[is_mixed]
-        labels = torch.full_like(text.noise, -1, dtype=torch.float32).index_put(where, chances[is_mixed])
+    def labelled_hidden_states(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
+        """Return the hidden states that the drafter computes from drafts, and each draft's acceptance probability."""
+        assert batch.seeds is not None
+        length = batch.token_ids.shape[1]
+        drafter = self.drafter.eval()
+        first_depth = drafter(replace(batch, first_depth_only=True))[0]
+        inputs = self.loss_inputs(first_depth, batch)
+        # A draft stands at the position of the token that it predicts.
+        sequences = inputs.mask.nonzero()[:, 0]
+        positions = first_depth.teacher_positions[inputs.mask] + 1
+        uniforms = CounterRNG(batch.seeds, torch.zeros_like(batch.seeds)).for_drafts(length)
+        drafts, acceptance_probs = self._sample_drafts(inputs, uniforms[sequences, positions])
+        is_used = batch.noise[sequences, positions] >= self.settings.true_tokens
+        replaced = (sequences[is_used], positions[is_used])
+        labels = torch.full_like(batch.noise, _NO_LABEL, dtype=torch.float32)
+        labels[replaced] = acceptance_probs[is_used]
 
-        predictions = drafter(self._reread(text, text.tokens.index_put(where, drafts[is_mixed])))
-        states, targets = [], []
-        # The first of several depths has read only the root, which is never in doubt.
+        predictions = drafter(self._with_tokens(batch, batch.token_ids.index_put(replaced, drafts[is_used])))
+        hidden_states = []
+        their_labels = []
+        # The first of several depths has read only the root, which is always accepted.
         for prediction in predictions[1:] or predictions:
-            read = prediction.teacher_rows
-            label = torch.where(read < labels.shape[1], batched_index(labels, read.clamp(max=labels.shape[1] - 1)), -1)
-            states.append(prediction.hidden[label >= 0])
-            targets.append(label[label >= 0])
-        return torch.cat(states), torch.cat(targets)
+            last_read = prediction.teacher_positions
+            label = batched_index(labels, last_read.clamp(max=length - 1))
+            has_label = (label >= 0) & (last_read < length)
+            hidden_states.append(prediction.hidden_states[has_label])
+            their_labels.append(label[has_label])
+        return torch.cat(hidden_states), torch.cat(their_labels)
 
-    def _draw(self, lesson: LossInputs, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-        student, teacher = lesson.student, lesson.teacher
-        drafts, chances = [], []
-        for chunk in chunks(lesson.labels, teacher.head):
-            q = student.head(student.hidden[chunk]).softmax(-1)
-            q = student.head.vocabulary.widen(q) if student.head.vocabulary else q
-            p = teacher.head(teacher.hidden[chunk]).softmax(-1).to(q.device)
+    def _losses(self, batch: TrainingBatch) -> Tensor:
+        assert self.drafter.acceptance_head
+        return self.drafter.acceptance_head.loss(*self.labelled_hidden_states(batch))
+
+    def _sample_drafts(self, inputs: LossInputs, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a draft for each position, and its acceptance probability."""
+        student = inputs.student
+        teacher = inputs.teacher
+        drafts = []
+        acceptance_probs = []
+        for chunk in chunks(inputs.labels, teacher.lm_head):
+            q = student.lm_head(student.hidden_states[chunk]).softmax(-1)
+            if student.lm_head.draft_vocab:
+                q = student.lm_head.draft_vocab.to_target(q)
+            p = teacher.lm_head(teacher.hidden_states[chunk]).softmax(-1).to(q.device)
             if self.settings.forecast == "greedy":
-                drafts.append(q.argmax(-1))
-                chances.append((drafts[-1] == p.argmax(-1)).float())
+                draft = q.argmax(-1)
+                acceptance_probs.append((draft == p.argmax(-1)).float())
             else:
-                drafts.append(sample(q, uniforms[chunk]))
-                chances.append((batched_index(p, drafts[-1]) / batched_index(q, drafts[-1])).clamp(max=1))
-        return torch.cat(drafts), torch.cat(chances)
+                draft = sample(q, uniforms[chunk])
+                acceptance_probs.append((batched_index(p, draft) / batched_index(q, draft)).clamp(max=1))
+            drafts.append(draft)
+        return torch.cat(drafts), torch.cat(acceptance_probs)
 
-    def _reread(self, text: TrainingBatch, tokens: Tensor) -> TrainingBatch:
-        """The target's states stay those of the true text, but for layers that the drafter itself runs on drafts."""
-        if not self.drafter.shared_layers:
-            return replace(text, tokens=tokens)
-        return replace(text, tokens=tokens, features=self.target.read(tokens, self.drafter.feature_layers)[1])
+    def _with_tokens(self, batch: TrainingBatch, token_ids: Tensor) -> TrainingBatch:
+        """The target's hidden states stay those of the true text, except for layers that the drafter runs itself."""
+        if not self.drafter.num_shared_layers:
+            return replace(batch, token_ids=token_ids)
+        aux = require_decoder(self.target).forward(token_ids, self.drafter.aux_layer_ids).aux
+        return replace(batch, token_ids=token_ids, hidden_states=batch.hidden_states._replace(aux=aux))

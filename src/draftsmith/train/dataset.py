@@ -1,142 +1,149 @@
-"""Which rows each step trains on: a pure function of the corpus, the seed and the step."""
+"""The examples that each step trains on. They are a pure function of the corpus, the seed and the step."""
 
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from draftsmith.config.recipe import TrainSettings
-from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import Example
+from draftsmith.corpus.shards import Example, Location
 from draftsmith.distributed.process_group import ProcessGroup
 
-_WINDOW_ROWS = 8192  # shuffled together, and so held in memory together
+_WINDOW_EXAMPLES = 8192  # These are shuffled together, and so held in memory together.
 _STEPS_SORTED_TOGETHER = 32
+
+
+class Dataset(ABC):
+    steps_per_epoch: int
+    tokens_per_step: float | None = None  # the mean, if it is known beforehand
+    metrics: Mapping[str, float] = {}  # what to log about the last call of `examples`
+
+    @abstractmethod
+    def examples(self, step: int) -> list[Example]:
+        """Return the whole step's examples. They are the same on every rank."""
+
+    def heldout(self) -> list[Example]:
+        return []
 
 
 class _Window(NamedTuple):
     epoch: int
     number: int
-    rows: pa.Table
-    steps: list[np.ndarray]
+    table: pa.Table
+    steps: list[np.ndarray]  # each step's indices in the table
 
 
-def heldout_count(rows: int, asked: int) -> int:
-    return min(asked, rows // 10)
+class CorpusDataset(Dataset):
+    """An epoch visits windows of shards in a seeded order. In a window, examples of similar length share a step."""
 
-
-class CorpusDataset:
-    """An epoch visits windows of shards in a seeded order. In a window, rows of like length share a step."""
-
-    def __init__(
-        self, corpus: Corpus, batch_rows: int, heldout_rows: int, seed: int, states: HiddenStateCache | None = None
-    ) -> None:
-        self.corpus, self.batch_rows, self.seed, self.states = corpus, batch_rows, seed, states
-        self.facts: dict[str, float] = {}  # a `Stream` has some to log
+    def __init__(self, corpus: Corpus, batch_size: int, heldout_size: int, seed: int) -> None:
+        self.corpus = corpus
+        self.batch_size = batch_size
+        self.seed = seed
         sizes = corpus.shard_sizes
+        counts = corpus.manifest.counts
+
         starts = [0, *itertools.accumulate(sizes)]
-        count = heldout_count(min(len(corpus), corpus.manifest.counts["conversations"]), heldout_rows)
+        num_heldout = heldout_count(min(len(corpus), counts["conversations"]), heldout_size)
         self._heldout: list[list[int]] = [[] for _ in sizes]
-        for row in sorted(np.random.default_rng([seed, 0]).choice(len(corpus), count, replace=False).tolist()):
-            shard = bisect.bisect_right(starts, row) - 1
-            self._heldout[shard].append(row - starts[shard])
-        shards = np.random.default_rng([seed, 1]).permutation(len(sizes)).tolist()
-        together = max(1, _WINDOW_ROWS // max(sizes))
-        self._windows = [shards[first : first + together] for first in range(0, len(shards), together)]
+        for index in sorted(np.random.default_rng([seed, 0]).choice(len(corpus), num_heldout, replace=False).tolist()):
+            shard = bisect.bisect_right(starts, index) - 1
+            self._heldout[shard].append(index - starts[shard])
+
+        shard_order = np.random.default_rng([seed, 1]).permutation(len(sizes))
+        self._windows = [window.tolist() for window in _split(shard_order, max(1, _WINDOW_EXAMPLES // max(sizes)))]
         self._window_steps = [
-            math.ceil(sum(sizes[shard] - len(self._heldout[shard]) for shard in window) / batch_rows)
+            math.ceil(sum(sizes[shard] - len(self._heldout[shard]) for shard in window) / batch_size)
             for window in self._windows
         ]
         self.steps_per_epoch = sum(self._window_steps)
-        self.tokens_per_step = corpus.manifest.counts["tokens"] / len(corpus) * min(batch_rows, len(corpus))
+        self.tokens_per_step = counts["tokens"] / len(corpus) * min(batch_size, len(corpus))
         self._loaded: _Window | None = None
 
-    def heldout(self) -> list[Example]:
-        tables = (self._shard(shard).take(rows) for shard, rows in enumerate(self._heldout) if rows)
-        return sorted((row for table in tables for row in self._rows(table)), key=lambda row: len(row.token_ids))
-
-    def rows(self, step: int) -> list[Example]:
-        """Shortest first, so that consecutive rows pad well together."""
+    def examples(self, step: int) -> list[Example]:
+        """The shortest come first, so that a micro-batch needs little padding."""
         epoch, step = divmod(step, self.steps_per_epoch)
-        for index in np.random.default_rng([self.seed, 2, epoch]).permutation(len(self._windows)).tolist():
-            if step < self._window_steps[index]:
+        for number in np.random.default_rng([self.seed, 2, epoch]).permutation(len(self._windows)).tolist():
+            if step < self._window_steps[number]:
                 break
-            step -= self._window_steps[index]
-        if not self._loaded or self._loaded[:2] != (epoch, index):
-            self._loaded = self._load(epoch, index)
-        return self._rows(self._loaded.rows.take(self._loaded.steps[step]))
+            step -= self._window_steps[number]
+        window = self._loaded
+        if not window or window.epoch != epoch or window.number != number:
+            window = self._loaded = self._load_window(epoch, number)
+        return _to_examples(window.table.take(window.steps[step]))
 
-    def _shard(self, shard: int) -> pa.Table:
-        """With each row's place, by which its states are found."""
+    def heldout(self) -> list[Example]:
+        examples = []
+        for shard, indices in enumerate(self._heldout):
+            if indices:
+                examples += _to_examples(self._read_shard(shard).take(indices))
+        return sorted(examples, key=lambda example: len(example.token_ids))
+
+    def _read_shard(self, shard: int) -> pa.Table:
+        """Return the shard with two more columns, which hold each example's `Location`."""
         table = self.corpus.shard(shard)
         lengths = pc.list_value_length(table["token_ids"]).to_numpy().astype(np.int64)
-        firsts = np.cumsum(lengths) - lengths
-        return table.append_column("shard", [np.full_like(firsts, shard)]).append_column("first", [firsts])
+        offsets = np.cumsum(lengths) - lengths
+        return table.append_column("shard", [np.full_like(offsets, shard)]).append_column("offset", [offsets])
 
-    def _rows(self, table: pa.Table) -> list[Example]:
-        rows = []
-        for row in table.to_pylist():
-            place = row.pop("shard"), row.pop("first"), len(row["token_ids"])
-            rows.append(Example(**row, states=self.states.read(*place) if self.states else None))
-        return rows
-
-    def _load(self, epoch: int, index: int) -> _Window:
+    def _load_window(self, epoch: int, number: int) -> _Window:
         tables = []
-        for shard in self._windows[index]:
-            table = self._shard(shard)
+        for shard in self._windows[number]:
+            table = self._read_shard(shard)
             tables.append(table.take(np.delete(np.arange(len(table)), self._heldout[shard])))
         table = pa.concat_tables(tables).combine_chunks()
         lengths = pc.list_value_length(table["token_ids"]).to_numpy()
-        random = np.random.default_rng([self.seed, 3, epoch, index])
+        rng = np.random.default_rng([self.seed, 3, epoch, number])
         steps = []
-        for group in _split(random.permutation(len(table)), self.batch_rows * _STEPS_SORTED_TOGETHER):
-            steps += _split(group[np.argsort(lengths[group], kind="stable")], self.batch_rows)
-        return _Window(epoch, index, table, [steps[place] for place in random.permutation(len(steps))])
+        for indices in _split(rng.permutation(len(table)), self.batch_size * _STEPS_SORTED_TOGETHER):
+            steps += _split(indices[np.argsort(lengths[indices], kind="stable")], self.batch_size)
+        return _Window(epoch, number, table, [steps[index] for index in rng.permutation(len(steps))])
 
 
-def collate(rows: list[Example], seeds: Sequence[int] = ()) -> dict[str, Tensor]:
-    """Pads on the right, where causal attention needs no mask and no pad token."""
-    batch = {
-        "tokens": pad_sequence([torch.tensor(row.token_ids) for row in rows], batch_first=True),
-        "reply_mask": pad_sequence([torch.tensor(row.reply_mask) for row in rows], batch_first=True),
-        "seeds": torch.tensor(seeds or [row.prompt_key for row in rows]),
-    }
-    if all(row.states is not None for row in rows):
-        batch["states"] = pad_sequence([row.states for row in rows], batch_first=True)
-    return batch
+def heldout_count(num_examples: int, requested: int) -> int:
+    return min(requested, num_examples // 10)
 
 
-def micro_batch_rows(settings: TrainSettings, team: ProcessGroup) -> int:
-    """Smaller if a process would be idle, but not where tokens are selected within each: that would change the loss."""
-    even_share = math.ceil(settings.batch_rows / team.world_size)
-    return settings.micro_batch_rows if settings.reference else min(settings.micro_batch_rows, even_share)
+class MicroBatch(NamedTuple):
+    examples: list[Example]
+    seeds: list[int]
 
 
-def passes_per_step(settings: TrainSettings, team: ProcessGroup) -> int:
-    return math.ceil(settings.batch_rows / micro_batch_rows(settings, team) / team.world_size)
+def micro_batch_size(settings: TrainSettings, group: ProcessGroup) -> int:
+    """It shrinks if a rank would be idle, unless tokens are selected in each micro-batch: the loss would change."""
+    per_rank = math.ceil(settings.batch_rows / group.world_size)
+    return settings.micro_batch_rows if settings.reference else min(settings.micro_batch_rows, per_rank)
 
 
-def own_micro_batches(
-    rows: list[Example], seeds: list[int], settings: TrainSettings, team: ProcessGroup
-) -> list[dict[str, Tensor]]:
-    """This process's parts of a step. Every process gets as many, since each pass is a collective."""
-    count = passes_per_step(settings, team) * team.world_size
-    # An online step has a row for each turn, and so may have more than `batch_rows`.
-    size = max(micro_batch_rows(settings, team), math.ceil(len(rows) / count))
-    states = rows[0].states
-    idle = Example(rows[0].token_ids[:1], [False], states=None if states is None else states[:1])
-    parts = [slice(index * size, (index + 1) * size) for index in team.shard(range(count))]
-    return [collate(rows[part] or [idle], seeds[part]) for part in parts]
+def micro_batches_per_step(settings: TrainSettings, group: ProcessGroup) -> int:
+    return math.ceil(settings.batch_rows / micro_batch_size(settings, group) / group.world_size)
 
 
-def _split(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return [rows[first : first + size] for first in range(0, len(rows), size)]
+def micro_batches(
+    examples: list[Example], seeds: list[int], settings: TrainSettings, group: ProcessGroup
+) -> list[MicroBatch]:
+    """Return this rank's part of a step. Every rank gets as many micro-batches, because each runs collectives."""
+    count = micro_batches_per_step(settings, group) * group.world_size
+    # An online step has an example for each turn, and so may have more than `batch_rows`.
+    size = max(micro_batch_size(settings, group), math.ceil(len(examples) / count))
+    placeholder = Example(examples[0].token_ids[:1], [False], location=examples[0].location)
+    parts = [slice(index * size, (index + 1) * size) for index in group.shard(range(count))]
+    return [MicroBatch(examples[part] or [placeholder], seeds[part]) for part in parts]
+
+
+def _to_examples(table: pa.Table) -> list[Example]:
+    return [
+        Example(row["token_ids"], row["reply_mask"], row["prompt_key"], location=Location(row["shard"], row["offset"]))
+        for row in table.to_pylist()
+    ]
+
+
+def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

@@ -1,16 +1,17 @@
-"""Teaches a drafter the target's distribution at every depth."""
+"""Trains a drafter on the target's distribution at every depth."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftsmith.config.recipe import TrainSettings
-from draftsmith.drafters.base import Prediction, TrainableDrafter, TrainingBatch
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.corpus.hidden_states import HiddenStateSource
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.trainable import Prediction, TrainableDrafter, TrainingBatch
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.lm_head import LMHead
 from draftsmith.train.loss import HiddenAndHead, TokenScores, distillation_loss, score_tokens
 from draftsmith.train.objectives import choose_objective, forward_kl
@@ -18,116 +19,127 @@ from draftsmith.train.task import LossInputs, Task
 
 
 class DistillationTask(Task):
+    """With a `reference`, the drafter learns only the tokens on which it trails that one most (AdaSPEC)."""
+
     def __init__(
         self,
         drafter: TrainableDrafter,
-        target: LanguageModel,
+        target: EmbeddingsAndHead,
         settings: TrainSettings,
+        source: HiddenStateSource | None = None,
         reference: TrainableDrafter | None = None,
     ) -> None:
-        super().__init__(drafter, target, settings)
+        super().__init__(drafter, target, settings, source)
         self.objective = choose_objective(settings)
-        # A list keeps it out of the module's parameters, and so out of the optimizer and checkpoints.
-        self._references = [reference.eval()] if reference else []
-        self._teacher: LMHead | None = None
+        # A bound method is no submodule, so the reference's weights stay out of the optimizer.
+        self._run_reference = reference.eval().forward if reference else None
+        self._teacher_lm_head: LMHead | None = None
 
-    def forward(self, first_depth_only: bool = False, **batch: Tensor) -> Tensor:
-        """With a reference, the loss is summed over the tokens kept, and divided by the share kept."""
-        text = replace(self.read(**batch), may_sample=True, first_depth_only=first_depth_only)
-        seen = self._as_the_drafter_sees_it(text)
-        lessons = [self.lesson(prediction, text) for prediction in self.drafter(seen)]
-        for reference in self._references:
+    def forward(self, batch: TrainingBatch, first_depth_only: bool = False) -> Tensor:
+        batch = replace(batch, may_sample=True, first_depth_only=first_depth_only)
+        adapted = self._with_target_lora(batch)
+        by_depth = [self.loss_inputs(prediction, batch) for prediction in self.drafter(adapted)]
+        if self._run_reference:
             with torch.no_grad():
-                theirs = [self.lesson(prediction, text).student for prediction in reference(text)]
-            lessons = [self._where_it_trails(*pair) for pair in zip(lessons, theirs, strict=True)]
-        # Depths that share a head go through the loss together, which forms that head's gradient once.
-        groups = itertools.groupby(enumerate(lessons), lambda entry: id(entry[1].student.head))
-        loss = torch.stack([self._loss(dict(group)) for _, group in groups]).sum()
-        if self._references:
-            loss = loss / self.settings.keep
-        if self.drafter.tuned_target:
-            student, teacher, labels, _ = self._self_distillation(seen, text)
-            loss = loss + self.settings.self_distillation * distillation_loss(student, teacher, labels, forward_kl)[0]
+                references = [self.loss_inputs(prediction, batch) for prediction in self._run_reference(batch)]
+            by_depth = [self._select_tokens(*pair) for pair in zip(by_depth, references, strict=True)]
+        # Depths that share an LM head go through the loss together, which forms that head's gradient once.
+        groups = itertools.groupby(range(len(by_depth)), lambda depth: id(by_depth[depth].student.lm_head))
+        loss = torch.stack([self._loss({depth: by_depth[depth] for depth in depths}) for _, depths in groups]).sum()
+        if self._run_reference:
+            loss = loss / self.settings.keep  # The caller divides by the number of all tokens.
+        if self.drafter.target_lora:
+            inputs = self._self_distillation_inputs(adapted, batch)
+            drift, _ = distillation_loss(inputs.student, inputs.teacher, inputs.labels, forward_kl)
+            loss = loss + self.settings.self_distillation * drift
         return loss
 
     @torch.no_grad()
-    def score(self, **batch: Tensor) -> list[TokenScores]:
-        """For each depth, the scores of every reply token, in order."""
-        text = self.read(**batch)
-        return [self._scores(self.lesson(one, text)) for one in self.drafter(self._as_the_drafter_sees_it(text))]
+    def score(self, batch: TrainingBatch) -> list[TokenScores]:
+        """Return, for each depth, the scores of the tokens in the loss mask, in order."""
+        predictions = self.drafter(self._with_target_lora(batch))
+        return [self._score(self.loss_inputs(prediction, batch)) for prediction in predictions]
 
     @torch.no_grad()
-    def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
-        """Of the first draft position; and how far a tuned target has moved."""
-        drafts, drift = [], []
-        for batch in batches:
-            text = replace(self.read(**batch), may_sample=True, first_depth_only=True)
-            seen = self._as_the_drafter_sees_it(text)
-            drafts.append(torch.stack(self._scores(self.lesson(self.drafter(seen)[0], text))))
-            if self.drafter.tuned_target:
-                student, teacher, labels, _ = self._self_distillation(seen, text)
-                drift.append(torch.stack(score_tokens([student], teacher, labels, forward_kl)[0]))
-        figures = dict(zip(("loss", "acceptance", "agreement"), torch.cat(drafts, 1).mean(1).tolist(), strict=True))
-        if drift:
-            figures["target_divergence"], _, figures["target_agreement"] = torch.cat(drift, 1).mean(1).tolist()
-        return figures
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        """Score the first draft position, and how far LoRA has moved the target."""
+        draft_scores = []
+        drift_scores = []
+        for batch in self.batches(examples):
+            batch = replace(batch, may_sample=True, first_depth_only=True)
+            adapted = self._with_target_lora(batch)
+            draft_scores.append(self._score(self.loss_inputs(self.drafter(adapted)[0], batch)))
+            if self.drafter.target_lora:
+                inputs = self._self_distillation_inputs(adapted, batch)
+                drift_scores += score_tokens([inputs.student], inputs.teacher, inputs.labels, forward_kl)
+        metrics = _means(draft_scores)
+        if drift_scores:
+            drift = _means(drift_scores)
+            metrics |= {"target_divergence": drift["loss"], "target_agreement": drift["agreement"]}
+        return metrics
 
-    def _as_the_drafter_sees_it(self, text: TrainingBatch) -> TrainingBatch:
-        if not self.drafter.tuned_target:
-            return text
-        hidden, features = self.drafter.tuned_target(text.tokens, self.drafter.feature_layers)
-        return replace(text, hidden=hidden, features=features)
+    def _with_target_lora(self, batch: TrainingBatch) -> TrainingBatch:
+        """The drafter reads the adapted target's hidden states, while the original target stays its teacher."""
+        if not self.drafter.target_lora:
+            return batch
+        return replace(batch, hidden_states=self.drafter.target_lora(batch.token_ids, self.drafter.aux_layer_ids))
 
-    def _self_distillation(self, tuned: TrainingBatch, original: TrainingBatch) -> LossInputs:
-        return self.lesson(Prediction(tuned.hidden, self.target.head, tuned.positions()), original)
+    def _self_distillation_inputs(self, adapted: TrainingBatch, original: TrainingBatch) -> LossInputs:
+        prediction = Prediction(adapted.hidden_states.last, self.target.lm_head, adapted.positions())
+        return self.loss_inputs(prediction, original)
 
-    def _scores(self, lesson: LossInputs) -> TokenScores:
-        teacher = None if self.settings.text else lesson.teacher
-        return score_tokens([lesson.student], teacher, lesson.labels, self.objective)[0]
+    def _score(self, inputs: LossInputs) -> TokenScores:
+        teacher = None if self.settings.text else inputs.teacher
+        return score_tokens([inputs.student], teacher, inputs.labels, self.objective)[0]
 
-    def _where_it_trails(self, lesson: LossInputs, reference: HiddenAndHead) -> LossInputs:
-        ours, theirs = score_tokens([lesson.student, reference], lesson.teacher, lesson.labels, self.objective)
-        return lesson.where(largest_share(ours.loss - theirs.loss, self.settings.keep))
+    def _select_tokens(self, inputs: LossInputs, reference: LossInputs) -> LossInputs:
+        ours, theirs = score_tokens([inputs.student, reference.student], inputs.teacher, inputs.labels, self.objective)
+        return inputs.select(largest_fraction(ours.loss - theirs.loss, self.settings.keep))
 
-    def _loss(self, lessons: dict[int, LossInputs]) -> Tensor:
-        """`lessons` are by depth, and share a head."""
-        settings, head = self.settings, next(iter(lessons.values())).student.head
-        hidden, states, labels = (
-            torch.cat(parts)
-            for parts in zip(*((x.student.hidden, x.teacher.hidden, x.labels) for x in lessons.values()), strict=True)
-        )
-        by_depth = torch.cat(
-            [
-                torch.full_like(x.labels, settings.depth_decay**depth, dtype=torch.float32)
-                for depth, x in lessons.items()
-            ]
-        )
-        # Where the text goes on with a token that the drafter cannot propose, it has nothing to learn.
-        reachable = head.vocabulary.places(labels)[1] if head.vocabulary else torch.ones_like(labels)
-        teacher = None if settings.text else HiddenAndHead(states, self._teacher_head(head))
-        loss, scores = distillation_loss(
-            HiddenAndHead(hidden, head), teacher, labels, self.objective, by_depth * reachable
-        )
-        if (forecaster := self.drafter.acceptance_head) and forecaster.looks_ahead:
+    def _loss(self, by_depth: dict[int, LossInputs]) -> Tensor:
+        """All the depths share one LM head."""
+        settings = self.settings
+        parts = list(by_depth.values())
+        lm_head = parts[0].student.lm_head
+        student = HiddenAndHead(torch.cat([part.student.hidden_states for part in parts]), lm_head)
+        teacher = None
+        if not settings.text:
+            teacher_states = torch.cat([part.teacher.hidden_states for part in parts])
+            teacher = HiddenAndHead(teacher_states, self._teacher_for(lm_head))
+        labels = torch.cat([part.labels for part in parts])
+        decays = [
+            torch.full_like(part.labels, settings.depth_decay**depth, dtype=torch.float32)
+            for depth, part in by_depth.items()
+        ]
+        depth_weights = torch.cat(decays)
+        # Where the text continues with a token that the drafter cannot propose, it has nothing to learn.
+        in_vocab = lm_head.draft_vocab.contains(labels) if lm_head.draft_vocab else torch.ones_like(labels)
+        loss, scores = distillation_loss(student, teacher, labels, self.objective, depth_weights * in_vocab)
+        confidence_head = self.drafter.acceptance_head
+        if confidence_head and confidence_head.looks_ahead:
             accepted = scores.agreement if settings.forecast == "greedy" else scores.acceptance
-            loss = loss + (by_depth * forecaster.loss(hidden, accepted * reachable)).sum()
+            loss = loss + (depth_weights * confidence_head.loss(student.hidden_states, accepted * in_vocab)).sum()
         return loss
 
-    def _teacher_head(self, student: LMHead) -> LMHead:
-        """Only the draft vocabulary's rows, unless the objective counts what lies outside: that is much cheaper."""
-        if not self._teacher:
-            objectives = (
-                [self.settings.objective] if isinstance(self.settings.objective, str) else self.settings.objective
-            )
-            head = self.target.head
-            is_whole = not student.vocabulary or any(name.startswith("lk_") for name in objectives)
-            self._teacher = head if is_whole else head.over(student.vocabulary, self.target.device)
-        return self._teacher
+    def _teacher_for(self, student: LMHead) -> LMHead:
+        """Cutting the target's LM head to the draft vocabulary saves much time. Only the LK losses need all of it."""
+        if not self._teacher_lm_head:
+            objective = self.settings.objective
+            names = [objective] if isinstance(objective, str) else objective
+            self._teacher_lm_head = self.target.lm_head
+            if student.draft_vocab and not any(name.startswith("lk_") for name in names):
+                self._teacher_lm_head = self.target.lm_head.select_vocab(student.draft_vocab, self.target.device)
+        return self._teacher_lm_head
 
 
-def largest_share(gaps: Tensor, share: float) -> Tensor:
-    """AdaSPEC's choice (arXiv 2510.19779): the tokens where the drafter trails the reference most, ties included."""
-    if not len(gaps):
-        return gaps.bool()
-    # Written so that a NaN is kept, and the step is then skipped and counted instead of passing unseen.
-    return ~(gaps < gaps.quantile(1 - share))
+def largest_fraction(values: Tensor, fraction: float) -> Tensor:
+    """Return a mask of the largest values, including ties. AdaSPEC (arXiv 2510.19779) selects tokens with it."""
+    if not len(values):
+        return values.bool()
+    # This form keeps a NaN, so that the step is skipped and counted instead of passing unnoticed.
+    return ~(values < values.quantile(1 - fraction))
+
+
+def _means(scores: list[TokenScores]) -> dict[str, float]:
+    means = torch.cat([torch.stack(each) for each in scores], 1).mean(1)
+    return dict(zip(TokenScores._fields, means.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Losses between the target's distribution p and the drafter's q, one value for each token."""
+"""Each objective compares the target's distribution p with the drafter's q, and gives a loss for each token."""
 
 import math
 from collections.abc import Callable
@@ -12,53 +12,53 @@ from draftsmith.config.recipe import TrainSettings
 
 
 class LogProbs(NamedTuple):
-    """Over the draft vocabulary."""
+    """Both distributions are over the draft vocabulary."""
 
-    log_p: Tensor  # [tokens, vocab], normalised over it
+    log_p: Tensor  # [tokens, vocab], renormalized
     log_q: Tensor  # [tokens, vocab]
     labels: Tensor  # [tokens]: the text's next token
-    log_mass: Tensor | float = 0.0  # [tokens, 1]: how much of the target's probability lies in it
+    log_mass: Tensor | float = 0.0  # [tokens, 1]: the target's probability of the whole draft vocabulary
 
     def log_acceptance(self) -> Tensor:
-        """Of the sum of min(p, q): the chance that a sampled draft is accepted."""
+        """A sampled draft is accepted with probability sum(min(p, q))."""
         return torch.minimum(self.log_p + self.log_mass, self.log_q).logsumexp(-1)
 
 
 Objective = Callable[[LogProbs], Tensor]
 
 
-def forward_kl(tokens: LogProbs) -> Tensor:
-    return _kl(tokens.log_p, tokens.log_q)
+def forward_kl(log_probs: LogProbs) -> Tensor:
+    return _kl(log_probs.log_p, log_probs.log_q)
 
 
-def reverse_kl(tokens: LogProbs) -> Tensor:
-    return _kl(tokens.log_q, tokens.log_p)
+def reverse_kl(log_probs: LogProbs) -> Tensor:
+    return _kl(log_probs.log_q, log_probs.log_p)
 
 
-def jsd(tokens: LogProbs, weight: float) -> Tensor:
-    """`weight` is the target's share of the mixture: near 0 this acts as forward KL, near 1 as reverse."""
-    log_m = torch.logaddexp(tokens.log_p + math.log(weight), tokens.log_q + math.log(1 - weight))
-    return weight * _kl(tokens.log_p, log_m) + (1 - weight) * _kl(tokens.log_q, log_m)
+def jsd(log_probs: LogProbs, weight: float) -> Tensor:
+    """`weight` is the target's share of the mixture. Near 0 this acts as forward KL, and near 1 as reverse KL."""
+    log_m = torch.logaddexp(log_probs.log_p + math.log(weight), log_probs.log_q + math.log(1 - weight))
+    return weight * _kl(log_probs.log_p, log_m) + (1 - weight) * _kl(log_probs.log_q, log_m)
 
 
-def tvd(tokens: LogProbs) -> Tensor:
-    return (tokens.log_p.exp() - tokens.log_q.exp()).abs().sum(-1) / 2
+def tvd(log_probs: LogProbs) -> Tensor:
+    return (log_probs.log_p.exp() - log_probs.log_q.exp()).abs().sum(-1) / 2
 
 
-def hard_labels(tokens: LogProbs) -> Tensor:
-    return -tokens.log_q.gather(-1, tokens.labels[:, None])[:, 0]
+def hard_labels(log_probs: LogProbs) -> Tensor:
+    return -log_probs.log_q.gather(-1, log_probs.labels[:, None])[:, 0]
 
 
-def lk_likelihood(tokens: LogProbs) -> Tensor:
-    """TVD's gradient, scaled up where little is accepted (arXiv 2602.23881)."""
-    return -tokens.log_acceptance()
+def lk_likelihood(log_probs: LogProbs) -> Tensor:
+    """Its gradient is that of TVD, scaled up where little is accepted (arXiv 2602.23881)."""
+    return -log_probs.log_acceptance()
 
 
-def lk_hybrid(tokens: LogProbs, decay: float) -> Tensor:
-    """KL while little is accepted, and then TVD. Each token has its own blend, so no batch affects another's."""
-    acceptance = tokens.log_acceptance().exp()
+def lk_hybrid(log_probs: LogProbs, decay: float) -> Tensor:
+    """It moves from KL to TVD as acceptance rises. Each token has its own blend, whatever else is in the batch."""
+    acceptance = log_probs.log_acceptance().exp()
     blend = (-decay * acceptance.detach()).exp()
-    return blend * forward_kl(tokens) + (1 - blend) * (1 - acceptance)
+    return blend * forward_kl(log_probs) + (1 - blend) * (1 - acceptance)
 
 
 def choose_objective(settings: TrainSettings) -> Objective:
@@ -74,7 +74,7 @@ def choose_objective(settings: TrainSettings) -> Objective:
     if isinstance(settings.objective, str):
         return objectives[settings.objective]
     terms = [(objectives[name], weight) for name, weight in settings.objective.items()]
-    return lambda tokens: torch.stack([weight * term(tokens) for term, weight in terms]).sum(0)
+    return lambda log_probs: torch.stack([weight * term(log_probs) for term, weight in terms]).sum(0)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""On-policy data: the draft, as it is now, rewrites the last reply of some of a step's rows."""
+"""On-policy data: the draft model, as it is now, rewrites the last response of some of a step's examples."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
-from draftsmith.engine.engine import Engine, Request
-from draftsmith.engine.sampling import derive_seed
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.utils.seeds import derive_seed
 
 _BATCH_SIZE = 128
 
@@ -18,31 +19,30 @@ _BATCH_SIZE = 128
 class OnPolicy:
     draft: LanguageModel
     stop_ids: Collection[int]
-    share: float
+    fraction: float
     max_new_tokens: int
-    context: int  # the target's, which must read what the draft writes
+    max_model_len: int  # the target's, which must read what the draft model writes
     seed: int
-    team: ProcessGroup
+    group: ProcessGroup
 
     def __post_init__(self) -> None:
-        # DistillSpec samples at temperature 1. One engine serves every step, so its graphs are captured once.
-        strategy = autoregressive_config(SamplingParams(temperature=1))
-        self.engine = Engine(self.draft, self.stop_ids, strategy, batch_size=_BATCH_SIZE)
+        # DistillSpec samples at temperature 1. One engine serves every step, so its CUDA graphs are captured once.
+        config = autoregressive_config(SamplingParams(temperature=1))
+        self.engine = Engine(self.draft, self.stop_ids, config, batch_size=_BATCH_SIZE)
 
-    def rewrite(self, rows: list[Example], step: int) -> list[Example]:
+    def rewrite(self, examples: list[Example], step: int) -> list[Example]:
         requests = {}
-        for index, row in enumerate(rows):
-            start = _last_reply_start(row)
-            if derive_seed(self.seed, "on-policy", step, index) < self.share * 2**63 and start < self.draft.context:
-                limit = min(self.max_new_tokens, self.context - start)
-                requests[index] = Request(row.token_ids[:start], limit, derive_seed(self.seed, "draft", step, index))
-        rows = list(rows)
-        for index, reply in zip(requests, self.team.map(list(requests.values()), self.engine.generate), strict=True):
-            prompt, row = reply.request.prompt, rows[index]
-            mask = row.reply_mask[: len(prompt)] + [True] * len(reply.token_ids)
-            rows[index] = row._replace(token_ids=prompt + reply.token_ids, reply_mask=mask, states=None)
-        return sorted(rows, key=lambda row: len(row.token_ids))
-
-
-def _last_reply_start(row: Example) -> int:
-    return len(row.reply_mask) - row.reply_mask[::-1].index(False)
+        for index, example in enumerate(examples):
+            is_chosen = derive_seed(self.seed, "on-policy", step, index) < self.fraction * 2**63
+            prompt_len = len(example.loss_mask) - example.loss_mask[::-1].index(False)
+            if is_chosen and prompt_len < self.draft.max_model_len:
+                max_new_tokens = min(self.max_new_tokens, self.max_model_len - prompt_len)
+                seed = derive_seed(self.seed, "draft", step, index)
+                requests[index] = Request(example.token_ids[:prompt_len], max_new_tokens, seed)
+        outputs = self.group.map(list(requests.values()), self.engine.generate)
+        examples = list(examples)
+        for index, output in zip(requests, outputs, strict=True):
+            prompt = output.request.prompt
+            loss_mask = examples[index].loss_mask[: len(prompt)] + [True] * len(output.token_ids)
+            examples[index] = Example(prompt + output.token_ids, loss_mask, examples[index].prompt_key)
+        return sorted(examples, key=lambda example: len(example.token_ids))

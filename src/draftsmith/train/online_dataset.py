@@ -1,88 +1,103 @@
 """Online speculative decoding (arXiv 2310.07177): a step decodes the next prompts, and learns from the corrections.
 
-The reference code trains the position after a correction, and counts a bonus token as an error. Here a token is a
-lesson only if it took the place of a rejected draft.
+The paper's code trains on the position after a correction, and counts a bonus token as an error. Here a token is in
+the loss mask only if it replaced a rejected draft.
 """
 
-import itertools
+import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
-from draftsmith.config.recipe import CorpusSettings
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.drafters.base import Drafter
-from draftsmith.engine.engine import Engine, RequestOutput
-from draftsmith.engine.multi_turn import gather_answers, stream_answers
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.multi_turn import collect_responses, stream_responses
 from draftsmith.engine.replay import ReplayEngine, TargetTrace, can_replay
-from draftsmith.engine.sampling import derive_seed
+from draftsmith.engine.request import RequestOutput
 from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.prompts import Conversation
+from draftsmith.train.dataset import Dataset
+from draftsmith.utils.seeds import derive_seed
+
+
+class _DecodedTurn(NamedTuple):
+    example: Example
+    counts: dict[str, int]
 
 
 @dataclass
-class OnlineDataset:
-    """Takes the place of `Batches`. Each prompt is decoded before the drafter has learnt from it."""
+class OnlineDataset(Dataset):
+    """`engine` decodes with the drafter that is being trained. It sees each prompt before it has learnt from it."""
 
     engine: Engine
-    frozen: Drafter  # the drafter as it began, to show what the updates gain
+    frozen: Drafter  # the drafter as it began, which shows what the updates gain
     chat: ChatTokenizer
     prompts: Sequence[Conversation]
-    settings: CorpusSettings
+    max_new_tokens: int
     seed: int
-    team: ProcessGroup
-    facts: dict[str, float] = field(default_factory=dict)  # about the last step's decoding
-    tokens_per_step = None  # not known beforehand
+    group: ProcessGroup
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.prompts) // self.engine.batch_size)
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = math.ceil(len(self.prompts) / self.engine.batch_size)
+        self._hidden_states: dict[tuple[int, ...], HiddenStates] = {}
 
-    def heldout(self) -> list[Example]:
-        return []
+    def examples(self, step: int) -> list[Example]:
+        start = step % self.steps_per_epoch * self.engine.batch_size
+        prompts = self.prompts[start : start + self.engine.batch_size]
+        seeded = [(prompt, derive_seed(self.seed, "stream", step, index)) for index, prompt in enumerate(prompts)]
+        decoded = [turn for turns in self.group.map(seeded, self._decode) for turn in turns]
+        totals = Counter(stream_prompts=len(prompts))
+        for turn in decoded:
+            totals.update(turn.counts)
+        self.metrics = dict(totals)
+        return [turn.example for turn in decoded]
 
-    def rows(self, step: int) -> list[Example]:
-        first = step % self.steps_per_epoch * self.engine.batch_size
-        prompts = self.prompts[first : first + self.engine.batch_size]
-        seeded = [(prompt, derive_seed(self.seed, "stream", step, row)) for row, prompt in enumerate(prompts)]
-        lessons = [lesson for turns in self.team.map(seeded, self._decode) for lesson in turns]
-        totals = {name: sum(counts[name] for _, counts in lessons) for name in lessons[0][1]}
-        self.facts = {"stream_prompts": len(prompts), **totals}
-        return [row for row, _ in lessons]
+    def hidden_states(self, example: Example) -> HiddenStates | None:
+        """Return the target's hidden states for an example of the last step, if they were kept."""
+        return self._hidden_states.get(tuple(example.token_ids))
 
-    def _decode(self, seeded: Sequence[tuple[Conversation, int]]) -> list[list[tuple[Example, dict[str, int]]]]:
-        """For each prompt, a row and its counts for each turn."""
+    def _decode(self, seeded: Sequence[tuple[Conversation, int]]) -> list[list[_DecodedTurn]]:
+        """Return the turns of each conversation."""
+        self._hidden_states.clear()
         if not seeded:
             return []
-        engine, (prompts, seeds) = self.engine, zip(*seeded, strict=True)
-        answers = gather_answers(stream_answers(engine, self.chat, prompts, seeds, self.settings.max_new_tokens))
-        replies = [reply for turns in answers for reply in turns]
-        transcript = TargetTrace(engine.target, replies, self.frozen.feature_layers)
-        counts = [{"stream_tokens": len(reply.token_ids) - 1, "stream_rounds": len(reply.rounds)} for reply in replies]
-        if can_replay(engine.strategy, self.frozen):
-            for replayed in ReplayEngine(
-                engine.target, transcript, engine.strategy, self.frozen, engine.batch_size
-            ).run():
+        engine = self.engine
+        prompts, seeds = zip(*seeded, strict=True)
+        by_prompt = collect_responses(stream_responses(engine, self.chat, prompts, seeds, self.max_new_tokens))
+        outputs = [output for own_outputs in by_prompt for output in own_outputs]
+        counts = [{"stream_tokens": len(out.token_ids) - 1, "stream_rounds": len(out.rounds)} for out in outputs]
+        trace = TargetTrace(engine.target, outputs, self.frozen.aux_layer_ids)
+        if can_replay(engine.config, self.frozen):
+            for replayed in ReplayEngine(engine.target, trace, engine.config, self.frozen, engine.batch_size).run():
                 counts[replayed.index]["stream_frozen_rounds"] = len(replayed.rounds)
-        states = torch.cat(
-            [*(transcript.features[layer] for layer in self.frozen.feature_layers), transcript.hidden], -1
-        )
-        places = itertools.count()
+        # Another rank may train on these examples, and computes their states faster than we could send them.
+        if self.group.world_size == 1:
+            self._keep_hidden_states(trace, outputs)
 
-        def lesson(reply: RequestOutput, key: int) -> tuple[Example, dict[str, int]]:
-            place = next(places)
-            # Another process may train on this row, and computes its states faster than they could be sent.
-            kept = states[place, : reply.length] if self.team.world_size == 1 else None
-            return Example(reply.request.prompt + reply.token_ids, corrections(reply), key, states=kept), counts[place]
+        decoded: list[list[_DecodedTurn]] = []
+        remaining_counts = iter(counts)
+        for prompt, own_outputs in zip(prompts, by_prompt, strict=True):
+            examples = [
+                Example(out.request.prompt + out.token_ids, corrections(out), prompt.key) for out in own_outputs
+            ]
+            decoded.append([_DecodedTurn(example, next(remaining_counts)) for example in examples])
+        return decoded
 
-        return [[lesson(reply, prompt.key) for reply in turns] for prompt, turns in zip(prompts, answers, strict=True)]
+    def _keep_hidden_states(self, trace: TargetTrace, outputs: list[RequestOutput]) -> None:
+        layer_inputs = [trace.layer_inputs[layer_id] for layer_id in self.frozen.aux_layer_ids]
+        padded = HiddenStates.of_layers(trace.last_states, layer_inputs)
+        for output, last, aux in zip(outputs, padded.last, padded.aux, strict=True):
+            token_ids = (*output.request.prompt, *output.token_ids)
+            self._hidden_states[token_ids] = HiddenStates(last[: output.seq_len], aux[: output.seq_len])
 
 
-def corrections(reply: RequestOutput) -> list[bool]:
-    """For each token of prompt and reply, whether the target put it in place of a rejected draft."""
-    mask = [False] * (len(reply.request.prompt) + 1)
-    for counts in reply.rounds:
-        mask += [False] * counts.accepted + [counts.judged > counts.accepted]
-    return mask[: reply.length]
+def corrections(output: RequestOutput) -> list[bool]:
+    """Return, for each token of the prompt and the response, whether it replaced a rejected draft."""
+    mask = [False] * (len(output.request.prompt) + 1)  # The prefill gives the response's first token.
+    for stats in output.rounds:
+        mask += [False] * stats.num_accepted + [stats.num_verified > stats.num_accepted]
+    return mask[: output.seq_len]

@@ -1,79 +1,105 @@
-"""What the trainer wraps: a drafter and a target that it does not own, turned into a loss."""
+"""A task turns a batch of examples into a loss for a drafter. The training loop knows nothing else about a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from draftsmith.config.recipe import TrainSettings
-from draftsmith.drafters.base import Prediction, TrainableDrafter, TrainingBatch
+from draftsmith.corpus.hidden_states import HiddenStateSource, LiveSource
+from draftsmith.corpus.shards import Example
+from draftsmith.drafters.trainable import Prediction, TrainableDrafter, TrainingBatch
 from draftsmith.drafters.tree import batched_index
 from draftsmith.engine.sampling import CounterRNG
+from draftsmith.errors import DraftsmithError
 from draftsmith.models.buckets import length_bucket
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.train.loss import HiddenAndHead
 
 
 class LossInputs(NamedTuple):
-    """The positions of a prediction that count, flattened."""
+    """The positions of a prediction that the loss counts, flattened."""
 
     student: HiddenAndHead
     teacher: HiddenAndHead
     labels: Tensor
-    mask: Tensor  # [rows, positions]: which those are
+    mask: Tensor  # [batch, positions]: which positions those are
 
-    def where(self, kept: Tensor) -> "LossInputs":
-        return LossInputs(self.student.where(kept), self.teacher.where(kept), self.labels[kept], self.mask)
+    def select(self, kept: Tensor) -> "LossInputs":
+        return LossInputs(self.student.select(kept), self.teacher.select(kept), self.labels[kept], self.mask)
 
 
 class Task(nn.Module, ABC):
-    """Its `forward` takes a collated batch, and returns the loss summed over the batch's tokens."""
+    """Its parameters are the drafter's. Hidden states come from `source`, or else from the live target."""
 
-    def __init__(self, drafter: TrainableDrafter, target: LanguageModel, settings: TrainSettings) -> None:
+    def __init__(
+        self,
+        drafter: TrainableDrafter,
+        target: EmbeddingsAndHead,
+        settings: TrainSettings,
+        source: HiddenStateSource | None = None,
+    ) -> None:
         super().__init__()
-        self.drafter, self.target, self.settings = drafter, target, settings
+        self.drafter = drafter
+        self.target = target
+        self.settings = settings
+        self.source = source or LiveSource(require_decoder(target), drafter.aux_layer_ids)
 
     @abstractmethod
-    def summarise(self, batches: Iterable[dict[str, Any]]) -> dict[str, float]:
-        """Figures on held-out rows."""
+    def forward(self, batch: TrainingBatch, first_depth_only: bool = False) -> Tensor:
+        """Return the loss, summed over the batch's tokens."""
 
-    def autocast(self) -> torch.autocast:
-        return self.target.hardware.autocast()
+    @abstractmethod
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        """Return metrics, each a mean over the tokens of the examples."""
 
-    def read(self, tokens: Tensor, reply_mask: Tensor, seeds: Tensor, states: Tensor | None = None) -> TrainingBatch:
-        """The rows with the original target's states: those that were kept, or else new ones."""
-        if padding := self._padding(tokens.shape[1]):
-            tokens = F.pad(tokens, (0, padding))
-            reply_mask = F.pad(reply_mask, (0, padding))
-            states = None if states is None else F.pad(states, (0, 0, 0, padding))
-        if self.settings.text:  # plain text has no teacher
-            hidden = features = tokens.new_zeros(*tokens.shape, 0)
-        elif states is not None and not self.drafter.tuned_target:  # their rounding would pass for its drift
-            width = self.target.width
-            features, hidden = states.to(self.target.hardware.dtype).tensor_split([-width], -1)
-        else:
-            # The target runs in its own dtype, as it does when it verifies.
-            with torch.no_grad(), torch.autocast(tokens.device.type, enabled=False):
-                hidden, features = self.target.read(tokens, self.drafter.feature_layers)
-        noise = CounterRNG(seeds, torch.zeros_like(seeds)).for_target(tokens.shape[1])
-        return TrainingBatch(tokens, reply_mask, hidden, features, noise)
+    def make_batch(self, examples: Sequence[Example], seeds: Sequence[int] = ()) -> TrainingBatch:
+        """Pad on the right, where causal attention needs no mask. Without `seeds`, the prompts' keys serve as seeds."""
+        device = self.target.device
+        length = self._padded_length(max(len(example.token_ids) for example in examples))
 
-    def lesson(self, prediction: Prediction, text: TrainingBatch) -> LossInputs:
-        # A position counts if the token it predicts is in a reply. Past the row's end nothing is.
-        rows = prediction.teacher_rows.clamp(max=text.tokens.shape[1] - 1)
-        mask = F.pad(text.reply_mask, (0, 1)).gather(1, rows + 1)
+        def pad(sequences: Sequence[Sequence[int]]) -> Tensor:
+            padded = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
+            return F.pad(padded, (0, length - padded.shape[1])).to(device)
+
+        token_ids = pad([example.token_ids for example in examples])
+        loss_mask = pad([example.loss_mask for example in examples])
+        # Plain text has no teacher.
+        hidden_states = HiddenStates.empty(token_ids) if self.settings.text else self.source.read(examples, token_ids)
+        seed_tensor = torch.tensor(seeds or [example.prompt_key for example in examples]).to(device)
+        noise = CounterRNG(seed_tensor, torch.zeros_like(seed_tensor)).for_target(length)
+        return TrainingBatch(token_ids, loss_mask, hidden_states, noise, seed_tensor)
+
+    def batches(self, examples: Sequence[Example]) -> Iterator[TrainingBatch]:
+        size = self.settings.micro_batch_rows
+        for start in range(0, len(examples), size):
+            yield self.make_batch(examples[start : start + size])
+
+    def loss_inputs(self, prediction: Prediction, batch: TrainingBatch) -> LossInputs:
+        # A position counts if the token that it predicts is in the loss mask. None past the batch's end does.
+        positions = prediction.teacher_positions.clamp(max=batch.token_ids.shape[1] - 1)
+        mask = F.pad(batch.loss_mask, (0, 1)).gather(1, positions + 1)
         return LossInputs(
-            HiddenAndHead(prediction.hidden[mask], prediction.head),
-            HiddenAndHead(batched_index(text.hidden, rows)[mask], self.target.head),
-            text.ahead(1).gather(1, rows)[mask],
-            mask,
+            student=HiddenAndHead(prediction.hidden_states[mask], prediction.lm_head),
+            teacher=HiddenAndHead(batched_index(batch.hidden_states.last, positions)[mask], self.target.lm_head),
+            labels=batch.shifted(1).gather(1, positions)[mask],
+            mask=mask,
         )
 
-    def _padding(self, length: int) -> int:
-        """A GPU trains on a few sequence lengths. None passes the context, where learnt positions end."""
-        if not self.target.hardware.static:
-            return 0
-        return max(0, min(length_bucket(length), self.target.context) - length)
+    def _padded_length(self, length: int) -> int:
+        """A GPU trains on few distinct lengths. Padding stops at the context length, where learnt positions end."""
+        if not self.target.hardware.static_shapes:
+            return length
+        return max(length, min(length_bucket(length), self.target.max_model_len))
+
+
+def require_decoder(target: EmbeddingsAndHead) -> LanguageModel:
+    if not isinstance(target, LanguageModel):
+        raise DraftsmithError(f"This stage runs {target.name}, of which only the embeddings and LM head are loaded.")
+    return target
