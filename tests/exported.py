@@ -9,19 +9,22 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from draftsmith.config.recipe import TemplateSettings
-from draftsmith.drafters.base import TrainingBatch
-from draftsmith.export.loading import DrafterRecord, load_drafter, save_drafter
+from draftsmith.drafters.record import DrafterRecord
+from draftsmith.drafters.trainable import TrainingBatch
+from draftsmith.export.loading import load_drafter
+from draftsmith.export.saving import save_drafter
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 
-# Not any engine's default, nor in order. The text is longer than the scaled RoPEs' original length.
-LAYERS, DEPTH, LENGTH = [4, 1, 2, 5], 3, 40
+LAYERS = [4, 1, 2, 5]  # they are no engine's default, and are out of order
+DEPTH = 3
+SEQ_LEN = 40  # more than the original length of the scaled RoPEs
 REDUCED = {"vocab_size": 60}
 
 
 def target(folder, architecture="llama", **settings):
-    family, own = tiny.ARCHITECTURES[architecture]
-    tiny.model(family, **{"num_hidden_layers": 6} | own | settings).save_pretrained(folder)
+    model_type, defaults = tiny.ARCHITECTURES[architecture]
+    tiny.model(model_type, **{"num_hidden_layers": 6} | defaults | settings).save_pretrained(folder)
     llama_cpp.tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -30,25 +33,36 @@ def loaded(name):
     return LanguageModel.load(ModelSpec(name, tiny.hardware()))
 
 
-def drafter(folder, target, family, foreign=None, **sizes):
-    """As a run leaves it, with random weights and a scattered vocabulary. `foreign` has sizes that no recipe sets."""
-    checkpoint, model = ModelSpec(target, tiny.hardware()), loaded(target)
+def drafter(folder, target, family, foreign=None, **settings):
+    """Save a drafter with random weights and a scattered draft vocabulary, as a run would.
+
+    `foreign` holds fields of its config that only other tools set.
+    """
+    spec = ModelSpec(target, tiny.hardware())
+    model = LanguageModel.load(spec)
     if family == "standalone":
         made = tiny.standalone(tiny.noisy_copy(model.model))
     else:
-        made = tiny.grown(family, model, **{"depth": DEPTH, "feature_layers": LAYERS} | sizes)
+        made = tiny.grown(family, model, **{"depth": DEPTH, "feature_layers": LAYERS} | settings)
     if foreign:
-        made = type(made)(made.sizes.model_copy(update=foreign))
-        for tensor in made.state_dict().values():
-            tensor += 0.1 * torch.randn(tensor.shape) if tensor.is_floating_point() else 0
-        made.embeddings = None if made.embeddings is None else torch.randn(made.embeddings.shape)
+        made = type(made)(made.config.model_copy(update=foreign))
+        for weight in made.parameters():
+            weight.data += 0.1 * torch.randn(weight.shape)
+        if made.embeddings is not None:
+            made.embeddings = torch.randn(made.embeddings.shape)
     if getattr(made, "vocabulary", None) is not None:
         made.vocabulary = torch.randperm(tiny.VOCAB)[: len(made.vocabulary)].sort().values
-    about = {"target": target, "target_revision": checkpoint.revision, "target_shape": checkpoint.shape}
     record = DrafterRecord(
-        family=family, template=TemplateSettings(), policy=None, recipe=family, fingerprint="", **about
+        family=family,
+        target=target,
+        target_revision=spec.revision,
+        target_shape=spec.signature,
+        template=TemplateSettings(),
+        policy=None,
+        recipe=family,
+        fingerprint="",
     )
-    save_drafter(made, folder, record, checkpoint, DEPTH)
+    save_drafter(made, folder, record, spec, DEPTH)
     return folder
 
 
@@ -72,22 +86,27 @@ def edit_tensors(folder, *removed, **changes):
     save_file(kept | changes, folder / "model.safetensors")
 
 
-def text(model, layers):
-    tokens = torch.tensor(tiny.ragged_prompts([LENGTH]))
-    return TrainingBatch(tokens, torch.ones_like(tokens).bool(), *model.read(tokens, layers), torch.zeros(1, LENGTH))
+def training_batch(model, aux_layer_ids, token_ids=None):
+    """Return one sequence, by default a random one, with the model's hidden states."""
+    token_ids = torch.tensor([token_ids] if token_ids else tiny.ragged_prompts([SEQ_LEN]))
+    loss_mask = torch.ones_like(token_ids).bool()
+    return TrainingBatch(token_ids, loss_mask, model.forward(token_ids, aux_layer_ids), torch.zeros(token_ids.shape))
 
 
 @torch.no_grad()
 def logits(folder, target):
-    """[depth, position, target token], with -inf outside the draft vocabulary."""
+    """Return [depth, position, target vocabulary], with -inf outside the draft vocabulary."""
     model = loaded(target)
     made = load_drafter(str(folder), model)
     if made.family == "eagle3":
-        made.sizes = made.sizes.model_copy(update={"depth": DEPTH})
-    predictions = made(text(model, made.feature_layers))
-    scores, vocabulary = torch.cat([p.head(p.hidden) for p in predictions]), predictions[0].head.vocabulary
-    whole = torch.full((*scores.shape[:2], model.vocab_size), -torch.inf)
-    return whole.index_copy(2, vocabulary.tokens, scores) if vocabulary else scores
+        made.config = made.config.model_copy(update={"depth": DEPTH})
+    predictions = made(training_batch(model, made.aux_layer_ids))
+    draft_logits = torch.cat([prediction.lm_head(prediction.hidden_states) for prediction in predictions])
+    draft_vocab = predictions[0].lm_head.draft_vocab
+    if not draft_vocab:
+        return draft_logits
+    whole = torch.full((*draft_logits.shape[:2], model.vocab_size), -torch.inf)
+    return whole.index_copy(2, draft_vocab.token_ids, draft_logits)
 
 
 def assert_same(found, expected):

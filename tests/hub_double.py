@@ -1,4 +1,4 @@
-"""Enough of the Hugging Face Hub, on loopback, for the real client to upload over LFS and to download."""
+"""This test double is enough of the Hugging Face Hub for the real client to upload over LFS and to download."""
 
 import base64
 import hashlib
@@ -10,9 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
-import yaml
+from ruamel.yaml import YAML
 
-TOKEN, OWNER = "hf_onlyForTheDouble", "me"
+TOKEN = "hf_onlyForTheDouble"
+OWNER = "me"
 
 
 def commit_of(files):
@@ -24,7 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def answer(self):
-        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub = self.server.hub
+        path = unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.received.append((self.command, path, body))
         if hub.drop and hub.drop in path:
@@ -45,13 +47,14 @@ class Handler(BaseHTTPRequestHandler):
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             return 200, {}
         if path == "/api/validate-yaml":
-            yaml.safe_load(json.loads(body)["content"].split("---\n")[1])
+            YAML(typ="safe").load(json.loads(body)["content"].split("---\n")[1])
             return 200, {}
         if path == "/api/repos/create":
             asked = json.loads(body)
             if not is_owner or asked["organization"] != OWNER:
                 return 403 if is_owner else 401, {"error": "You may not write here."}
-            name = "datasets/" * (asked.get("type") == "dataset") + f"{OWNER}/{asked['name']}"
+            prefix = "datasets/" if asked.get("type") == "dataset" else ""
+            name = f"{prefix}{OWNER}/{asked['name']}"
             status = 409 if name in hub.repos else 200
             hub.repos.setdefault(name, SimpleNamespace(private=asked["visibility"] == "private", files={}))
             return status, {"url": f"{hub.address}/{name}"}
@@ -59,7 +62,8 @@ class Handler(BaseHTTPRequestHandler):
             r"(?:/api)?(?:/models)?/((?:datasets/)?[^/]+/[^/]+?)(?:\.git)?(?:/(\w+)/?[^/]*/?(.*))?", path
         )
         name, action, rest = found.groups() if found else (None, None, None)
-        if not (repo := hub.repos.get(name)) or (repo.private and not is_owner):
+        repo = hub.repos.get(name)
+        if not repo or (repo.private and not is_owner):
             return 404, {}, {"X-Error-Code": "RepoNotFound"}
         commit = commit_of(repo.files)
         if action == "preupload":
@@ -96,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    """Gives its state. While `drop` is set, it hangs up on requests whose path holds that text."""
+    """Serve on loopback, and yield the state. While its `drop` is set, requests whose path holds that text are cut."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         address = f"http://127.0.0.1:{server.server_port}"
         server.hub = SimpleNamespace(address=address, repos={}, blobs={}, received=[], drop=None)

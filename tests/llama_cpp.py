@@ -20,11 +20,12 @@ needs_llama_server = pytest.mark.skipif(
 
 
 def tokenizer():
-    """Byte-level BPE of `tiny`'s size. It has ASCII alone, since the server fails on a reply that is not UTF-8."""
+    """Return a byte-level BPE of `tiny`'s size. It has only ASCII, since the server fails on invalid UTF-8."""
     space, newline = "\u0120\u010a"
     tokens = ["<|bos|>", "<|start|>", "<|end|>", "ab", space, *map(chr, range(33, 127)), newline]
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("a", "b")]))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     special = {"bos_token": "<|bos|>", "eos_token": "<|end|>", "extra_special_tokens": ["<|start|>"]}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=tiny.CHATML, **special)
 
@@ -37,7 +38,7 @@ def call(address, route, **body):
 
 @contextmanager
 def serving(command):
-    """Runs a llama-server command on one thread and a free port. Gives its address."""
+    """Run a llama-server command on one thread and a free port, and yield its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -47,7 +48,8 @@ def serving(command):
         subprocess.Popen([*map(str, command), *flags], stdout=log, stderr=log) as server,
     ):
         try:
-            deadline, address = time.monotonic() + 120, f"http://127.0.0.1:{port}"
+            address = f"http://127.0.0.1:{port}"
+            deadline = time.monotonic() + 120
             while server.poll() is None and time.monotonic() < deadline:
                 with suppress(OSError):
                     call(address, "/health")

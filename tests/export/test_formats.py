@@ -1,4 +1,4 @@
-"""Every format, there and back. The engines' own verdicts are in tests/oracles."""
+"""Every format is written and read back. The tests that run the engines' own code are in tests/oracles."""
 
 import shlex
 import subprocess
@@ -13,7 +13,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.export.converters import base as engine_folder
+from draftsmith.drafters.record import RECORD_FILE, read_record
+from draftsmith.export.converters.dflash import DFlashConverter
 from draftsmith.export.engines import FORMATS
 
 HI = {"prompt": "hi", "max_new_tokens": 8, "dtype": "float32", "threads": 1}
@@ -34,10 +35,11 @@ def target(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"), [*((family, REDUCED) for family in SERVED_BY), ("eagle3", {}), ("dflash", {}), ("medusa", {})]
+    ("family", "settings"),
+    [*((family, REDUCED) for family in SERVED_BY), ("eagle3", {}), ("dflash", {}), ("medusa", {})],
 )
-def test_a_format_round_trips_or_names_those_that_do(tmp_path, target, family, sizes):
-    source = exported.drafter(tmp_path / "drafter", target, family, layers=2, **sizes)
+def test_a_format_round_trips_or_names_those_that_do(tmp_path, target, family, settings):
+    source = exported.drafter(tmp_path / "drafter", target, family, layers=2, **settings)
     expected = exported.logits(source, target)
     for format in FORMATS:
         if format not in SERVED_BY[family].split():
@@ -50,38 +52,48 @@ def test_a_format_round_trips_or_names_those_that_do(tmp_path, target, family, s
         exported.assert_same(back.where(expected.isfinite(), expected) if is_widened else back, expected)
 
 
+def test_a_stored_schedule_gives_engines_its_chain_for_one_sequence(tmp_path, target):
+    source = exported.drafter(tmp_path / "drafter", target, "eagle3")
+    record = read_record(str(source))
+    record.policy = "chain:5+none@8"
+    record.write(source / RECORD_FILE)
+    assert '"num_speculative_tokens": 5' in draftsmith.export_drafter(source, format="vllm", out=tmp_path / "out")
+
+
 @pytest.mark.parametrize("architecture", ["llama", "llama-llama3", "llama-linear", "llama-yarn"])
 @pytest.mark.parametrize("family", ["eagle3", "dflash"])
 def test_rope_and_context_are_the_targets_in_either_spelling(tmp_path, architecture, family):
     target = exported.target(tmp_path / "target", architecture)
-    source, original = exported.drafter(tmp_path / "drafter", target, family), AutoConfig.from_pretrained(target)
-    folder, expected = exported.export(source, "vllm"), exported.logits(source, target)
+    original = AutoConfig.from_pretrained(target)
+    source = exported.drafter(tmp_path / "drafter", target, family)
+    expected = exported.logits(source, target)
+    folder = exported.export(source, "vllm")
     (folder / "draftsmith.json").unlink()
     written = exported.config(folder)
-    # As transformers 4 wrote it, with the length of a training run.
-    scaling = written["rope_scaling"] and {
-        k.replace("rope_type", "type"): v for k, v in written["rope_scaling"].items()
-    }
-    old = {"rope_parameters": None, "rope_scaling": scaling and {k: v for k, v in scaling.items() if k != "rope_theta"}}
-    for spelling in ({}, {"rope_theta": None, "rope_scaling": None}, old):
+    scaling = (written["rope_scaling"] or {}).items()
+    old_scaling = {key.replace("rope_type", "type"): value for key, value in scaling if key != "rope_theta"}
+    as_in_transformers_4 = {"rope_parameters": None, "rope_scaling": old_scaling}
+    as_in_transformers_5 = {"rope_theta": None, "rope_scaling": None}
+    for spelling in ({}, as_in_transformers_5, as_in_transformers_4):
         exported.edit_config(folder, **written)
         exported.edit_config(folder, *spelling, **{key: value for key, value in spelling.items() if value})
         stock = AutoConfig.from_pretrained(folder)
         assert stock.rope_parameters.items() >= original.rope_parameters.items()
         assert stock.max_position_embeddings == original.max_position_embeddings
         exported.assert_same(exported.logits(folder, target), expected)
-    exported.edit_config(folder, max_position_embeddings=20)
+    exported.edit_config(folder, max_position_embeddings=20)  # other tools state the length that they trained at
     again = exported.config(exported.export(folder, "sglang", target=target))
     assert again["max_position_embeddings"] == original.max_position_embeddings
 
 
 def test_sglang_finds_the_keys_and_tensors_that_its_source_reads(tmp_path, target):
-    """From SGLang 1.0.1's models/llama_eagle3.py, models/dflash.py and speculative/dflash_utils.py."""
+    """They are taken from SGLang 1.0.1's models/llama_eagle3.py, models/dflash.py and speculative/dflash_utils.py."""
     eagle, dflash = (
         exported.export(exported.drafter(tmp_path / family, target, family, **REDUCED), "sglang")
         for family in ("eagle3", "dflash")
     )
-    config, tensors = exported.config(eagle), load_file(eagle / "model.safetensors")
+    config = exported.config(eagle)
+    tensors = load_file(eagle / "model.safetensors")
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [0, 1, 3, 4]  # it adds one to each
     wanted = {"architectures": ["LlamaForCausalLMEagle3"], "tie_word_embeddings": False, "draft_vocab_size": 60}
     assert config.items() >= (wanted | {"fc_norm": True, "norm_output": True}).items()
@@ -92,7 +104,8 @@ def test_sglang_finds_the_keys_and_tensors_that_its_source_reads(tmp_path, targe
     vocabulary = load_file(tmp_path / "eagle3/model.safetensors")["vocabulary"]
     assert (tensors["d2t"] + torch.arange(60)).tolist() == vocabulary.tolist()
 
-    config, tensors = exported.config(dflash), load_file(dflash / "model.safetensors")
+    config = exported.config(dflash)
+    tensors = load_file(dflash / "model.safetensors")
     assert config["dflash_config"] == {"mask_token_id": 99, "target_layer_ids": [0, 1, 3, 4]}
     wanted = {"architectures": ["DFlashDraftModel"], "block_size": DEPTH + 1, "has_own_lm_head": True}
     assert config.items() >= (wanted | {"num_target_layers": 6}).items()
@@ -101,23 +114,25 @@ def test_sglang_finds_the_keys_and_tensors_that_its_source_reads(tmp_path, targe
         "token_map",
         *(f"{name}.weight" for name in [*names, "fc", "hidden_norm", "norm", "lm_head"]),
     }
-    # It knows no draft vocabulary for DFlash, so the head is whole, and the added rows must never win.
+    # It knows no draft vocabulary for DFlash, so the LM head is whole, and the added tokens must never win.
     winners = (torch.randn(500, 32) @ tensors["lm_head.weight"].T).argmax(-1)
     assert len(tensors["lm_head.weight"]) == 100 and torch.isin(winners, tensors["token_map"]).all()
 
 
 @pytest.mark.parametrize("layers", [exported.LAYERS, [0, 2, 2]])
 def test_transformers_own_dflash_gives_our_logits(tmp_path, layers):
-    target, anchor = exported.target(tmp_path / "target", "llama-llama3"), 30
+    anchor = 30
+    target = exported.target(tmp_path / "target", "llama-llama3")
     source = exported.drafter(tmp_path / "drafter", target, "dflash", layers=2, feature_layers=layers)
-    theirs, report = AutoModel.from_pretrained(exported.export(source, "transformers"), output_loading_info=True)
-    assert not any(report.values())
-    stock, tokens = AutoModelForCausalLM.from_pretrained(target), torch.tensor(tiny.ragged_prompts([exported.LENGTH]))
-    states = stock(tokens[:, :anchor], output_hidden_states=True).hidden_states
-    block = torch.tensor([[tokens[0, anchor], *[theirs.config.mask_token_id] * DEPTH]])
-    context = torch.cat([states[layer + 1] for layer in theirs.config.target_layer_ids], -1)
-    hidden = theirs(stock.get_input_embeddings()(block), context).last_hidden_state
-    exported.assert_same(stock.lm_head(hidden[0, 1:]), exported.logits(source, target)[:, anchor])
+    theirs, loading_info = AutoModel.from_pretrained(exported.export(source, "transformers"), output_loading_info=True)
+    assert not any(loading_info.values())
+    stock = AutoModelForCausalLM.from_pretrained(target)
+    token_ids = torch.tensor(tiny.ragged_prompts([exported.SEQ_LEN]))
+    hidden_states = stock(token_ids[:, :anchor], output_hidden_states=True).hidden_states
+    block = torch.tensor([[token_ids[0, anchor], *[theirs.config.mask_token_id] * DEPTH]])
+    context = torch.cat([hidden_states[layer + 1] for layer in theirs.config.target_layer_ids], -1)
+    output = theirs(stock.get_input_embeddings()(block), context).last_hidden_state
+    exported.assert_same(stock.lm_head(output[0, 1:]), exported.logits(source, target)[:, anchor])
 
 
 @pytest.mark.parametrize("format", ["vllm", "gguf"])
@@ -136,7 +151,7 @@ def test_any_small_model_is_padded_to_the_target_and_keeps_its_values(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("family", "format", "architecture", "sizes", "reason"),
+    ("family", "format", "architecture", "settings", "reason"),
     [
         ("eagle3", "sglang", "llama", {"feature_layers": [0, 2]}, "layer 0"),
         ("eagle3", "sglang", "llama", {"feature_layers": [2]}, "two layers"),
@@ -150,9 +165,9 @@ def test_any_small_model_is_padded_to_the_target_and_keeps_its_values(tmp_path, 
         ("standalone", "gguf", "llama-dynamic", {}, "dynamic RoPE"),
     ],
 )
-def test_an_option_that_an_engine_would_get_wrong_is_refused(tmp_path, family, format, architecture, sizes, reason):
-    target = exported.target(tmp_path / "target", architecture, **({"num_hidden_layers": 2} if not sizes else {}))
-    source = exported.drafter(tmp_path / "drafter", target, family, **sizes or {"feature_layers": [1]})
+def test_an_option_that_an_engine_would_get_wrong_is_refused(tmp_path, family, format, architecture, settings, reason):
+    target = exported.target(tmp_path / "target", architecture, **({"num_hidden_layers": 2} if not settings else {}))
+    source = exported.drafter(tmp_path / "drafter", target, family, **settings or {"feature_layers": [1]})
     with pytest.raises(DraftsmithError, match=f"{reason}.* These can: draftsmith"):
         exported.export(source, format)
 
@@ -160,7 +175,7 @@ def test_an_option_that_an_engine_would_get_wrong_is_refused(tmp_path, family, f
 @pytest.mark.parametrize(
     ("recipe", "changes", "message"),
     [
-        ("hydra", {"engine": "vllm"}, "lacks the family. These can: draftsmith.$"),
+        ("hydra", {"engine": "vllm"}, "does not support the family. These can: draftsmith.$"),
         ("medusa2", {"engine": "vllm"}, "adapter for its target"),
         ("specdec++", {"engine": "vllm"}, "acceptance head"),
         ("eagle3", {"engine": "sglang", "drafter.feature_layers": [0, 1]}, "layer 0.* draftsmith, vllm, speculators"),
@@ -195,24 +210,25 @@ def test_a_half_precision_run_exports_as_it_is_and_can_keep_the_whole_vocabulary
     overrides = {"engine": "transformers", "runtime.dtype": "bfloat16", "drafter.feature_layers": [1, 0, 1]}
     arguments = job(draft=None, overrides=overrides | {"drafter.vocab_size": None})
     folder = exported.export(draftsmith.train_drafter("dflash", **arguments) / "drafter", "transformers")
-    assert AutoModel.from_pretrained(folder).dtype == torch.bfloat16 and "whole head" not in caplog.text
+    assert AutoModel.from_pretrained(folder).dtype == torch.bfloat16 and "whole LM head" not in caplog.text
     draftsmith.run(
         "dflash", dry_run=True, **job(draft=None, out=folder / "x", overrides=overrides | {"drafter.vocab_size": 50})
     )
-    assert "whole head" in caplog.text
+    assert "whole LM head" in caplog.text
 
 
-def test_an_export_that_reads_back_otherwise_is_not_kept(tmp_path, target, monkeypatch):
-    native = engine_folder.native_config
+def test_an_export_that_reads_back_differently_is_not_kept(tmp_path, target, monkeypatch):
+    export_config = DFlashConverter.export_config
     shifted = {"dflash_config": {"mask_token_id": 99, "target_layer_ids": [0, 1, 2, 4]}}
-    monkeypatch.setattr(engine_folder, "native_config", lambda *arguments: native(*arguments) | shifted)
-    with pytest.raises(DraftsmithError, match="gives other logits"):
+    monkeypatch.setattr(DFlashConverter, "export_config", lambda self, job: export_config(self, job) | shifted)
+    with pytest.raises(DraftsmithError, match="gave different logits"):
         exported.export(exported.drafter(tmp_path / "drafter", target, "dflash"), "vllm")
     assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
 
 
 def test_bad_arguments_lose_nothing_and_the_next_try_succeeds(tmp_path, target):
-    source, out = exported.drafter(tmp_path / "run/drafter", target, "eagle3"), tmp_path / "it's $HOME"
+    source = exported.drafter(tmp_path / "run/drafter", target, "eagle3")
+    out = tmp_path / "it's $HOME"
     out.mkdir()
     (out / "mine").write_text("kept")
     mistakes = {

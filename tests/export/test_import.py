@@ -1,4 +1,4 @@
-"""Drafters that other tools made. Those that speculators saves are in tests/oracles."""
+"""Drafters that other tools made can be used. Those that speculators itself saves are tested in tests/oracles."""
 
 import json
 
@@ -12,9 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.drafters.base import TrainingBatch
-from draftsmith.drafters.families import dflash, eagle3
-from draftsmith.engine.engine import Request
+from draftsmith.engine.request import Request
 from draftsmith.export.loading import load_drafter
 
 CPU = {"device": "cpu", "dtype": "float32", "threads": 1, "max_new_tokens": 10}
@@ -25,8 +23,8 @@ def target(tmp_path_factory):
     return exported.target(tmp_path_factory.mktemp("target"))
 
 
-def foreign(tmp_path, target, family, format="vllm", **sizes):
-    folder = exported.export(exported.drafter(tmp_path / "drafter", target, family, **sizes), format)
+def foreign(tmp_path, target, family, format="vllm", **settings):
+    folder = exported.export(exported.drafter(tmp_path / "drafter", target, family, **settings), format)
     (folder / "draftsmith.json").unlink()
     return folder
 
@@ -36,19 +34,20 @@ def foreign(tmp_path, target, family, format="vllm", **sizes):
 )
 def test_eval_generate_and_training_accept_it(tmp_path, target, job, family, format):
     folder = foreign(tmp_path, target, family, format, **REDUCED)
-    plain, drafted = (draftsmith.generate(target, drafter, prompt="hi", **CPU)[0] for drafter in (None, folder))
-    assert drafted.token_ids == plain.token_ids
+    baseline, drafted = (draftsmith.generate(target, drafter, prompt="hi", **CPU)[0] for drafter in (None, folder))
+    assert drafted.token_ids == baseline.token_ids
     report = draftsmith.evaluate(target, folder, out=tmp_path / "report", rows=2, timed_rows=0, **CPU)
     assert (report["family"], report["lossless"]["identical"]) == (family, 2)
     run = draftsmith.run(family, **job(target=target, draft=folder, train__learning_rate=1e-5, eval__policy="chain:2"))
-    before, after = exported.logits(folder, target), exported.logits(run / "drafter", target)
+    before = exported.logits(folder, target)
+    after = exported.logits(run / "drafter", target)
     torch.testing.assert_close(after, before, atol=0.2, rtol=0)
     assert not torch.equal(after, before)
     assert "frozen" in json.loads((run / "report/report.json").read_text())["rivals"]
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"),
+    ("family", "settings"),
     [
         ("eagle3", {"fc_norm": False, "norm_output": False, "own_embeddings": True, "qk_norm": True}),
         ("eagle3", {"norm_before_fc": True, "norm_before_residual": True, "sliding_window": 5, "sliding_layers": (0,)}),
@@ -56,24 +55,33 @@ def test_eval_generate_and_training_accept_it(tmp_path, target, job, family, for
     ],
 )
 @torch.no_grad()
-def test_with_other_tools_options_decoding_drafts_as_training_does(tmp_path, target, family, sizes, monkeypatch):
-    model, prompt = exported.loaded(target), tiny.ragged_prompts([20])[0]
-    drafter = load_drafter(str(exported.drafter(tmp_path / "drafter", target, family, sizes)), model)
-    session = {"eagle3": eagle3, "dflash": dflash}[family]._Session
-    seen, guess = [], session.guess
+def test_with_other_tools_options_decoding_drafts_as_training_does(tmp_path, target, family, settings, monkeypatch):
+    model = exported.loaded(target)
+    prompt = tiny.ragged_prompts([20])[0]
+    drafter = load_drafter(str(exported.drafter(tmp_path / "drafter", target, family, settings)), model)
+    chains = []
+    draft_logits = []
+    new_state = drafter.new_state
 
-    def spy(self, context, tree, *shape):
-        guesses = guess(self, context, tree, *shape)
-        seen.append((tree.tokens[0].tolist(), guesses.scores[0, -1].clone()))
-        return guesses
+    def recording_state(cache_config):
+        state = new_state(cache_config)
+        draft = state.draft
 
-    monkeypatch.setattr(session, "guess", spy)
+        def recording_draft(batch, tree, *arguments):
+            output = draft(batch, tree, *arguments)
+            chains.append(tree.token_ids[0].tolist())
+            draft_logits.append(output.scores[0, -1].clone())
+            return output
+
+        state.draft = recording_draft
+        return state
+
+    monkeypatch.setattr(drafter, "new_state", recording_state)
     tiny.engine(model, drafter, "chain:3").generate([Request(prompt, 5)])
-    tokens = torch.tensor([prompt + seen[2][0] + [0]])
-    text = TrainingBatch(tokens, tokens >= 0, *model.read(tokens, drafter.feature_layers), torch.zeros(tokens.shape))
-    for depth, prediction in enumerate(drafter(text)):
-        hidden = prediction.hidden[prediction.teacher_rows == len(prompt) + depth][0]
-        torch.testing.assert_close(seen[depth][1], prediction.head(hidden), atol=2e-3, rtol=1e-3)
+    batch = exported.training_batch(model, drafter.aux_layer_ids, prompt + chains[2] + [0])
+    for depth, prediction in enumerate(drafter(batch)):
+        hidden_state = prediction.hidden_states[prediction.teacher_positions == len(prompt) + depth][0]
+        torch.testing.assert_close(draft_logits[depth], prediction.lm_head(hidden_state), atol=2e-3, rtol=1e-3)
 
 
 def test_the_original_eagle3_layout(tmp_path, target):
@@ -83,7 +91,8 @@ def test_the_original_eagle3_layout(tmp_path, target):
     exported.edit_config(
         folder, "eagle_config", "eagle_aux_hidden_state_layer_ids", *paper, architectures=["LlamaForCausalLM"]
     )
-    tensors, order = load_file(folder / "model.safetensors"), torch.randperm(60)
+    tensors = load_file(folder / "model.safetensors")
+    order = torch.randperm(60)
     tensors["lm_head.weight"] = tensors["lm_head.weight"][order]  # engines take draft ids in any order
     tensors["d2t"] = (tensors["d2t"] + torch.arange(60))[order] - torch.arange(60)
     torch.save(tensors, folder / "pytorch_model.bin")
@@ -101,26 +110,24 @@ def test_the_original_eagle3_layout(tmp_path, target):
 
 @pytest.mark.parametrize("layout", ["original", "vllm with a shared head"])
 def test_medusa_gives_the_logits_of_its_formula(tmp_path, target, layout):
-    blocks, biases, heads = 0.2 * torch.randn(3, 32, 32), torch.randn(3, 32), torch.randn(3, 100, 32)
-    if layout == "original":  # its config states too few heads, as the authors' published ones do
-        config, parts = (
-            {"medusa_num_heads": 2, "medusa_num_layers": 1},
-            {"0.linear.weight": blocks, "0.linear.bias": biases, "1.weight": heads},
-        )
+    blocks = 0.2 * torch.randn(3, 32, 32)
+    biases = torch.randn(3, 32)
+    lm_heads = torch.randn(3, 100, 32)
+    if layout == "original":
+        config = {"medusa_num_heads": 2, "medusa_num_layers": 1}  # too few heads, as in the authors' published configs
+        parts = {"0.linear.weight": blocks, "0.linear.bias": biases, "1.weight": lm_heads}
         tensors = {f"{k}.{name}": part[k].clone() for name, part in parts.items() for k in range(3)}
+        save_file(tensors, tmp_path / "medusa_lm_head.safetensors")
     else:
-        config, biases, heads = (
-            {"model_type": "medusa", "num_heads": 3, "original_lm_head": True},
-            0 * biases,
-            heads[[0, 0, 0]],
-        )
-        tensors = {f"blocks.{k}.layers.0.weight": blocks[k].clone() for k in range(3)} | {"lm_head.weight": heads[0]}
+        config = {"model_type": "medusa", "num_heads": 3, "original_lm_head": True}
+        biases.zero_()
+        lm_heads = lm_heads[[0, 0, 0]]
+        tensors = {f"blocks.{k}.layers.0.weight": blocks[k].clone() for k in range(3)}
+        save_file(tensors | {"lm_head.weight": lm_heads[0]}, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
-    save_file(tensors, tmp_path / ("medusa_lm_head.safetensors" if layout == "original" else "model.safetensors"))
-    hidden = exported.text(exported.loaded(target), ()).hidden
-    exported.assert_same(
-        exported.logits(tmp_path, target), (hidden + F.silu(hidden @ blocks.mT + biases[:, None])) @ heads.mT
-    )
+    hidden_states = exported.training_batch(exported.loaded(target), ()).hidden_states.last
+    expected = (hidden_states + F.silu(hidden_states @ blocks.mT + biases[:, None])) @ lm_heads.mT
+    exported.assert_same(exported.logits(tmp_path, target), expected)
 
 
 @pytest.mark.parametrize(
@@ -132,17 +139,23 @@ def test_medusa_gives_the_logits_of_its_formula(tmp_path, target, layout):
         ("eagle3", [], {"d2t": torch.full((60,), 50)}, {}, "past the vocabulary"),
         ("eagle3", [], {"fc.bias": torch.zeros(32)}, {}, "unknown tensor fc.bias"),
         ("eagle3", [], {"norm.weight": torch.full((32,), torch.nan)}, {}, "not finite"),
-        ("eagle3", [], {"norm.weight": torch.ones(32, dtype=torch.int8)}, {}, "quantised"),
+        ("eagle3", [], {"norm.weight": torch.ones(32, dtype=torch.int8)}, {}, "quantized"),
         ("eagle3", [], {}, {"intermediate_size": 8}, r"of shape \[32, 64\], not \[32, 8\]"),
         ("eagle3", [], {}, {"eagle_aux_hidden_state_layer_ids": [0, 1, 3, 4]}, "vLLM would read .* and SGLang"),
         ("eagle3", [], {}, {"hidden_act": "gelu"}, "hidden_act"),
         ("eagle3", [], {}, {"hidden_size": "wide"}, "hidden_size"),
         ("eagle3", [], {}, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE"),
-        ("eagle3", [], {}, {"rope_parameters": {"rope_type": "default", "rope_theta": -1}}, "gives no angles"),
+        (
+            "eagle3",
+            [],
+            {},
+            {"rope_parameters": {"rope_type": "default", "rope_theta": -1}},
+            "angles that are not finite",
+        ),
         ("eagle3", [], {}, {"speculators_model_type": "peagle"}, "peagle speculator"),
         ("dflash", [], {}, {"dflash_config": {"target_layer_ids": [1, 2, 3, 5]}}, "run from 0 to 5"),
         ("dflash", [], {}, {"sample_from_anchor": True}, "sample_from_anchor"),
-        ("dflash", [], {}, {"hidden_size": 64}, "for a target of width 64"),
+        ("dflash", [], {}, {"hidden_size": 64}, "for a target with hidden size 64"),
         ("dspark", ["confidence_head.proj.bias"], {}, {}, "confidence head .* lacks the tensor proj.bias"),
         ("dspark", ["confidence_head.proj.bias", "confidence_head.proj.weight"], {}, {}, "lacks .*confidence_head"),
         ("medusa", ["blocks.2.layers.0.bias"], {}, {}, "lacks the tensor blocks.2"),

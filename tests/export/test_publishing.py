@@ -1,4 +1,4 @@
-"""The real Hub client, against a double on loopback."""
+"""Publishing runs the real Hub client against a test double on loopback."""
 
 import json
 import shlex
@@ -12,6 +12,7 @@ import hub_double
 import huggingface_hub
 import pytest
 import tiny
+import torch
 from huggingface_hub import ModelCard, constants
 
 import draftsmith
@@ -69,7 +70,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def assert_discreet(hub, *secrets):
+def assert_nothing_private_sent(hub, *secrets):
     sent = [body for _, _, body in hub.received] + [file for repo in hub.repos.values() for file in repo.files.values()]
     assert sum(map(len, sent)) > 1000
     for secret in (SECRET, hub_double.TOKEN, *secrets):
@@ -94,7 +95,7 @@ def test_it_decodes_by_its_id_and_no_uploaded_byte_is_private(hub, tmp_path, rec
         assert repo.private
         # Each upload replaces the last one's files.
         assert set(repo.files) == {str(path.relative_to(folder)) for path in contents(folder)} - {"notes.json"}
-        # The system prompt stays at home, so both are given the text that it rendered to.
+        # The system prompt is not uploaded, so both drafters get it as a message.
         prompts = tiny.write_rows(
             tmp_path / "p.jsonl",
             [{"messages": [{"role": "system", "content": SECRET}, {"role": "user", "content": "hi"}]}],
@@ -103,7 +104,7 @@ def test_it_decodes_by_its_id_and_no_uploaded_byte_is_private(hub, tmp_path, rec
             draftsmith.generate(run.target, name, prompts=prompts, **CPU) for name in (folder, "me/drafter")
         )
         assert by_id == local
-    assert_discreet(hub, str(tmp_path))
+    assert_nothing_private_sent(hub, str(tmp_path))
 
 
 def test_the_card_names_a_hub_target_and_quotes_the_report(hub, tmp_path):
@@ -113,16 +114,17 @@ def test_the_card_names_a_hub_target_and_quotes_the_report(hub, tmp_path):
     run = private_run(tmp_path, "eagle3", "them/base")
     draftsmith.publish(exported.export(run.drafter, "vllm"), repo="me/drafter", public=True)
     assert not hub.repos["me/drafter"].private
-    card, report = ModelCard.load("me/drafter"), json.loads((run.folder / "report/report.json").read_text())
+    card = ModelCard.load("me/drafter")
+    report = json.loads((run.folder / "report/report.json").read_text())
     assert (card.data.base_model, card.data.library_name) == ("them/base", "vllm")
     assert "speculative-decoding" in card.data.tags
     for result in card.data.eval_results:
         assert result.metric_value == pytest.approx(report["overall"][result.metric_type], abs=5e-4)
     assert {"accepted_length", "speedup"} <= {result.metric_type for result in card.data.eval_results}
     facts = [hub_double.commit_of(files), r"\<b\>own\|terms", "recipe eagle3", report["hardware"]["device"]]
-    for fact in [*facts, "Draftsmith's own decoding loop", '"model": "me/drafter"', "sglang.launch_server"]:
+    for fact in [*facts, "Draftsmith's own engine", '"model": "me/drafter"', "sglang.launch_server"]:
         assert fact in card.text
-    assert_discreet(hub, str(tmp_path))
+    assert_nothing_private_sent(hub, str(tmp_path))
 
     # The card's own steps work, and the target need not be named again.
     step = next(shlex.split(line) for line in card.text.splitlines() if "--format sglang" in line)
@@ -140,14 +142,12 @@ def test_figures_are_only_for_the_weights_and_the_target_that_were_measured(run,
         return "Accepted length" in draftsmith.publish(folder, repo="me/x", dry_run=True, **options)
 
     copy = shutil.copytree(run.folder, tmp_path / "run")
-    export, other = (
-        exported.export(copy / "drafter", "vllm"),
-        exported.target(tmp_path / "other", seed=1, num_hidden_layers=4),
-    )
+    export = exported.export(copy / "drafter", "vllm")
+    other = exported.target(tmp_path / "other", seed=1, num_hidden_layers=4)
     assert has_figures(copy / "drafter") and has_figures(export) and has_figures(export, report=copy / "report")
     assert not has_figures(exported.export(copy / "drafter", "sglang", target=other))
     for folder in (export, copy / "drafter"):
-        exported.edit_tensors(folder, **{"norm.weight": tiny.torch.ones(32)})
+        exported.edit_tensors(folder, **{"norm.weight": torch.ones(32)})
         assert not has_figures(folder)
         with pytest.raises(DraftsmithError, match="measured other weights"):
             has_figures(folder, report=copy / "report")
@@ -177,7 +177,8 @@ def test_a_dry_run_shows_what_would_go_and_sends_nothing(hub, run):
     ],
 )
 def test_a_failure_loses_nothing_and_the_next_try_succeeds(hub, run, monkeypatch, token, repo, drop, message):
-    before, hub.drop = contents(run.folder), drop
+    before = contents(run.folder)
+    hub.drop = drop
     with monkeypatch.context() as patch, pytest.raises(DraftsmithError, match=message):
         patch.setenv("HF_TOKEN", hub_double.TOKEN if token is None else token)
         patch.setattr("time.sleep", lambda seconds: None)  # the client's own retries

@@ -1,16 +1,16 @@
-"""Exports in vLLM's speculators library, and what it saves in ours. `make test-engines` runs this."""
+"""vLLM's speculators library loads our exports, and we load what it saves. `make test-engines` runs this."""
 
 import exported
 import pytest
 import torch
-from exported import DEPTH, LENGTH, REDUCED
+from exported import DEPTH, REDUCED, SEQ_LEN
 from speculators import SpeculatorModel, SpeculatorModelConfig, SpeculatorsConfig, VerifierConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import AutoConfig
 
 from draftsmith.export.loading import load_drafter
 
-ANCHORS = LENGTH - DEPTH - 1  # they take none whose block would pass the end
+ANCHORS = SEQ_LEN - DEPTH - 1  # speculators takes no anchor whose block would pass the end
 
 
 def load(folder):
@@ -21,45 +21,51 @@ def load(folder):
 
 @torch.no_grad()
 def outputs(theirs, target):
-    """Logits as `exported.logits` gives them, and DSpark's confidences."""
-    text, confidence = exported.text(exported.loaded(target), theirs.target_layer_ids), None
-    documents = torch.zeros_like(text.tokens)
+    """Return speculators' logits in the layout of `exported.logits`, and DSpark's confidences."""
+    batch = exported.training_batch(exported.loaded(target), theirs.target_layer_ids)
+    document_ids = torch.zeros_like(batch.token_ids)
+    confidence = None
     if theirs.config.speculators_model_type == "eagle3":
         steps = []
         theirs.lm_head.register_forward_hook(lambda module, inputs, output: steps.append(output))
-        theirs(text.features, text.ahead(1), documents, ttt_steps=DEPTH)
+        theirs(batch.hidden_states.aux, batch.shifted(1), document_ids, ttt_steps=DEPTH)
         logits = torch.cat(steps)
     else:
-        anchors = LENGTH - theirs.config.block_size
-        inputs = text.features, text.tokens, text.reply_mask, text.hidden, documents
-        hidden, logits, _, _, places = theirs._backbone_forward(*inputs, max_anchors=anchors)
-        hidden, logits = (tensor.view(anchors, theirs.config.block_size, -1) for tensor in (hidden, logits))
+        block_size = theirs.config.block_size
+        num_anchors = SEQ_LEN - block_size
+        inputs = (batch.hidden_states.aux, batch.token_ids, batch.loss_mask, batch.hidden_states.last, document_ids)
+        hidden_states, logits, _, _, positions = theirs._backbone_forward(*inputs, max_anchors=num_anchors)
+        hidden_states = hidden_states.view(num_anchors, block_size, -1)
+        logits = logits.view(num_anchors, block_size, -1)
         if theirs.config.speculators_model_type == "dspark":
-            previous, markov = text.tokens[0, places].view(anchors, -1), theirs.markov_head
-            logits = logits + markov.block_bias(prev_token_ids=previous, hidden_states=hidden)
-            confidence = theirs.confidence_head(torch.cat([hidden, markov.prev_embeddings(previous)], -1)).T
+            previous = batch.token_ids[0, positions].view(num_anchors, -1)
+            markov = theirs.markov_head
+            logits = logits + markov.block_bias(prev_token_ids=previous, hidden_states=hidden_states)
+            confidence = theirs.confidence_head(torch.cat([hidden_states, markov.prev_embeddings(previous)], -1)).T
         logits = logits[:, -DEPTH:].transpose(0, 1)
-    tokens = torch.arange(logits.shape[-1]) + (0 if theirs.d2t is None else theirs.d2t)
-    return torch.full((*logits.shape[:2], 100), -torch.inf).index_copy(2, tokens, logits)[:, :ANCHORS], confidence
+    token_ids = torch.arange(logits.shape[-1]) + (0 if theirs.d2t is None else theirs.d2t)
+    return torch.full((*logits.shape[:2], 100), -torch.inf).index_copy(2, token_ids, logits)[:, :ANCHORS], confidence
 
 
 def assert_agree(theirs, folder, target, depth=DEPTH):
     logits, confidence = outputs(theirs, target)
     exported.assert_same(exported.logits(folder, target)[:depth, :ANCHORS], logits[:depth])
     if confidence is not None:
-        ours = load_drafter(str(folder), model := exported.loaded(target))
-        forecasts = [ours.acceptance_head(p.hidden) for p in ours(exported.text(model, ours.feature_layers))]
-        exported.assert_same(torch.cat(forecasts)[:, :ANCHORS], confidence[:, :ANCHORS])
+        model = exported.loaded(target)
+        ours = load_drafter(str(folder), model)
+        predictions = ours(exported.training_batch(model, ours.aux_layer_ids))
+        our_confidence = torch.cat([ours.acceptance_head(prediction.hidden_states) for prediction in predictions])
+        exported.assert_same(our_confidence[:, :ANCHORS], confidence[:, :ANCHORS])
 
 
 @pytest.mark.parametrize("family", ["eagle3", "dflash", "dspark"])
 @pytest.mark.parametrize(
-    ("rope", "sizes"),
+    ("rope", "settings"),
     [("llama", REDUCED | {"layers": 2}), ("llama-llama3", {}), ("llama-yarn", REDUCED | {"train_head": True})],
 )
-def test_it_loads_ours_and_gives_our_logits_at_every_depth(tmp_path, family, rope, sizes):
+def test_it_loads_ours_and_gives_our_logits_at_every_depth(tmp_path, family, rope, settings):
     target = exported.target(tmp_path / "target", rope)
-    source = exported.drafter(tmp_path / "drafter", target, family, **sizes)
+    source = exported.drafter(tmp_path / "drafter", target, family, **settings)
     assert_agree(load(exported.export(source, "speculators")), source, target)
 
 
@@ -90,7 +96,8 @@ TRAINED = {"draft_vocab_size": 60, "norm_before_residual": True, "norm_before_fc
     ids=["as in the paper", "as it trains, own embeddings", "window", "causal layer", "whole head", "dspark"],
 )
 def test_we_load_what_it_saved_and_give_its_logits(tmp_path, family, options, layer):
-    target, folder = exported.target(tmp_path / "target"), tmp_path / "theirs"
+    target = exported.target(tmp_path / "target")
+    folder = tmp_path / "theirs"
     sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
     sizes |= {"model_type": "qwen3", "num_hidden_layers": 1, "num_key_value_heads": 1, "rms_norm_eps": 0.01}
     envelope = SpeculatorsConfig(

@@ -1,4 +1,4 @@
-"""Exports in vLLM's own code, from the very command that `export` prints. `make test-engines` runs this."""
+"""vLLM's own code loads the exports, given the command that `export` prints. `make test-engines` runs this."""
 
 import json
 import os
@@ -14,17 +14,18 @@ from exported import DEPTH, REDUCED
 
 import draftsmith
 
-INSTALLED, ANCHOR = Path(sys.prefix, "engines"), 30
+INSTALLED = Path(sys.prefix, "engines")
+ANCHOR = 30
 SPECULATORS_EAGLE = {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True, "rms_norm_eps": 0.01}
 PAPER_EAGLE = {"fc_norm": False, "norm_output": False, "own_embeddings": True}
 
-# The family, the format, the target's architecture and the drafter's sizes.
+# The family, the format, the target's architecture and the drafter's settings.
 CASES = {
     **{
-        f"{family}-{format}-{name}": (family, format, "llama", sizes)
+        f"{family}-{format}-{name}": (family, format, "llama", drafter_settings)
         for family in ("eagle3", "dflash", "dspark")
         for format in ("vllm", "speculators")
-        for name, sizes in (("reduced", REDUCED | {"layers": 2}), ("whole", {}))
+        for name, drafter_settings in (("reduced", REDUCED | {"layers": 2}), ("whole", {}))
     },
     **{f"eagle3-{rope}": ("eagle3", "vllm", rope, {}) for rope in ("llama-linear", "llama-llama3", "llama-yarn")},
     "eagle3-own-head": ("eagle3", "vllm", "qwen3", REDUCED | {"train_head": True, "key_value_heads": 4}),
@@ -36,32 +37,39 @@ CASES = {
     "standalone": ("standalone", "vllm", "llama-llama3", {}),
     "medusa": ("medusa", "vllm", "llama", {"layers": 2}),
     "medusa-reduced": ("medusa", "vllm", "llama", REDUCED),
-    "medusa-borrowed-head": ("medusa", "vllm", "llama", REDUCED | {"train_head": False}),
+    "medusa-shared-head": ("medusa", "vllm", "llama", REDUCED | {"train_head": False}),
 }
 
 
-def job(folder, family, format, architecture, sizes):
+def job(folder, family, format, architecture, drafter_settings):
     target = exported.target(folder / "target", architecture, head_dim=32)
-    source = exported.drafter(folder / "drafter", target, family, **sizes)
+    source = exported.drafter(folder / "drafter", target, family, **drafter_settings)
     command = shlex.split(draftsmith.export_drafter(source, format=format, out=folder / "export", threads=1))
     assert command[:4] == ["vllm", "serve", target, "--speculative-config"]
-    text = exported.text(exported.loaded(target), range(6))
-    inputs = {"states": text.features[0].chunk(6, -1), "hidden": text.hidden[0], "tokens": text.tokens[0]}
-    return {"target": target, "speculative": json.loads(command[4]), "anchor": ANCHOR, **inputs}
+    batch = exported.training_batch(exported.loaded(target), range(6))
+    return {
+        "target": target,
+        "speculative_config": json.loads(command[4]),
+        "layer_inputs": batch.hidden_states.aux[0].chunk(6, -1),
+        "last_hidden_state": batch.hidden_states.last[0],
+        "token_ids": batch.token_ids[0],
+        "anchor": ANCHOR,
+    }
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """vLLM is slow to import, so each version takes all its cases at once."""
-    folder, found = tmp_path_factory.mktemp("vllm"), {}
+    folder = tmp_path_factory.mktemp("vllm")
+    found = {}
     jobs = {name: job(folder / name, *case) for name, case in CASES.items()}
     jobs["lacks-a-tensor"] = job(folder / "lacks-a-tensor", *CASES["eagle3-vllm-reduced"])
     exported.edit_tensors(folder / "lacks-a-tensor/export", "norm.weight", "d2t")
     settings = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     settings |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CACHE_ROOT": str(INSTALLED / "vllm-cache")}
-    for places in (["vllm"], ["vllm-medusa", "vllm"]):
-        torch.save({k: v for k, v in jobs.items() if ("medusa" in k) == ("vllm-medusa" in places)}, folder / "jobs")
-        path = os.pathsep.join(str(INSTALLED / place) for place in places)
+    for installs in (["vllm"], ["vllm-medusa", "vllm"]):
+        torch.save({k: v for k, v in jobs.items() if ("medusa" in k) == ("vllm-medusa" in installs)}, folder / "jobs")
+        path = os.pathsep.join(str(INSTALLED / install) for install in installs)
         command = [sys.executable, Path(__file__).with_name("vllm_probe.py"), folder / "jobs", folder / "results"]
         subprocess.run(command, env=os.environ | settings | {"PYTHONPATH": path}, check=True, timeout=900)
         found |= torch.load(folder / "results")
@@ -70,17 +78,21 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_loads_every_parameter_and_gives_our_logits(results, name):
-    folder, result = results[0] / name, results[1][name]
+    root, by_case = results
+    folder = root / name
+    result = by_case[name]
     assert "error" not in result, result["error"]
     assert result["unset"] == []
-    ours, theirs = exported.logits(folder / "drafter", str(folder / "target"))[:DEPTH, ANCHOR], result["logits"]
-    if "medusa" in name:  # its heads are whole, with rows that never win for the tokens outside our vocabulary
+    ours = exported.logits(folder / "drafter", str(folder / "target"))[:DEPTH, ANCHOR]
+    theirs = result["logits"]
+    if "medusa" in name:  # its LM heads are whole, and tokens outside the draft vocabulary must never win
         assert theirs.argmax(-1).tolist() == ours.argmax(-1).tolist()
         theirs = theirs.where(ours.isfinite(), ours)
     else:
-        assert result["contexts"][0] == result["contexts"][1]
+        assert result["draft_max_model_len"] == result["target_max_model_len"]
     exported.assert_same(theirs, ours)
 
 
 def test_a_missing_tensor_would_be_seen(results):
-    assert sorted(results[1]["lacks-a-tensor"]["unset"]) == ["draft_id_to_target_id", "model.norm.weight"]
+    _, by_case = results
+    assert sorted(by_case["lacks-a-tensor"]["unset"]) == ["draft_id_to_target_id", "model.norm.weight"]

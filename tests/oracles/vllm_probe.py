@@ -1,4 +1,4 @@
-"""Takes exports through vLLM's own config parser, weight loaders and modules. It runs in vLLM's environment.
+"""Take exports through vLLM's own config parser, weight loaders and modules. It runs in vLLM's environment.
 
 vLLM's wheel has no CPU kernels, so plain torch stands in for its matmuls and its paged attention.
 
@@ -24,46 +24,54 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 class CachedAttention(torch.nn.Module):
     def __init__(self, outer):
         super().__init__()
-        self.width, self.causal, self.entries = outer.head_dim, getattr(outer, "causal", True), []
+        self.head_dim = outer.head_dim
+        self.causal = getattr(outer, "causal", True)
+        self.kv_cache = []
 
     def forward(self, *inputs):
-        query, *entry = (part.unflatten(-1, (-1, self.width)).transpose(0, 1) for part in inputs)
-        self.entries.append(torch.stack(entry))
-        keys, values = torch.cat(self.entries, 2)
-        sees = torch.ones(query.shape[1], keys.shape[1], dtype=torch.bool)
-        sees = sees.tril(keys.shape[1] - query.shape[1]) if self.causal else sees
-        return F.scaled_dot_product_attention(query, keys, values, sees, enable_gqa=True).transpose(0, 1).flatten(1)
+        query, *key_and_value = (part.unflatten(-1, (-1, self.head_dim)).transpose(0, 1) for part in inputs)
+        self.kv_cache.append(torch.stack(key_and_value))
+        keys, values = torch.cat(self.kv_cache, 2)
+        mask = torch.ones(query.shape[1], keys.shape[1], dtype=torch.bool)
+        if self.causal:
+            mask = mask.tril(keys.shape[1] - query.shape[1])
+        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True).transpose(0, 1).flatten(1)
 
 
-def eagle3(model, features, tokens, anchor, count):
-    """The drafts from one row, each step being fed the text's own next token."""
-    states, rows, logits = model.combine_hidden_states(features[: anchor + 1]), torch.arange(anchor + 1), []
-    for _ in range(count):
-        normed, states = model(tokens[rows + 1], rows, states)
+def eagle3_logits(model, aux_hidden_states, token_ids, anchor, num_tokens):
+    """Draft from one position, and feed each step the sequence's own next token."""
+    hidden_states = model.combine_hidden_states(aux_hidden_states[: anchor + 1])
+    positions = torch.arange(anchor + 1)
+    logits = []
+    for _ in range(num_tokens):
+        normed, hidden_states = model(token_ids[positions + 1], positions, hidden_states)
         logits.append(model.compute_logits(normed[-1:]))
-        states, rows = states[-1:], rows[-1:] + 1
+        hidden_states = hidden_states[-1:]
+        positions = positions[-1:] + 1
     return torch.cat(logits)
 
 
-def block(model, features, tokens, anchor, count):
-    context = model.model.hidden_norm(model.combine_hidden_states(features[:anchor]))
+def block_logits(model, aux_hidden_states, token_ids, anchor, num_tokens):
+    context = model.model.hidden_norm(model.combine_hidden_states(aux_hidden_states[:anchor]))
     for layer in model.model.layers:
         layer.self_attn(torch.arange(anchor), context)
-    from_anchor = getattr(model.config, "sample_from_anchor", False)
-    inputs = F.pad(tokens[anchor, None], (0, count - from_anchor), value=model.model.mask_token_id)
-    states = model(inputs, anchor + torch.arange(len(inputs)))[-count:]
-    logits = model.compute_logits(states)
+    num_masks = num_tokens - 1 if getattr(model.config, "sample_from_anchor", False) else num_tokens
+    inputs = F.pad(token_ids[anchor, None], (0, num_masks), value=model.model.mask_token_id)
+    logits = model.compute_logits(model(inputs, anchor + torch.arange(len(inputs)))[-num_tokens:])
     if hasattr(model, "markov_bias"):
-        bias = model.markov_bias(model.markov_embed(tokens[anchor : anchor + count]))
+        bias = model.markov_bias(model.markov_embed(token_ids[anchor : anchor + num_tokens]))
         logits[:, model.map_draft_to_target(torch.arange(bias.shape[1]))] += bias
     return logits
 
 
-def probe(target, speculative, states, hidden, tokens, anchor):
+def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids, anchor):
     settings = configs.ModelConfig(model=target, skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
     parallel = configs.ParallelConfig()
-    spec = configs.SpeculativeConfig(**speculative, target_model_config=settings, target_parallel_config=parallel)
-    is_standalone, draft = spec.method == "draft_model", spec.draft_model_config
+    spec = configs.SpeculativeConfig(
+        **speculative_config, target_model_config=settings, target_parallel_config=parallel
+    )
+    is_standalone = spec.method == "draft_model"
+    draft = spec.draft_model_config
     config = configs.VllmConfig(
         **({"model_config": draft} if is_standalone else {"model_config": settings, "speculative_config": spec}),
         compilation_config=configs.CompilationConfig(mode=0, custom_ops=["none"]),
@@ -73,13 +81,15 @@ def probe(target, speculative, states, hidden, tokens, anchor):
         ensure_model_parallel_initialized(1, 1)
         model = get_model_architecture(draft)[0](vllm_config=config)
     for name, weight in model.named_parameters():  # a tensor that a file lacks raises nothing
-        weight.fill_(torch.nan if weight.is_floating_point() else -(10**9)) if "mask_embedding" not in name else None
+        if "mask_embedding" not in name:
+            weight.fill_(torch.nan if weight.is_floating_point() else -(10**9))
     model.load_weights(load_file(Path(spec.model, "model.safetensors")).items())
     shared = load_file(Path(target, "model.safetensors"))
     if spec.method in ("eagle3", "dflash", "dspark"):  # as the engine does, by the flags that the loader sets
         for flag, name in (("embed_tokens", "model.embed_tokens.weight"), ("lm_head", "lm_head.weight")):
             if not getattr(model, f"has_own_{flag}", False):
-                (weight := model.get_parameter(name)).weight_loader(weight, shared[name])
+                weight = model.get_parameter(name)
+                weight.weight_loader(weight, shared[name])
     unset = [name for name, weight in model.named_parameters() if not (weight > -(10**9)).all()]
     if unset:
         return {"unset": unset}
@@ -88,15 +98,22 @@ def probe(target, speculative, states, hidden, tokens, anchor):
         module.cpu_linear = F.linear
         if hasattr(module, "qkv_proj"):
             module.attn = CachedAttention(module)
-    result = {"unset": unset, "contexts": (draft.max_model_len, settings.max_model_len)}
-    count = spec.num_speculative_tokens
     if is_standalone:
-        return result | {"logits": model.compute_logits(model(tokens[: anchor + 1], torch.arange(anchor + 1))[-1:])}
-    if spec.method == "medusa":
-        return result | {"logits": torch.cat(model.compute_logits(model(hidden[anchor, None])))}
-    # The target captures the inputs of these layers as it passes them.
-    features = torch.cat([states[layer] for layer in sorted(set(get_eagle3_aux_layers_from_config(spec)))], -1)
-    return result | {"logits": (eagle3 if spec.method == "eagle3" else block)(model, features, tokens, anchor, count)}
+        logits = model.compute_logits(model(token_ids[: anchor + 1], torch.arange(anchor + 1))[-1:])
+    elif spec.method == "medusa":
+        logits = torch.cat(model.compute_logits(model(last_hidden_state[anchor, None])))
+    else:
+        # The target captures the inputs of these layers as it passes them.
+        layer_ids = sorted(set(get_eagle3_aux_layers_from_config(spec)))
+        aux_hidden_states = torch.cat([layer_inputs[layer] for layer in layer_ids], -1)
+        draft_logits = eagle3_logits if spec.method == "eagle3" else block_logits
+        logits = draft_logits(model, aux_hidden_states, token_ids, anchor, spec.num_speculative_tokens)
+    return {
+        "unset": unset,
+        "logits": logits,
+        "draft_max_model_len": draft.max_model_len,
+        "target_max_model_len": settings.max_model_len,
+    }
 
 
 if __name__ == "__main__":

@@ -6,7 +6,14 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, DatasetCardData, HfApi, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    DatasetCardData,
+    HfApi,
+    get_token,
+)
 from huggingface_hub.utils import httpx
 
 from draftsmith.config.recipe import TemplateSettings
@@ -109,8 +116,8 @@ def _push(upload: Upload, repo: str, public: bool) -> str:
         raise DraftsmithError(f"{repo} holds files that Draftsmith did not publish. Pass another --repo.")
     # An earlier upload in another format would leave files that contradict these.
     stale = [name for name in sorted(existing - upload.files.keys()) if re.fullmatch(upload.replaced_files, name)]
-    additions = [CommitOperationAdd(name, content) for name, content in upload.files.items()]
-    operations = [*map(CommitOperationDelete, stale), *additions]
+    operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+    operations += [CommitOperationAdd(name, content) for name, content in upload.files.items()]
     api.create_commit(repo, operations, commit_message="Publish with Draftsmith", repo_type=upload.repo_type)
     return str(url)
 
