@@ -1,5 +1,5 @@
-"""The one exception that means "the user can mend this"."""
+"""The exception for mistakes that the user can fix."""
 
 
 class DraftsmithError(Exception):
-    """A mistake in the input. Its message names the file, line or key, and the mend."""
+    """The message names the file, line or key that is at fault, and says how to fix it."""

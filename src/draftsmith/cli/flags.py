@@ -1,79 +1,122 @@
-"""The groups of flags that several commands share. Each group is the signature of a function."""
+"""Makes a command's flags from its options model, and turns them back into keywords of the Python function."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
-from typer import Context, Option
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
-from draftsmith.config.recipe import DecodingSettings
-from draftsmith.prompts import PromptSource
+from draftsmith.config.options import RunOptions
+from draftsmith.config.prompt_source import PromptSource
+from draftsmith.config.yaml_file import parse_value
+from draftsmith.errors import DraftsmithError
 
-Command = Callable[..., None]
+Keywords = dict[str, Any]
 
-_DEFAULT = DecodingSettings()
-
-
-def reading_flags(
-    column: Annotated[str | None, Option(help="The column that holds the prompts, where that is unclear.")] = None,
-    encoding: Annotated[str | None, Option(help="The prompt file's text encoding, where that is unclear.")] = None,
-    container: Annotated[str | None, Option(help=PromptSource.model_fields["container"].description)] = None,
-    skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Skip and count broken rows.")] = False,
-) -> None: ...
-
-
-def sampling_flags(
-    max_new_tokens: Annotated[int, Option(help="The longest reply.")] = _DEFAULT.max_new_tokens,
-    temperature: Annotated[float, Option(help="0 is greedy.")] = _DEFAULT.temperature,
-    top_p: Annotated[float, Option(help="Sample from the likeliest tokens that hold this share.")] = _DEFAULT.top_p,
-    top_k: Annotated[int, Option(help="Sample from this many tokens; 0 is all.")] = _DEFAULT.top_k,
-    seed: Annotated[int, Option(help="Fixes sampling, and the choice of prompts.")] = 0,
-) -> None: ...
-
-
-def decoding_flags(
-    batch_size: Annotated[int, Option(help="Rows decoded together.")] = _DEFAULT.batch_size,
-    policy: Annotated[str | None, Option(help="The proposal's shape, such as chain:4 or tree:32.")] = None,
-) -> None: ...
+_RENAMED = {"overrides": "--set", "keep_text": "--no-text"}
+_REPEATABLE = {"prompts", "eval_prompts", "overrides", "drafters"}
+_METAVARS = {
+    "recipe": "NAME|FILE",
+    "target": "MODEL",
+    "draft": "MODEL",
+    "drafter": "DRAFTER",
+    "prompts": "PATH",
+    "eval_prompts": "PATH",
+    "overrides": "KEY=VALUE",
+    "part": "INDEX/COUNT",
+    "batch_sizes": "N,N,...",
+    "repo": "OWNER/NAME",
+}
+# These flags say how to read every prompt file of the command.
+_READING_FIELDS = {name: field for name, field in PromptSource.model_fields.items() if name not in ("path", "weight")}
 
 
-def runtime_flags(
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: bfloat16 if native.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda, cuda:N or spread. Default: a GPU if there is one.")] = None,
-    threads: Annotated[int | None, Option(help="CPU threads. Default: one for each core.")] = None,
-    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run a model repository's code.")] = False,
-    allow_pickle: Annotated[bool, Option("--allow-pickle", help="Load weights that are not safetensors.")] = False,
-) -> None: ...
+def with_flags(schema: type[BaseModel], argument: str | None = None) -> Callable[[Callable[..., None]], Any]:
+    """Give a command a flag for each described field of `schema`. The field named `argument` is positional.
 
+    The command's first parameter receives the flags that the user gave, as keywords. Any others are typer's.
+    """
 
-def corpus_flags(
-    part: Annotated[
-        str | None, Option(metavar="INDEX/COUNT", help="Write one share of it, as a job of an array.")
-    ] = None,
-) -> None: ...
+    def decorate(function: Callable[..., None]) -> Any:
+        fields = _described_fields(schema)
+        _, *own_parameters = inspect.signature(function).parameters.values()
 
+        def command(context: typer.Context, **values: Any) -> None:
+            sources = {name: context.get_parameter_source(name) for name in fields}
+            given = {name: values[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
+            function(_keywords(schema, given), *(values[parameter.name] for parameter in own_parameters))
 
-def as_flags(values: Mapping[str, Any], sources: Sequence[PromptSource] = ()) -> list[str]:
-    """The way back: settings and prompt files as the words of a command."""
-    reading = inspect.signature(reading_flags).parameters
-    values = {**values, **(sources[0].model_dump(include=set(reading), exclude_defaults=True) if sources else {})}
-    pairs = [*(("prompts", source.path) for source in sources), *values.items()]
-    stated = [(name.replace("_", "-"), value) for name, value in pairs if value is not None and value is not False]
-    return [f"--{name}" + f"={value}" * (value is not True) for name, value in stated]
-
-
-def with_flags(*groups: Command) -> Callable[[Command], Command]:
-    """Shows typer the groups' flags in place of the command's `**_`."""
-
-    def extend(command: Any) -> Command:
-        found = [flag for function in (command, *groups) for flag in inspect.signature(function).parameters.values()]
-        command.__signature__ = inspect.Signature([flag for flag in found if flag.kind is not flag.VAR_KEYWORD])
+        parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+        parameters += [_parameter(name, field, is_argument=name == argument) for name, field in fields.items()]
+        parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own_parameters]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__doc__ = function.__doc__
         return command
 
-    return extend
+    return decorate
 
 
-def given(context: Context, *groups: Command) -> Any:
-    """The values of those of the groups' flags that are set."""
-    names = [name for group in groups for name in inspect.signature(group).parameters]
-    return {name: value for name in names if (value := context.params[name]) is not None and value is not False}
+def _described_fields(schema: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Return a command's own fields first, and then those that it shares with other commands."""
+    names = [name for base in schema.__mro__ for name in inspect.get_annotations(base) if name in schema.model_fields]
+    fields = {name: schema.model_fields[name] for name in names if schema.model_fields[name].description}
+    fields.pop("weight", None)  # It means something only among a recipe's several sources.
+    return fields | _READING_FIELDS if "prompts" in fields else fields
+
+
+def _parameter(name: str, field: FieldInfo, is_argument: bool) -> inspect.Parameter:
+    allowed = get_args(field.annotation) or [field.annotation]
+    kind: Any = next((kind for kind in (bool, int, float, Path) if kind in allowed), str)
+    default = inspect.Parameter.empty if field.is_required() else field.default
+    if name in _REPEATABLE:
+        kind = list[str]
+        default = default or None
+    elif name == "batch_sizes":
+        default = ",".join(map(str, field.default))
+    elif kind is bool:
+        default = False
+    if is_argument:
+        flag = typer.Argument(help=field.description)
+    else:
+        spelling = _RENAMED.get(name, "--" + name.replace("_", "-"))
+        flag = typer.Option(spelling, help=field.description, metavar=_METAVARS.get(name))
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
+
+
+def _keywords(schema: type[BaseModel], given: Keywords) -> Keywords:
+    if schema is PromptSource:
+        return given
+    reading = {name: value for name, value in given.items() if name in _READING_FIELDS}
+    keywords = {name: value for name, value in given.items() if name not in reading}
+    prompt_flags = given.keys() & {"prompts", "eval_prompts"}
+    if reading and not prompt_flags and issubclass(schema, RunOptions):
+        raise DraftsmithError(
+            f"--{min(reading).replace('_', '-')} applies to --prompts and --eval-prompts. For a file that the "
+            f"recipe names, write {{path: FILE, {min(reading)}: ...}} in its place there."
+        )
+    for name in prompt_flags:
+        keywords[name] = [{"path": path, **reading} for path in given[name]]
+    if "overrides" in given:
+        keywords["overrides"] = dict(map(_parse_override, given["overrides"]))
+    if "batch_sizes" in given:
+        keywords["batch_sizes"] = _parse_batch_sizes(given["batch_sizes"])
+    if "keep_text" in given:
+        keywords["keep_text"] = False
+    return keywords
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise DraftsmithError(f"--set {text}: write KEY=VALUE, such as train.max_steps=100.")
+    return key.strip(), parse_value(value)
+
+
+def _parse_batch_sizes(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise DraftsmithError(f"--batch-sizes {text}: write whole numbers, such as 1,4,16.")
+    return list(map(int, words))

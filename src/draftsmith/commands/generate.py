@@ -1,131 +1,155 @@
-"""A target and its drafter that stay in memory between calls. `draftsmith.load` returns one."""
+"""`draftsmith generate` answers prompts once, and `draftsmith.load` keeps the weights in memory for many calls."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Unpack
+from typing import Any
 
 from draftsmith.commands.model_pair import ModelPair
 from draftsmith.config.loader import validated
-from draftsmith.engine.engine import Engine, Request, RequestOutput, finished_outputs
-from draftsmith.engine.generation import Generation, GenerationKeywords, GenerationSettings
-from draftsmith.engine.multi_turn import first_prompt_messages, gather_answers, stream_answers
+from draftsmith.config.options import GenerateOptions, GenerationSettings, LoadOptions
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.generation import Generation
+from draftsmith.engine.multi_turn import collect_responses, first_prompt_messages, stream_responses, turn_seed
 from draftsmith.engine.output_processor import OutputProcessor
-from draftsmith.engine.sampling import derive_seed
-from draftsmith.engine.speculative_config import autoregressive_config, parse_schedule
+from draftsmith.engine.policy import parse_schedule
+from draftsmith.engine.request import Request, RequestOutput, finished_outputs
+from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.loading import load_drafter
+from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hardware import explained_out_of_memory
-from draftsmith.prompts import Conversation, Message, prompt_as_conversation
-from draftsmith.tune.calibration import strategy_for
+from draftsmith.prompts import Conversation, Message, prompt_as_conversation, read_prompts
 from draftsmith.utils.progress import progress
+from draftsmith.utils.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message]
 
 
+def generate(options: GenerateOptions, on_text: Callable[[str], object] | None) -> list[Generation]:
+    """Answer each conversation's last turn, after any earlier turn that the file has no answer for."""
+    if on_text and options.prompts:
+        raise DraftsmithError("on_text streams the response to one prompt. Pass `prompt`, or leave it out.")
+    conversations = [conversation for source in options.prompts for conversation in read_prompts(source)]
+    if options.prompt is not None:
+        conversations = [Conversation([{"role": "user", "content": options.prompt}], origin="--prompt")]
+    pair = _checked_pair(options)
+    for conversation in conversations:
+        pair.chat.check_fits(conversation, first_prompt_messages(conversation, keep_earlier_answers=True))
+    seeds = [derive_seed(options.seed, index) for index in range(len(conversations))]
+    with _EnginePool(pair).borrow(options.generation) as processor:
+        updates = stream_responses(
+            processor, pair.chat, conversations, seeds, options.max_new_tokens, keep_earlier_answers=True
+        )
+        if on_text:
+
+            def send(output: RequestOutput) -> None:
+                if text := processor.new_text(output):
+                    on_text(text)
+
+            responses = collect_responses(updates, on_tokens=send)
+        else:
+            with progress("Generating", len(conversations)) as advance:
+                responses = collect_responses(updates, advance=advance)
+        return _generations(processor, [outputs[-1] for outputs in responses], pair.chat)
+
+
+def load(options: LoadOptions) -> "LoadedModel":
+    return LoadedModel(_checked_pair(options), options.generation)
+
+
 class LoadedModel:
     """The keywords of a call override those that were given to `load`. Use it from one thread at a time."""
 
-    @explained_out_of_memory()
     def __init__(self, pair: ModelPair, defaults: GenerationSettings) -> None:
         self._pair = pair
-        self._chat = pair.chat
         self._defaults = defaults
-        self._target = pair.load_target()
-        self._drafter = load_drafter(pair.drafter_name, self._target) if pair.drafter_name else None
-        # The last call's engine keeps its KV cache and CUDA graphs for the next call with those settings.
-        self._idle_engine: dict[str, Engine] = {}
+        self._engines = _EnginePool(pair)
 
-    def generate(self, prompts: Iterable[Prompt], **decoding: Unpack[GenerationKeywords]) -> list[Generation]:
-        """Returns a reply for each prompt, in order. A prompt is a string or a list of messages."""
+    def generate(self, prompts: Iterable[Prompt], **decoding: Any) -> list[Generation]:
+        """Return a response for each prompt, in order. A prompt is a string or a list of messages."""
         listed = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else None
         if listed is None or any(isinstance(prompt, Mapping) for prompt in listed):
             raise DraftsmithError("generate takes a list of prompts. For just one, pass [prompt].")
         settings = self._settings(decoding)
         requests = [self._request(prompt, index, f"prompts[{index}]", settings) for index, prompt in enumerate(listed)]
-        with self._engine(settings) as output:
-            return self._generations(output, finished_outputs(output, requests))
+        with self._engines.borrow(settings) as processor:
+            return _generations(processor, finished_outputs(processor, requests), self._pair.chat)
 
-    def stream(self, prompt: Prompt, **decoding: Unpack[GenerationKeywords]) -> Iterator[str]:
-        """Yields the reply's text as each round accepts it. It generates only while it is iterated."""
+    def stream(self, prompt: Prompt, **decoding: Any) -> Iterator[str]:
+        """Yield the response's text as each round accepts it. Generation advances only while this is iterated."""
         settings = self._settings(decoding)
         request = self._request(prompt, 0, "prompt", settings)
 
         def pieces() -> Iterator[str]:
-            with self._engine(settings) as output:
-                yield from filter(None, map(output.new_text, output.stream([request])))
+            with self._engines.borrow(settings) as processor:
+                yield from filter(None, map(processor.new_text, processor.stream([request])))
 
         return pieces()
 
     def _settings(self, decoding: Mapping[str, Any]) -> GenerationSettings:
         settings = validated(GenerationSettings, self._defaults.model_dump() | dict(decoding))
-        if settings.policy and not self._drafter:
-            raise DraftsmithError("A policy shapes a drafter's proposals. Load the target with a drafter.")
         if settings.policy:
+            if not self._pair.drafter_name:
+                raise DraftsmithError("A policy shapes a drafter's proposals. Load the target with a drafter.")
             parse_schedule(settings.policy)
         return settings
 
     def _request(self, prompt: Prompt, index: int, origin: str, settings: GenerationSettings) -> Request:
+        chat = self._pair.chat
         conversation = prompt_as_conversation(prompt, origin)
-        self._chat.check_fits(conversation, conversation.messages)
-        seed = derive_seed(derive_seed(settings.seed, index), 0)  # that of a first turn in `draftsmith.generate`
-        return Request(self._chat.encode(conversation, conversation.messages), settings.max_new_tokens, seed)
+        chat.check_fits(conversation, conversation.messages)
+        seed = turn_seed(derive_seed(settings.seed, index), turn=0)
+        return Request(chat.encode(conversation, conversation.messages), settings.max_new_tokens, seed)
+
+
+class _EnginePool:
+    """This holds the weights, and the last call's engine, whose KV cache and CUDA graphs the next call may reuse."""
+
+    @explained_out_of_memory()
+    def __init__(self, pair: ModelPair) -> None:
+        self._pair = pair
+        self._target = pair.load_target()
+        self._target.backend  # noqa: B018  # A target that cannot be decoded is refused now, not at the first call.
+        self._drafter = load_drafter(pair.drafter_name, self._target) if pair.drafter_name else None
+        self._idle: dict[str, Engine] = {}
 
     @contextmanager
-    def _engine(self, settings: GenerationSettings) -> Iterator[OutputProcessor]:
-        """Lends an engine to one call, so that a call made while a stream is open disturbs neither."""
+    def borrow(self, settings: GenerationSettings) -> Iterator[OutputProcessor]:
+        """Give one call an engine of its own, so that a call made while a stream is open disturbs neither."""
         key = settings.model_dump_json(exclude={"max_new_tokens", "seed", "stop"})
-        engine = self._idle_engine.get(key)
-        self._idle_engine = {}
+        engine = self._idle.get(key)
+        self._idle = {}
         with explained_out_of_memory():
             engine = engine or self._new_engine(settings)
             try:
-                yield OutputProcessor(engine, self._chat, settings.stop)
+                yield OutputProcessor(engine, self._pair.chat, settings.stop)
             finally:
-                self._idle_engine = {key: engine}
+                self._idle = {key: engine}
 
     def _new_engine(self, settings: GenerationSettings) -> Engine:
-        strategy = autoregressive_config(settings)
+        config = autoregressive_config(settings)
         if self._drafter:
-            settings = settings.model_copy(update={"policy": settings.policy or self._pair.tuned_policy(settings)})
-            strategy = strategy_for(self._drafter, settings, self._target, self._chat)
-        if strategy.is_lossy:
-            logger.warning("Typical acceptance is LOSSY: these replies do not follow the target's distribution.")
-        ever_drafts = any(strategy.at(size).policy.depth for size in range(1, settings.batch_size + 1))
+            config = self._pair.speculative_config(self._drafter, self._target, settings)
+        if config.is_lossy:
+            logger.warning("Typical acceptance is LOSSY: these responses do not follow the target's distribution.")
+        ever_drafts = any(config.for_batch_size(size).proposer.depth for size in range(1, settings.batch_size + 1))
         drafter = self._drafter if ever_drafts else None
-        return Engine(self._target, self._chat.stop_ids, strategy, drafter, settings.batch_size)
-
-    def _generations(self, output: OutputProcessor, replies: Sequence[RequestOutput]) -> list[Generation]:
-        if cut := sum(reply.finish == "context" for reply in replies):
-            logger.warning("%d of the replies stopped at the end of the context, %d tokens.", cut, self._chat.context)
-        return [Generation(output.text(one), one.token_ids, len(one.rounds), str(one.finish)) for one in replies]
+        return Engine(self._target, self._pair.chat.stop_ids, config, drafter, settings.batch_size)
 
 
-def generate_once(
-    pair: ModelPair,
-    conversations: Sequence[Conversation],
-    settings: GenerationSettings,
-    on_text: Callable[[str], object] | None,
-) -> list[Generation]:
-    """Answers each conversation's last turn, after any earlier one that lacks an answer. `on_text` suits only one."""
-    for conversation in conversations:  # before any weights load
-        pair.chat.check_fits(conversation, first_prompt_messages(conversation, keep_earlier_answers=True))
-    model = LoadedModel(pair, settings)
-    seeds = [derive_seed(settings.seed, index) for index in range(len(conversations))]
-    with model._engine(settings) as output:
-        steps = stream_answers(
-            output, pair.chat, conversations, seeds, settings.max_new_tokens, keep_earlier_answers=True
-        )
-        if on_text:
+def _checked_pair(options: LoadOptions) -> ModelPair:
+    if options.policy:
+        parse_schedule(options.policy)
+    return ModelPair(options.target, options.drafter, options.runtime)
 
-            def send(reply: RequestOutput) -> None:
-                if text := output.new_text(reply):
-                    on_text(text)
 
-            answers = gather_answers(steps, on_tokens=send)
-        else:
-            with progress("Generating", len(conversations)) as advance:
-                answers = gather_answers(steps, advance=advance)
-        return model._generations(output, [replies[-1] for replies in answers])
+def _generations(processor: OutputProcessor, outputs: Sequence[RequestOutput], chat: ChatTokenizer) -> list[Generation]:
+    if count := sum(output.finish_reason == "context" for output in outputs):
+        logger.warning("%d of the responses stopped at the end of the context, %d tokens.", count, chat.max_model_len)
+    return [
+        Generation(processor.text(output), output.token_ids, len(output.rounds), str(output.finish_reason))
+        for output in outputs
+    ]

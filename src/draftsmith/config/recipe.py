@@ -1,5 +1,7 @@
 """The recipe schema. Every key is declared here, with its range; an unknown key is an error."""
 
+import os
+from collections.abc import Mapping, Sequence, Set
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -11,12 +13,20 @@ from draftsmith.errors import DraftsmithError
 Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
 ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf"]
 Positive = Annotated[float, Field(gt=0)]
+BatchSizes = list[Annotated[int, Field(ge=1, le=4096)]]
 
 
 def _as_sources(value: Any) -> Any:
-    """Lets a recipe write a bare path where it needs no options."""
-    entries = value if isinstance(value, list | tuple) else [value]
-    return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+    """Accept one source in place of a list, and a bare path in place of a source."""
+    if value is None or value == "":
+        return []
+    sources = []
+    for entry in value if isinstance(value, Sequence) and not isinstance(value, str) else [value]:
+        source = {"path": entry} if isinstance(entry, str | os.PathLike) else entry
+        if isinstance(source, Mapping) and isinstance(source.get("path"), os.PathLike):
+            source = {**source, "path": os.fspath(source["path"])}
+        sources.append(source)
+    return sources
 
 
 Sources = Annotated[list[PromptSource], BeforeValidator(_as_sources)]
@@ -31,22 +41,39 @@ class Section(BaseModel):
         """In YAML, a section whose keys are all commented out is null."""
         return {} if content is None else content
 
+    def recorded_values(self, exclude: Set[str] = frozenset()) -> dict[str, Any]:
+        """Return the values that a run records and fingerprints.
+
+        A recipe from `load_recipe` has every key set. That of an older run leaves the keys of later releases unset,
+        so that they change none of its fingerprints.
+        """
+        return self.model_dump(exclude=set(exclude), exclude_unset=True)
+
 
 class RuntimeSettings(Section):
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    threads: int | None = Field(default=None, ge=1)
+    device: str = Field(
+        default="auto",
+        pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$",
+        description="cpu, cuda, cuda:N, or spread to split the target's layers over all GPUs. "
+        "auto is a GPU if there is one.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="float32, bfloat16 or float16. auto is bfloat16 where the hardware supports it."
+    )
+    threads: int | None = Field(default=None, ge=1, description="The number of CPU threads. Default: one per core.")
     compile: bool | None = None
     graphs: bool = True
     shard_target: bool | None = None
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
+    trust_remote_code: bool = Field(default=False, description="Run the Python code that a model repository brings.")
+    allow_pickle: bool = Field(default=False, description="Load pickled weights (.bin), which can run code.")
 
 
 class SamplingParams(Section):
-    temperature: float = Field(default=0.0, ge=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: int = Field(default=0, ge=0)
+    temperature: float = Field(default=0.0, ge=0, description="The sampling temperature. 0 is greedy decoding.")
+    top_p: float = Field(
+        default=1.0, gt=0, le=1, description="Sample from the likeliest tokens whose probabilities add up to this."
+    )
+    top_k: int = Field(default=0, ge=0, description="Sample from this many of the likeliest tokens. 0 is all.")
 
     @property
     def greedy(self) -> bool:
@@ -59,9 +86,13 @@ class TemplateSettings(Section):
 
 
 class DecodingSettings(SamplingParams):
-    max_new_tokens: int = Field(default=128, ge=1)
-    batch_size: int = Field(default=1, ge=1)
-    policy: str | None = None
+    max_new_tokens: int = Field(default=128, ge=1, description="The most tokens to generate for a response.")
+    batch_size: int = Field(default=1, ge=1, description="The number of sequences that are decoded together.")
+    policy: str | None = Field(
+        default=None,
+        description="What the drafter proposes in each round: chain:4 is four tokens in a row, and tree:32 a tree of "
+        "32. Default: the policy that is stored with the drafter.",
+    )
 
 
 class ServerSettings(Section):
@@ -80,7 +111,8 @@ class ServerSettings(Section):
             raise DraftsmithError("corpus.server.url must hold no key. Put that in DRAFTSMITH_SERVER_KEY.")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("it should look like http://localhost:8000/v1")
-        return url.rstrip("/") + "/v1" * (not parts.path.strip("/"))
+        url = url.rstrip("/")
+        return url if parts.path.strip("/") else f"{url}/v1"
 
 
 class CorpusSettings(SamplingParams):
@@ -170,12 +202,12 @@ class EvalSettings(DecodingSettings):
     candidates: list[str] = []
     rivals: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
     tuning_rows: int = Field(default=12, ge=1)
-    batch_sizes: list[Annotated[int, Field(ge=1, le=4096)]] = [1, 4, 16]
+    batch_sizes: BatchSizes = [1, 4, 16]
     keep_text: bool = True
 
     @property
     def policies(self) -> list[str]:
-        """Those that the drafter's own is chosen from."""
+        """Return the policies that a run chooses the drafter's own from."""
         return [self.policy] if self.policy else self.candidates
 
 
@@ -198,19 +230,29 @@ class Recipe(Section):
     eval: EvalSettings = EvalSettings()
 
     def stage(self, name: str) -> TrainSettings:
-        """`train`, with the keys that this stage states on top."""
+        """Return the `train` section, overridden by the keys that the stage states."""
         return self.train.model_copy(update=self.stages[name].model_dump(exclude_unset=True))
 
     @property
+    def stage_settings(self) -> dict[str, TrainSettings]:
+        return {name: self.stage(name) for name in self.stages}
+
+    @property
+    def trained_parts(self) -> set[str]:
+        return {stage.part for stage in self.stage_settings.values()}
+
+    @property
     def is_online(self) -> bool:
-        return any(self.stage(name).online for name in self.stages)
+        return any(stage.online for stage in self.stage_settings.values())
 
     @model_validator(mode="after")
     def _stages_lead_to_the_last(self) -> Self:
-        names, used = list(self.stages), set()
+        names = list(self.stages)
+        used = set()
         for index, name in enumerate(names):
             for key in ("reference", "start_from"):
-                used.add(earlier := getattr(self.stage(name), key))
+                earlier = getattr(self.stage(name), key)
+                used.add(earlier)
                 if earlier not in (None, *names[:index]):
                     raise ValueError(f"stages.{name}.{key} is {earlier!r}, which is not an earlier stage")
         if unused := set(names[:-1]) - used:
@@ -219,8 +261,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        for name in self.stages:
-            stage = self.stage(name)
+        for name, stage in self.stage_settings.items():
             before = self.stage(stage.start_from).part if stage.start_from else None
             is_plain = stage.part == "drafter" and not (stage.reference or stage.on_policy)
             if stage.text and not (is_plain and stage.objective == "hard_labels"):

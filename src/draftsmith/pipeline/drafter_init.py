@@ -1,4 +1,4 @@
-"""What a run's drafter starts from: nothing, a small model, or a trained drafter. Checked before the target loads."""
+"""A run's drafter starts from random weights, a small model or a trained drafter. This checks which, and makes it."""
 
 import logging
 from collections.abc import Callable
@@ -6,50 +6,56 @@ from collections.abc import Callable
 from torch import Tensor
 
 from draftsmith.config.recipe import Recipe
-from draftsmith.drafters.base import DrafterInitArgs, TrainableDrafter
 from draftsmith.drafters.families import FAMILIES
+from draftsmith.drafters.record import RECORD_FILE, read_record
+from draftsmith.drafters.trainable import DrafterInitArgs, TrainableDrafter
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.engine.speculative_config import PolicySpec, speculative_config
+from draftsmith.engine.policy import PolicySpec
+from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.converters.base import CONFIG
-from draftsmith.export.converters.tensors import without_copies
 from draftsmith.export.engines import EngineSupport
 from draftsmith.export.loading import (
-    RECORD,
+    CONFIG_FILE,
     attach_head_and_policy,
     check_drafter,
     family_of,
-    read_record,
-    read_stored,
+    read_weights,
     required_file,
 )
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.export.saving import drop_acceptance_head
+from draftsmith.export.tensors import share_target_weights
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.model_spec import ModelSpec, revision_of
 
 logger = logging.getLogger(__name__)
 
 
 class DrafterInit:
-    def __init__(self, recipe: Recipe, target: ModelSpec, token_counts: Callable[[], Tensor]) -> None:
-        self.recipe, self.draft = recipe, recipe.draft
+    """The constructor checks the recipe against the drafter's family and the target, before the target is loaded."""
+
+    def __init__(self, recipe: Recipe, spec: ModelSpec, token_counts: Callable[[], Tensor]) -> None:
+        self.recipe = recipe
+        self.draft = recipe.draft
         self.record = read_record(self.draft) if self.draft else None
         self.family = self._choose_family()
-        self._drop_head_that_would_go_stale()
-        self.revision = self._check_draft(self.draft, target) if self.draft else None
+        self._drop_stale_acceptance_head()
+        self.revision = self._checked_revision(self.draft, spec) if self.draft else None
         self._check_options()
         self._check_stages()
         self._check_policies()
-        self._origin = DrafterInitArgs(recipe.drafter, target, self.draft, token_counts, self._read_stored(target))
-        self.outline = self.family.outline(self._origin)
-        self._check_engine(target)
+        self._args = DrafterInitArgs(recipe.drafter, spec, self.draft, token_counts, self._read_weights(spec))
+        self.info = self.family.info(self._args)
+        self._check_engine(spec)
 
     @property
     def name(self) -> str:
-        """In a report, beside the trained drafter."""
-        return "frozen" if self.record or self._origin.stored else "undistilled" if self.draft else "untrained"
+        """Return what a report calls the drafter before this run's training."""
+        if self.record or self._args.weights:
+            return "frozen"
+        return "undistilled" if self.draft else "untrained"
 
-    def create(self, target: LanguageModel) -> TrainableDrafter:
-        drafter = self.family.create(target, self._origin)
+    def create(self, target: EmbeddingsAndHead) -> TrainableDrafter:
+        drafter = self.family.create(target, self._args)
         if self.draft and self.record:
             attach_head_and_policy(drafter, self.draft, self.record, target)
         return drafter
@@ -60,63 +66,66 @@ class DrafterInit:
             raise DraftsmithError(f"drafter.family is {stated!r}. Use one of: {', '.join(FAMILIES)}.")
         given = family_of(self.draft) if self.draft else FAMILIES["standalone"]
         family = FAMILIES[stated] if stated else given
-        if self.draft and family is not given and (family.reads_target or given.reads_target):
+        if self.draft and family is not given and (family.needs_hidden_states or given.needs_hidden_states):
             raise DraftsmithError(
                 f"--draft {self.draft} is a {given.family} drafter, and this recipe trains a {family.family} one. "
-                f"Leave out --draft, or give a trained {family.family} drafter to go on from."
+                f"Leave out --draft, or give a trained {family.family} drafter to start from."
             )
         return family
 
-    def _drop_head_that_would_go_stale(self) -> None:
-        record, parts = self.record, {self.recipe.stage(name).part for name in self.recipe.stages}
-        if record and record.has_acceptance_head and not self.family.forecasts and parts != {"acceptance_head"}:
+    def _drop_stale_acceptance_head(self) -> None:
+        head_stays_valid = self.family.has_confidence_head or self.recipe.trained_parts == {"acceptance_head"}
+        if self.record and self.record.has_acceptance_head and not head_stays_valid:
             logger.warning(
-                "Training changes the states that the acceptance head of %s judges, so it is left out.", self.draft
+                "The acceptance head of %s is left out, since training changes the hidden states that it reads.",
+                self.draft,
             )
-            record.drop_acceptance_head()
+            drop_acceptance_head(self.record)
 
-    def _check_draft(self, draft: str, target: ModelSpec) -> str:
-        """Returns its revision."""
+    def _checked_revision(self, draft: str, spec: ModelSpec) -> str:
         if self.record and self.record.target_change is not None:
             raise DraftsmithError(f"--draft {draft} comes with an adapter for its target, so no run can start from it.")
         if self.record and self.record.format == "gguf":
             raise DraftsmithError(f"--draft {draft} is a GGUF file. Export it with --format draftsmith, and give that.")
-        if not self.record and not self.family.reads_target:
-            small = ModelSpec(draft, target.hardware)
-            if not target.shares_tokenizer(small):
-                raise DraftsmithError(
-                    f"The draft {draft} and the target {target.name} have different tokenizers. "
-                    "Pass --draft with a small model of the target's own family."
-                )
-            return small.revision
-        check_drafter(draft, target)
-        return revision_of(required_file(draft, RECORD if self.record else CONFIG).parent)
+        if self.record or self.family.needs_hidden_states:
+            check_drafter(draft, spec)
+            return revision_of(required_file(draft, RECORD_FILE if self.record else CONFIG_FILE).parent)
+        draft_spec = ModelSpec(draft, spec.hardware)
+        if not spec.shares_tokenizer(draft_spec):
+            raise DraftsmithError(
+                f"The draft {draft} and the target {spec.name} have different tokenizers. "
+                "Pass --draft with a small model of the target's own family."
+            )
+        return draft_spec.revision
 
-    def _read_stored(self, target: ModelSpec) -> DrafterWeights | None:
-        if not (self.draft and self.family.reads_target):
+    def _read_weights(self, spec: ModelSpec) -> DrafterWeights | None:
+        if not (self.draft and self.family.needs_hidden_states):
             return None
-        stored = read_stored(self.draft, target.config, self.recipe.runtime.allow_pickle)
-        is_ours = self.record and self.record.format == "draftsmith"
-        return stored if is_ours else without_copies(stored, target.load_ends())
+        weights = read_weights(self.draft, spec.config, self.recipe.runtime.allow_pickle)
+        if self.record and self.record.format == "draftsmith":
+            return weights
+        return share_target_weights(weights, spec.load_embeddings_and_head())
 
-    def _check_engine(self, target: ModelSpec) -> None:
-        engine, parts = self.recipe.engine, {self.recipe.stage(name).part for name in self.recipe.stages}
-        servable = EngineSupport(self.family, self.outline.sizes, target, "drafter_and_target" in parts)
-        servable.check(engine)
+    def _check_engine(self, spec: ModelSpec) -> None:
+        engine = self.recipe.engine
+        parts = self.recipe.trained_parts
+        support = EngineSupport(self.family, self.info.config, spec, changes_target="drafter_and_target" in parts)
+        support.check(engine)
         if engine != "draftsmith" and "acceptance_head" in parts:
             raise DraftsmithError(
                 f"engine is {engine}, and only the format draftsmith holds an acceptance head. Remove its stage."
             )
-        if engine != "gguf" and (caveat := servable.caveat(engine)):
+        caveat = support.caveat(engine)
+        if caveat and engine != "gguf":
             logger.warning("%s", caveat)
 
     def _check_options(self) -> None:
         stated = set(self.recipe.drafter.model_dump(exclude={"family"}, exclude_none=True))
-        if any(self.recipe.stage(name).part == "drafter_and_target" for name in self.recipe.stages):
-            stated -= {"lora"}
-        if foreign := stated - self.family.options:
+        if "drafter_and_target" in self.recipe.trained_parts:
+            stated -= {"lora"}  # It sizes the target's adapter.
+        if unsupported := stated - self.family.options:
             raise DraftsmithError(
-                f"drafter.{min(foreign)} does not apply to a {self.family.family} drafter, which takes "
+                f"drafter.{min(unsupported)} does not apply to a {self.family.family} drafter, which takes "
                 f"{', '.join(sorted(self.family.options))}. Remove it."
             )
         if self.draft and stated - {"lora"}:
@@ -124,31 +133,31 @@ class DrafterInit:
 
     def _check_stages(self) -> None:
         family = self.family
-        for name in self.recipe.stages:
-            stage = self.recipe.stage(name)
-            refusals = {
-                "on_policy": stage.on_policy and family.reads_target and "cannot write without its target",
-                "text": stage.text and family.reads_target and "cannot read without its target",
-                "part": (
-                    stage.part == "drafter_and_target" and not family.reads_target and "gains nothing by the target"
-                )
-                or (stage.part == "acceptance_head" and not family.reads_drafts and "has no state for each draft"),
-            }
+
+        def refusal(key: str, reason: str) -> DraftsmithError:
+            return DraftsmithError(f"train.{key}: a {family.family} drafter {reason}. Remove that key.")
+
+        for stage in self.recipe.stage_settings.values():
             if stage.part == "drafter_and_target" and self.recipe.runtime.device == "spread":
-                raise DraftsmithError(
-                    "A stage that tunes the target needs it on one device. Leave out --device spread."
-                )
-            for key, reason in refusals.items():
-                if reason:
-                    raise DraftsmithError(f"train.{key}: a {family.family} drafter {reason}. Remove that key.")
+                raise DraftsmithError("Fine-tuning the target needs it on one device. Leave out --device spread.")
+            if stage.on_policy and family.needs_hidden_states:
+                raise refusal("on_policy", "cannot generate without its target")
+            if stage.text and family.needs_hidden_states:
+                raise refusal("text", "needs its target's hidden states, so it cannot train on plain text")
+            if stage.part == "drafter_and_target" and not family.needs_hidden_states:
+                raise refusal("part", "does not read its target, so it gains nothing from fine-tuning it")
+            if stage.part == "acceptance_head" and not family.is_autoregressive:
+                raise refusal("part", "has no hidden state for each draft token, which an acceptance head needs")
 
     def _check_policies(self) -> None:
-        settings, stages = self.recipe.eval, map(self.recipe.stage, self.recipe.stages)
-        will_forecast = (
-            self.family.forecasts
+        settings = self.recipe.eval
+        will_have_acceptance_head = (
+            self.family.has_confidence_head
             or (self.record and self.record.has_acceptance_head)
-            or any(stage.part == "acceptance_head" for stage in stages)
+            or "acceptance_head" in self.recipe.trained_parts
         )
-        for policy in [*settings.policies, *(policy for group in settings.rivals.values() for policy in group)]:
-            spec = PolicySpec.parse(policy)
-            speculative_config(spec.without("risk") if will_forecast else spec, self.family, settings)
+        for policies in (settings.policies, *settings.rivals.values()):
+            for policy in map(PolicySpec.parse, policies):
+                speculative_config(
+                    policy.without("risk") if will_have_acceptance_head else policy, self.family, settings
+                )

@@ -1,259 +1,249 @@
-"""A run: corpus, training stages, export and report, in order. Running it again skips what is done."""
+"""A run writes a corpus, trains each stage, exports the drafter and reports on it. Finished work is skipped."""
 
-import itertools
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
 
 import torch
-import yaml
 
+from draftsmith.config.options import Goal
 from draftsmith.config.recipe import Recipe
+from draftsmith.config.yaml_file import write_recipe_file
 from draftsmith.corpus.builder import CorpusBuilder
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
-from draftsmith.corpus.hidden_states import fill_states
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import Manifest
 from draftsmith.distributed.placement import Placement
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.download import download_model
 from draftsmith.models.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.finalize import Finalizer
+from draftsmith.pipeline.run_prompts import RunPrompts
+from draftsmith.pipeline.run_record import RECIPE_FILE, RUN_FILE, RunRecord
 from draftsmith.pipeline.summary import RunSummary
+from draftsmith.pipeline.training_data import open_training_data
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
-from draftsmith.prompts import Conversation, read_prompts, select_prompts
+from draftsmith.prompts import Conversation
 from draftsmith.prompts.files import download as download_prompts
-from draftsmith.utils.files import file_lock, fingerprint, run_lock, write_text
+from draftsmith.utils.files import file_lock, run_lock
 
 logger = logging.getLogger(__name__)
 
-Goal = Literal["download", "corpus", "drafter", "report"]
-
-_SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent
+_SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent.
 
 
 class Run:
-    """Making one reads the prompts, checks every input and the folder, and loads no weights."""
+    """The constructor reads the prompts and checks every input. It loads no weights, and writes nothing."""
 
     def __init__(
         self,
         recipe: Recipe,
         out: Path,
         goal: Goal,
-        corpus: Path | None = None,
-        team: ProcessGroup = SINGLE_PROCESS,
+        given_corpus: Path | None = None,
+        group: ProcessGroup = SINGLE_PROCESS,
         part: ProcessGroup | None = None,
+        record: RunRecord | None = None,
     ) -> None:
-        """`team` is the processes of this launch, and `part` this job's place among those that write the corpus."""
-        self.recipe, self.out, self.goal, self.team, self.part = recipe, out, goal, team, part
-        if out.is_dir() and any(out.glob("[!.]*")) and not (out / "recipe.yaml").exists():
-            raise DraftsmithError(f"{out} holds files that are not a run's. Pass a new or empty folder as --out.")
-        self.eval_prompts, excluded = evaluation_prompts(recipe.eval, recipe.seed)
-        self.stream = self._read_stream(excluded, corpus) if recipe.is_online else []
-        prompts = None
-        if recipe.corpus.prompts and not (corpus or self.stream):
-            prompts = select_prompts(recipe.corpus.prompts, recipe.corpus.rows, recipe.seed, excluded)
+        """`group` is the processes of this launch, and `part` is this job's place in a job array for the corpus."""
+        self.recipe = recipe
+        self.out = out
+        self.goal = goal
+        self.group = group
+        self._part = part
+        self._record = record
+        self._check_arguments(given_corpus)
+        self._prompts = RunPrompts(recipe, out, needs_training_prompts=not given_corpus)
 
-        self.hardware = choose_hardware(recipe.runtime)
-        self.checkpoint = ModelSpec(recipe.target, self.hardware)
-        self.chat = ChatTokenizer(self.checkpoint, recipe.template)
-        self.placement = Placement(self.checkpoint, team)
-        self.checkpoint = self.placement.spec
-        if self.placement.is_sharded and goal != "corpus":
+        self.placement = Placement(ModelSpec(recipe.target, choose_hardware(recipe.runtime)), group)
+        self.spec = self.placement.spec
+        self.chat = ChatTokenizer(self.spec, recipe.template)
+        if goal != "corpus":  # A corpus serves any drafter, so a run that stops there checks none.
             self._check_target_can_be_sharded()
-        # A corpus that is written alone serves any drafter, so none is checked, and no states are kept for one.
-        self.start = DrafterInit(recipe, self.checkpoint, self._count_tokens) if goal != "corpus" else None
-        for prompt in self.stream + (self.eval_prompts if goal == "report" else []):
-            self.chat.check_fits(prompt, first_prompt_messages(prompt))
-
-        borrowed = Corpus(corpus) if corpus else None
-        self.corpus_folder = borrowed.folder if borrowed else out / "corpus"
-        self.build = None
-        if self.stream:
-            sampling = recipe.corpus.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"})
-            asked = [(prompt.messages, prompt.tools) for prompt in self.stream]
-            lessons = {"prompts": asked, "template": self.chat.digest, "policy": recipe.eval.policy, **sampling}
-            self.rows = len(self.stream)
-        else:
-            if borrowed:
-                self._check_borrowed_corpus(manifest := borrowed.manifest)
-            else:
-                self.build = CorpusBuilder(self.corpus_folder, recipe, self.checkpoint, self.chat, prompts, excluded)
-                manifest = self.build.manifest
-            lessons = manifest.inputs | {"excluded": manifest.excluded}
-            self.rows = sum(manifest.shard_sizes or ()) or (recipe.corpus.rows if prompts is None else len(prompts))
-        if self.start:
-            stages = self._open_stages(self.start, fingerprint(lessons))
-            self.outcome = Finalizer(recipe, out, self.checkpoint, self.chat, self.start, stages)
-
-    def execute(self, dry_run: bool = False) -> None:
-        self.team.barrier()  # all have looked at the folder before any writes to it
-        self.team.run_on_main(self._state_plan)
-        if dry_run:
-            return
-        lock = run_lock(self.out, self.part.rank if self.part else None)
-        with lock if self.team.is_main else nullcontext(), explained_out_of_memory():
-            self.team.run_on_main(self._write_recipe)
-            self._check_folder_is_shared()
-            if self.goal == "download":
-                self._download()
-            elif self._complete_corpus() and self.goal != "corpus":
-                self._train_and_report()
-
-    def _complete_corpus(self) -> bool:
-        """Whether it is whole now. Other parts of it may still be to come."""
-        build, is_served = self.build, bool(self.recipe.corpus.server)
-        if build and not build.is_finished:
-            if writers := self.team if is_served else self.placement.inference_group:
-                if self.start and not is_served:  # so that a drafter which cannot be made fails now, not hours on
-                    self.start.create(self.placement.unsharded())
-                build.run(self.placement.unsharded, self._kept_states(), self.part or writers)
-            self.team.barrier()
-            if self.part and not build.is_finished:
-                logger.info("Part %d is written. The corpus is whole once every part is.", self.part.rank)
-                return False
-            build.is_finished = True  # whichever process wrote the last shard
-        if self.corpus:
-            counts = ", ".join(f"{key} {count:,}" for key, count in self.corpus.manifest.counts.items())
-            logger.info("The corpus is in %s: %s.", self.corpus.folder, counts)
-        return True
-
-    def _train_and_report(self) -> None:
-        outcome, placement = self.outcome, self.placement
-        if not outcome.is_exported:
-            outcome.export(self._materials())
-            placement.end_training()
-        if outcome.changes_target:
-            placement.release()  # to make room for the adapted one
-        self.team.run_on_main(lambda: outcome.settle_policy(placement.unsharded, self.corpus))
-        if self.goal == "report" and placement.inference_group:
-            outcome.report(placement.unsharded, self.corpus, self.eval_prompts, placement.inference_group)
-        self.team.barrier()  # the first holds the lock for all
-
-    def _download(self) -> None:
-        """All that the run would fetch later, for machines without internet."""
-        for source in [*self.recipe.corpus.prompts, *self.recipe.eval.prompts]:
-            download_prompts(source.path)
-        for name in filter(None, {self.checkpoint.name, self.checkpoint.base, self.recipe.draft}):
-            download_model(name, self.recipe.runtime.allow_pickle)
-        for stage in self.outcome.stages.values():
-            stage.fetch_text(self.chat)
-        logger.info("All is downloaded. With the same HF_HOME, this run now works under HF_HUB_OFFLINE=1.")
-
-    def _check_folder_is_shared(self) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while not (self.out / "recipe.yaml").exists():
-            if time.monotonic() > deadline:
-                raise DraftsmithError(
-                    f"Process {self.team.rank} does not see {self.out}. Pass an --out that every machine shares."
-                )
-            time.sleep(1)
-
-    def _check_target_can_be_sharded(self) -> None:
-        for name in self.recipe.stages:
-            stage = self.recipe.stage(name)
-            if stage.online or stage.part == "drafter_and_target":
-                raise DraftsmithError(
-                    f"stages.{name} {'decodes with' if stage.online else 'tunes'} the target as it trains, so the "
-                    "target cannot be sharded. If it fits each device, set runtime.shard_target=false."
-                )
+            self.drafter_init = DrafterInit(recipe, self.spec, self._count_tokens)
+        if goal == "report":
+            self._check_prompts_fit(self._prompts.evaluation)
+        self._check_prompts_fit(self._prompts.online)
+        self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)
+        if goal != "corpus":
+            self.finalizer = Finalizer(recipe, out, self.spec, self.chat, self.drafter_init, self._open_stages())
 
     @cached_property
     def corpus(self) -> Corpus | None:
-        return None if self.stream else Corpus(self.corpus_folder)
+        """Read this only once the corpus is written. An online recipe has none."""
+        return Corpus(self._data.corpus_folder) if self._data.corpus_folder else None
 
-    def _read_stream(self, excluded: set[int], corpus: Path | None) -> list[Conversation]:
-        """In the order of the files, repeats included: that is the traffic."""
-        settings = self.recipe.corpus
-        if corpus or self.goal == "corpus" or not settings.prompts:
-            raise DraftsmithError(
-                "An online recipe has no corpus: it decodes your prompts as it trains. Pass --prompts FILE."
-            )
-        every = (prompt for source in settings.prompts for prompt in read_prompts(source))
-        if not (stream := list(itertools.islice((p for p in every if p.key not in excluded), settings.rows))):
-            raise DraftsmithError("No prompts are left once the evaluation prompts are set aside. Add others.")
-        return stream
+    def execute(self, dry_run: bool = False) -> None:
+        self.group.barrier()  # Every rank has read the folder before any writes to it.
+        self.group.run_on_main(self._summarize)
+        if dry_run:
+            return
+        lock = run_lock(self.out, self._part.rank if self._part else None)
+        with lock if self.group.is_main else nullcontext(), explained_out_of_memory():
+            self.group.run_on_main(self._save_inputs)
+            self._check_folder_is_shared()
+            if self.goal == "download":
+                self._download()
+                return
+            if self._data.builder and not self._data.builder.is_finished:
+                self._write_corpus(self._data.builder)
+            if not self._data.is_ready:
+                return
+            if self.corpus:
+                self._log_corpus(self.corpus)
+            if self.goal != "corpus":
+                self._train_and_report()
 
-    def _check_borrowed_corpus(self, manifest: Manifest) -> None:
-        for name, ours in (("tokenizer", self.checkpoint.tokenizer_digest), ("template", self.chat.digest)):
-            if manifest.inputs.get(name) != ours:
-                raise DraftsmithError(
-                    f"The corpus in {self.corpus_folder} was written with another {name} than this run's. "
-                    "Leave out --corpus to write a new one."
-                )
-        if manifest.inputs["target"] != self.checkpoint.revision:
-            logger.warning("%s wrote that corpus, not this target, so it serves as a fixed set.", manifest.target)
-        if self.recipe.corpus.prompts:
-            logger.warning("--corpus is given, so the prompts for a new corpus are not read.")
+    def _write_corpus(self, builder: CorpusBuilder) -> None:
+        uses_server = bool(self.recipe.corpus.server)
+        writers = self.group if uses_server else self.placement.inference_group
+        if writers:
+            if self.goal != "corpus" and not uses_server:
+                # A drafter that cannot be made then fails now, and not after hours of generation.
+                self.drafter_init.create(self.placement.unsharded())
+            builder.run(self.placement.unsharded, self._hidden_state_cache(), self._part or writers)
+        self.group.barrier()
+        if self._part and not builder.is_finished:
+            logger.info("Part %d is written. The corpus is whole once every part is.", self._part.rank)
+        else:
+            builder.is_finished = True  # Another rank may have written the last shard.
 
-    def _open_stages(self, start: DrafterInit, corpus: str) -> dict[str, TrainingStage]:
+    def _train_and_report(self) -> None:
+        finalizer = self.finalizer
+        placement = self.placement
+        if not finalizer.is_exported:
+            self._check_target_can_be_decoded()
+            finalizer.export(self._stage_inputs())
+            placement.end_training()
+        if finalizer.changes_target:
+            placement.release()  # This makes room for the fine-tuned target.
+        self.group.run_on_main(lambda: finalizer.select_policy(placement.unsharded, self.corpus))
+        if self.goal == "report" and placement.inference_group:
+            finalizer.report(placement.unsharded, self.corpus, self._prompts.evaluation, placement.inference_group)
+        self.group.barrier()  # Rank 0 holds the lock for all.
+
+    def _download(self) -> None:
+        for source in [*self.recipe.corpus.prompts, *self.recipe.eval.prompts]:
+            download_prompts(source.path)
+        for name in filter(None, {self.spec.name, self.spec.base, self.recipe.draft}):
+            download_model(name, self.recipe.runtime.allow_pickle)
+        for stage in self.finalizer.stages.values():
+            stage.fetch_text(self.chat)
+        logger.info("Everything is downloaded. With the same HF_HOME, this run now works under HF_HUB_OFFLINE=1.")
+
+    def _open_stages(self) -> dict[str, TrainingStage]:
         recipe = self.recipe
         inputs = {
-            "target": self.checkpoint.revision,
-            "draft": start.revision,
-            "corpus": corpus,
-            "corpus.keep_states_gb": recipe.corpus.keep_states_gb,  # kept states are rounded
+            "target": self.spec.revision,
+            "draft": self.drafter_init.revision,
+            "corpus": self._data.fingerprint,
+            "corpus.keep_states_gb": recipe.corpus.keep_states_gb,  # Cached hidden states are rounded.
             "seed": recipe.seed,
             "runtime.dtype": recipe.runtime.dtype,
-            **{f"drafter.{key}": value for key, value in recipe.drafter.model_dump().items()},
+            **{f"drafter.{key}": value for key, value in recipe.drafter.recorded_values().items()},
         }
         stages: dict[str, TrainingStage] = {}
         for name in recipe.stages:
             stages[name] = TrainingStage(self.out / "stages" / name, recipe, inputs, stages)
         return stages
 
-    def _kept_states(self) -> HiddenStateCache | None:
-        if self.stream or self.placement.is_sharded or not (self.start and self.recipe.corpus.keep_states_gb):
-            return None
-        layers, limit = self.start.outline.feature_layers, self.recipe.corpus.keep_states_gb * 1e9
-        return HiddenStateCache(self.corpus_folder, self.checkpoint, layers, limit)
-
-    def _materials(self) -> StageInputs:
-        assert self.start
-        states, target = self._kept_states(), self.placement.for_training()
-        if states and self.corpus and states.fits(self.corpus.manifest.counts["tokens"]):
-            fill_states(self.corpus, states, target, self.team)
+    def _stage_inputs(self) -> StageInputs:
+        target = self.placement.for_training()
+        cache = self._hidden_state_cache()
+        if cache and self.corpus and cache.fits(self.corpus.manifest.counts["tokens"]):
+            cache.fill(self.corpus, target, self.group)
         else:
-            states = None
-        return StageInputs(
-            partial(self.start.create, target), target, self.chat, self.corpus, states, self.stream, self.team
-        )
+            cache = None
+        create_drafter = partial(self.drafter_init.create, target)
+        return StageInputs(create_drafter, target, self.chat, self.corpus, cache, self._prompts.online, self.group)
+
+    def _hidden_state_cache(self) -> HiddenStateCache | None:
+        folder = self._data.corpus_folder
+        max_bytes = self.recipe.corpus.keep_states_gb * 1e9
+        if not (folder and max_bytes) or self.goal == "corpus" or self.placement.is_sharded:
+            return None
+        return HiddenStateCache(folder, self.spec, self.drafter_init.info.aux_layer_ids, max_bytes)
 
     def _count_tokens(self) -> torch.Tensor:
-        size = self.checkpoint.config.vocab_size
-        if not (corpus := None if self.build and not self.build.is_finished else self.corpus):
-            return torch.zeros(size)
-        return torch.from_numpy(corpus.reply_token_counts(size))
+        vocab_size = self.spec.config.vocab_size
+        if self._data.is_ready and self.corpus:
+            return torch.from_numpy(self.corpus.response_token_counts(vocab_size))
+        return torch.zeros(vocab_size)
 
-    def _state_plan(self) -> None:
-        plan = RunSummary(self.recipe, self.out, self.hardware, self.placement)
-        is_written = not self.build or self.build.is_finished
-        if not self.stream:
-            plan.add_corpus(self.rows, self.corpus_folder, is_written)
-        if self.start:
-            if (states := self._kept_states()) and not self.outcome.is_exported:
-                plan.add_states(states, self.rows, self.corpus if is_written else None)
-            for stage in self.outcome.stages.values():
-                plan.add_stage(stage, self.rows, self.start.outline.parameters)
-            plan.add_export(self.start, self.outcome.is_exported)
+    def _summarize(self) -> None:
+        data = self._data
+        summary = RunSummary(self.recipe, self.out, self.placement)
+        if data.corpus_folder:
+            summary.add_corpus(data.num_examples, data.corpus_folder, data.is_ready)
+        if self.goal != "corpus":
+            cache = self._hidden_state_cache()
+            if cache and not self.finalizer.is_exported:
+                summary.add_hidden_states(cache, data.num_examples, self.corpus if data.is_ready else None)
+            for stage in self.finalizer.stages.values():
+                summary.add_stage(stage, data.num_examples, self.drafter_init.info.num_parameters)
+            summary.add_export(self.drafter_init, self.finalizer.is_exported)
         if self.goal == "report":
-            plan.add_report(len(self.eval_prompts))
-        plan.state()
+            summary.add_report(len(self._prompts.evaluation))
+        summary.log_and_check_disk()
 
-    def _write_recipe(self) -> None:
-        if self.goal == "corpus" and (self.out / "stages").exists():
-            return  # its training keys were not checked against the stages that are here
-        # Stages keep only their own keys, so that the file is a recipe which repeats this run.
-        stages = {name: stage.model_dump(exclude_unset=True) for name, stage in self.recipe.stages.items()}
-        resolved = self.recipe.model_dump() | {"stages": stages}
-        with file_lock(path := self.out / "recipe.yaml"):
-            write_text(path, yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+    def _log_corpus(self, corpus: Corpus) -> None:
+        counts = ", ".join(f"{key.replace('_', ' ')} {count:,}" for key, count in corpus.manifest.counts.items())
+        logger.info("The corpus is in %s: %s.", corpus.folder, counts)
+
+    def _save_inputs(self) -> None:
+        # A run that stops at the corpus has not checked its training keys against the stages that are here.
+        if self.goal != "corpus" or not (self.out / "stages").exists():
+            with file_lock(self.out / RECIPE_FILE):
+                write_recipe_file(self.out / RECIPE_FILE, self.recipe.recorded_values())
+                if self._record:
+                    self._record.write(self.out / RUN_FILE)
+        self._prompts.save()
+
+    def _check_arguments(self, given_corpus: Path | None) -> None:
+        if self.out.is_dir() and any(self.out.glob("[!.]*")) and not (self.out / RECIPE_FILE).exists():
+            raise DraftsmithError(f"{self.out} holds files that are not a run's. Pass a new or empty folder as --out.")
+        if self.recipe.is_online and (given_corpus or self.goal == "corpus" or not self.recipe.corpus.prompts):
+            raise DraftsmithError(
+                "An online recipe has no corpus: it decodes your prompts as it trains. Pass --prompts FILE."
+            )
+
+    def _check_prompts_fit(self, conversations: Sequence[Conversation]) -> None:
+        for conversation in conversations:
+            self.chat.check_fits(conversation, first_prompt_messages(conversation))
+
+    def _check_target_can_be_sharded(self) -> None:
+        for name, stage in self.recipe.stage_settings.items():
+            if self.placement.is_sharded and (stage.online or stage.part == "drafter_and_target"):
+                raise DraftsmithError(
+                    f"stages.{name} {'decodes with' if stage.online else 'fine-tunes'} the target as it trains, so "
+                    "the target cannot be sharded. If it fits each device, set runtime.shard_target=false."
+                )
+
+    def _check_target_can_be_decoded(self) -> None:
+        """Fail before training if decoding follows it. Training itself needs only the target's own forward pass."""
+        if not (self.placement.inference_group and (self.goal == "report" or self.finalizer.searches_policy)):
+            return
+        target = self.placement.unsharded()
+        try:
+            target.backend  # noqa: B018
+        except DraftsmithError as error:
+            raise DraftsmithError(
+                f"{error} The report and the search for a policy both decode. To train without them, use "
+                "`draftsmith train` with a fixed policy, such as --set eval.policy=chain:4."
+            ) from error
+
+    def _check_folder_is_shared(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (self.out / RECIPE_FILE).exists():
+            if time.monotonic() > deadline:
+                raise DraftsmithError(
+                    f"Process {self.group.rank} does not see {self.out}. Pass an --out that every machine shares."
+                )
+            time.sleep(1)

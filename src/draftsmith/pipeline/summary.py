@@ -1,4 +1,4 @@
-"""What a run is about to do, and whether the disk can hold it."""
+"""The summary that a run prints before it starts, and the check that the disk can hold the run."""
 
 import logging
 import math
@@ -6,114 +6,135 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from draftsmith.config.recipe import Recipe
+from draftsmith.config.recipe import Recipe, TrainSettings
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
 from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
 from draftsmith.distributed.placement import Placement
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.hardware import Hardware
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.training_stage import TrainingStage
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT, list_checkpoints
-from draftsmith.train.dataset import micro_batch_rows
+from draftsmith.train.dataset import micro_batch_size
 from draftsmith.utils.files import free_disk
 
 logger = logging.getLogger(__name__)
 
-_LORA_SHARE = 0.05  # adapters seldom reach this share of a model's parameters
+_ADAPTER_FRACTION = 0.05  # An adapter or an acceptance head seldom reaches this fraction of a model's parameters.
+_BYTES_PER_TOKEN = 4
 
 
 class RunSummary:
-    def __init__(self, recipe: Recipe, out: Path, hardware: Hardware, placement: Placement) -> None:
-        self.recipe, self.out, self.hardware, self.team = recipe, out, hardware, placement.group
-        self._lines, self._bytes = [f"Plan for {recipe.name}, in {out}"], 0.0
+    """Each `add_` method adds a line, and counts the disk space that its step still needs."""
+
+    def __init__(self, recipe: Recipe, out: Path, placement: Placement) -> None:
+        self._recipe = recipe
+        self._out = out
+        self._placement = placement
+        self._group = placement.group
+        self._lines = [f"Plan for {recipe.name}, in {out}"]
+        self._disk_bytes = 0.0
+        hardware = placement.spec.hardware.describe()
         self._add(
-            "target", "{0}, on {device} in {dtype}; threads: {threads}".format(recipe.target, **hardware.describe())
+            "target", f"{recipe.target}, on {hardware['device']} in {hardware['dtype']}; threads: {hardware['threads']}"
         )
-        self._writers = (
-            self.team.world_size if recipe.corpus.server else (placement.inference_group or self.team).world_size
-        )
-        if self.team.world_size > 1:
+        if self._group.world_size > 1:
             where = "sharded over them in training" if placement.is_sharded else "whole in each"
-            self._add(
-                "launch",
-                f"{self.team.world_size} processes, under {BACKEND_NAMES[launched_backend()]}; the target is {where}",
+            backend = BACKEND_NAMES[launched_backend()]
+            self._add("launch", f"{self._group.world_size} processes, under {backend}; the target is {where}")
+
+    def add_corpus(self, num_examples: int, folder: Path, is_finished: bool) -> None:
+        if is_finished:
+            self._add("corpus", f"{num_examples:,} examples, already in {folder}")
+            return
+        settings = self._recipe.corpus
+        count = f"{num_examples:,} prompts"
+        if settings.minutes:
+            count = f"as many prompts as {settings.minutes:g} minutes allow, up to {num_examples:,},"
+        origin = ", ".join(source.path for source in settings.prompts) or "the target itself"
+        text = f"{count} from {origin}; responses of up to {settings.max_new_tokens} tokens"
+        writers = self._placement.inference_group or self._group
+        if settings.server:
+            text += f", by the server at {settings.server.url}"
+            writers = self._group
+        num_shards = math.ceil(num_examples / settings.shard_rows)
+        if num_shards < writers.world_size:
+            text += f". Only {num_shards} of the processes have a shard to write: lower corpus.shard_rows"
+        self._add("corpus", text, _BYTES_PER_TOKEN * num_examples * settings.max_new_tokens)
+
+    def add_hidden_states(self, cache: HiddenStateCache, num_examples: int, corpus: Corpus | None) -> None:
+        """`corpus` is None until it is written. Until then, a prompt is assumed as long as the longest response."""
+        tokens = corpus.manifest.counts["tokens"] if corpus else 2 * num_examples * self._recipe.corpus.max_new_tokens
+        size = tokens * cache.bytes_per_token
+        if not corpus:
+            size = min(size, int(cache.max_bytes))
+            self._add("cache", f"the target's hidden states, kept on disk if they fit: up to {decimal(size)}", size)
+        elif cache.fits(tokens):
+            is_filled = all(map(cache.has, range(len(corpus.shard_sizes))))
+            self._add("cache", f"the target's hidden states, kept on disk: {decimal(size)}", 0 if is_filled else size)
+        else:
+            reason = f"{decimal(size)} is over corpus.keep_states_gb"
+            self._add("cache", f"none: the target's hidden states are computed at each step, since {reason}")
+
+    def add_stage(self, stage: TrainingStage, num_examples: int, num_parameters: int) -> None:
+        if stage.record.result:
+            self._add("train", f"stage {stage.folder.name}: done")
+            return
+        settings = stage.settings
+        steps = stage.planned_steps(num_examples)
+        # While a checkpoint is being written, there is one more than is kept.
+        most_checkpoints = min(NUM_KEPT + 1, math.ceil(steps / settings.save_steps))
+        new_checkpoints = max(1, most_checkpoints - len(list_checkpoints(stage.folder)))
+        is_adapter = settings.part == "acceptance_head" or (self._recipe.draft and self._recipe.drafter.lora)
+        num_trained = num_parameters * (_ADAPTER_FRACTION if is_adapter else 1)
+        size = new_checkpoints * num_trained * BYTES_PER_PARAMETER[launched_backend()]
+        self._add("train", f"stage {stage.folder.name}: {self._describe_training(settings, steps, num_examples)}", size)
+
+    def add_export(self, drafter_init: DrafterInit, is_done: bool) -> None:
+        if is_done:
+            self._add("export", "done")
+            return
+        text = f"the trained {drafter_init.draft or drafter_init.family.family}, to {self._out / 'drafter'}"
+        self._add("export", text, drafter_init.info.num_parameters * self._placement.spec.hardware.dtype.itemsize)
+
+    def add_report(self, num_prompts: int) -> None:
+        settings = self._recipe.eval
+        counts = f"{num_prompts:,} prompts, {min(settings.timed_rows, num_prompts)} of them timed"
+        self._add("report", f"{counts}; responses of up to {settings.max_new_tokens} tokens")
+
+    def log_and_check_disk(self) -> None:
+        free = free_disk(self._out)
+        needed = decimal(int(self._disk_bytes))
+        self._add("disk", f"about {needed} more, of {decimal(free)} free")
+        logger.info("\n".join(self._lines))
+        if self._disk_bytes > free:
+            raise DraftsmithError(
+                f"The disk is too full: this run needs about {needed} in {self._out}, and {decimal(free)} is free. "
+                "Free some space, or pass another --out."
             )
 
-    def add_corpus(self, rows: int, folder: Path, is_finished: bool) -> None:
-        if is_finished:
-            return self._add("corpus", f"{rows:,} rows, already in {folder}")
-        origin = ", ".join(source.path for source in self.recipe.corpus.prompts) or "the target itself"
-        limit = self.recipe.corpus.max_new_tokens
-        minutes = self.recipe.corpus.minutes
-        count = f"as many prompts as {minutes:g} minutes allow, up to {rows:,}," if minutes else f"{rows:,} prompts"
-        text = f"{count} from {origin}; replies of up to {limit} tokens"
-        if server := self.recipe.corpus.server:
-            text += f", by the server at {server.url}"
-        if (shards := math.ceil(rows / self.recipe.corpus.shard_rows)) < self._writers:
-            text += f". Only {shards} of the processes have a shard to write: lower corpus.shard_rows"
-        return self._add("corpus", text, 4 * rows * limit)
-
-    def add_states(self, states: HiddenStateCache, rows: int, corpus: Corpus | None) -> None:
-        """Before the corpus is written, a prompt is taken to be as long as the longest reply."""
-        tokens = corpus.manifest.counts["tokens"] if corpus else 2 * rows * self.recipe.corpus.max_new_tokens
-        size = tokens * states.bytes_per_token
-        if not corpus:
-            size = min(size, int(states.limit))
-            return self._add("states", f"the target's, kept beside the corpus if they fit: up to {decimal(size)}", size)
-        if not states.fits(tokens):
-            return self._add("states", f"computed at each step, since {decimal(size)} is over corpus.keep_states_gb")
-        is_kept = all(map(states.has, range(len(corpus.shard_sizes))))
-        return self._add("states", f"the target's, kept beside the corpus: {decimal(size)}", 0 if is_kept else size)
-
-    def add_stage(self, stage: TrainingStage, rows: int, parameters: int) -> None:
-        name, settings, steps = stage.folder.name, stage.settings, stage.planned_steps(rows)
-        if stage.record.result:
-            return self._add("train", f"{name}: done")
-        is_timed = settings.minutes and not settings.max_steps
-        text = f"{name}: " + (f"{settings.minutes:g} minutes, up to " if is_timed else "")
-        text += f"{steps:,} steps of {settings.batch_rows} rows, "
-        text += "an acceptance head" if settings.part == "acceptance_head" else str(settings.objective)
+    def _describe_training(self, settings: TrainSettings, steps: int, num_examples: int) -> str:
+        text = f"{steps:,} steps of {settings.batch_rows} examples"
+        if settings.minutes and not settings.max_steps:
+            text = f"{settings.minutes:g} minutes, up to {text}"
+        if settings.part == "acceptance_head":
+            text += ", for an acceptance head"
+        else:
+            text += f", with the loss {settings.objective}"
         if settings.reference:
-            text += f", on the {settings.keep:.0%} of tokens where it trails {settings.reference} most"
+            text += f", on the {settings.keep:.0%} of tokens where it trails the stage {settings.reference} most"
         if settings.text:
             text += f", on up to {settings.text_tokens:,} tokens of {settings.text}"
         if settings.online:
-            text += f", on the target's corrections as {rows:,} prompts are decoded"
+            text += f", on the target's corrections as {num_examples:,} prompts are decoded"
         if settings.part == "drafter_and_target":
-            text += ". It tunes the target with LoRA, and so CHANGES THE TARGET"
-        if (busy := math.ceil(settings.batch_rows / micro_batch_rows(settings, self.team))) < self.team.world_size:
-            mend = "lower train.micro_batch_rows" if settings.reference else "raise train.batch_rows"
-            text += f". Only {busy} of the processes have rows to train on: {mend}"
-        # One more checkpoint than are kept exists while it is being written.
-        to_come = max(
-            1, min(NUM_KEPT + 1, math.ceil(steps / settings.save_steps)) - len(list_checkpoints(stage.folder))
-        )
-        is_slight = settings.part == "acceptance_head" or (self.recipe.draft and self.recipe.drafter.lora)
-        trained = parameters * (_LORA_SHARE if is_slight else 1)
-        return self._add("train", text, to_come * trained * BYTES_PER_PARAMETER[launched_backend()])
+            text += ". It fine-tunes the target with LoRA, and so CHANGES THE TARGET"
+        busy_ranks = math.ceil(settings.batch_rows / micro_batch_size(settings, self._group))
+        if busy_ranks < self._group.world_size:
+            hint = "lower train.micro_batch_rows" if settings.reference else "raise train.batch_rows"
+            text += f". Only {busy_ranks} of the processes have examples to train on: {hint}"
+        return text
 
-    def add_export(self, start: DrafterInit, is_done: bool) -> None:
-        if is_done:
-            return self._add("export", "done")
-        text = f"the trained {start.draft or start.family.family}, to {self.out / 'drafter'}"
-        return self._add("export", text, start.outline.parameters * self.hardware.dtype.itemsize)
-
-    def add_report(self, prompts: int) -> None:
-        timed, limit = min(self.recipe.eval.timed_rows, prompts), self.recipe.eval.max_new_tokens
-        self._add("report", f"{prompts:,} prompts, {timed} of them timed; replies of up to {limit} tokens")
-
-    def state(self) -> None:
-        free = free_disk(self.out)
-        self._add("disk", f"about {decimal(int(self._bytes))} more, of {decimal(free)} free")
-        logger.info("\n".join(self._lines))
-        if self._bytes > free:
-            raise DraftsmithError(
-                f"The disk is too full: this run needs about {decimal(int(self._bytes))} in {self.out}, and "
-                f"{decimal(free)} is free. Free some space, or pass another --out."
-            )
-
-    def _add(self, stage: str, text: str, size: float = 0) -> None:
-        self._lines.append(f"  {stage:8}{text}")
-        self._bytes += size
+    def _add(self, label: str, text: str, disk_bytes: float = 0) -> None:
+        self._lines.append(f"  {label:8}{text}")
+        self._disk_bytes += disk_bytes

@@ -1,7 +1,9 @@
 """Writes the `draftsmith` commands that reports and advice quote."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from draftsmith.config.prompt_source import PromptSource
 
 
 def draftsmith_command(name: str, flags: Iterable[tuple[str, object]]) -> str:
@@ -14,3 +16,11 @@ def draftsmith_command(name: str, flags: Iterable[tuple[str, object]]) -> str:
         elif value is not None and value is not False:
             words.append(f"{flag}={value}")
     return shlex.join(words)
+
+
+def prompt_flags(sources: Sequence[PromptSource]) -> list[tuple[str, object]]:
+    """Return the flags that name these sources. The reading flags apply to all, so they are the first source's."""
+    if not sources:
+        return []
+    reading = sources[0].model_dump(exclude={"path", "weight"}, exclude_defaults=True)
+    return [*(("prompts", source.path) for source in sources), *reading.items()]

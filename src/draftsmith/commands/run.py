@@ -1,0 +1,27 @@
+"""The commands run, train, corpus and download all start a run. They differ in where it stops."""
+
+from pathlib import Path
+
+from draftsmith.config.options import CorpusOptions, Goal, RunOptions
+from draftsmith.pipeline.run_record import resolve_run
+from draftsmith.utils.launcher import require_single_process
+from draftsmith.utils.signals import exit_on_signal
+
+
+def start_run(options: RunOptions, goal: Goal) -> Path:
+    """Return the run's folder. A mistake in the recipe is reported before torch is imported."""
+    recipe, out, record = resolve_run(options.recipe, options.recipe_overrides, options.out)
+    part = options.part if isinstance(options, CorpusOptions) else None
+    if part:
+        require_single_process("--part")
+        if recipe.is_online:  # It has no corpus, and the jobs that wait for this one must go on.
+            return out
+    with exit_on_signal():
+        from draftsmith.distributed.process_group import ProcessGroup, launched_process_group
+        from draftsmith.models.hardware import uses_gpus
+        from draftsmith.pipeline.run import Run
+
+        part_group = ProcessGroup(*map(int, part.split("/"))) if part else None
+        with launched_process_group(uses_gpus(recipe.runtime)) as group:
+            Run(recipe, out, goal, options.corpus, group, part_group, record).execute(options.dry_run)
+    return out

@@ -1,0 +1,130 @@
+"""Keeps a run's recipe the same from one release to the next, so that only the user's changes count as changes.
+
+A release may change defaults and built-in recipes, and may add keys. An added key's default must mean what runs did
+before it existed.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from draftsmith.config.loader import load_recipe_with_origin, validated
+from draftsmith.config.recipe import Recipe
+from draftsmith.config.yaml_file import read_recipe_file
+from draftsmith.utils.files import Record
+
+logger = logging.getLogger(__name__)
+
+RECIPE_FILE = "recipe.yaml"
+RUN_FILE = "run.json"
+
+_SINGLE_VALUES = ("objective", "options", "rivals")  # These keys hold mappings, yet are not sections.
+_PERMISSIONS = ("runtime.trust_remote_code", "runtime.allow_pickle")  # A folder must never grant these.
+_CORPUS_SECTIONS = {"target", "seed", "template", "corpus"}
+_TRAINING_SECTIONS = _CORPUS_SECTIONS | {"draft", "engine", "drafter", "train", "stages"}
+
+
+class RunRecord(Record):
+    built_in: str | None  # the built-in recipe that the run's recipe is, or extends
+    stated: dict[str, Any]  # what the user's flags and files said, by dotted key
+    recipe: dict[str, Any]  # what that resolved to
+
+
+class ResolvedRun(NamedTuple):
+    recipe: Recipe
+    out: Path
+    record: RunRecord | None  # None leaves the folder's record as it is
+
+
+def resolve_run(name: str, overrides: Mapping[str, Any], out: Path | None) -> ResolvedRun:
+    """Load the recipe. If the folder holds a run of it, keep that run's value for each key that the user left alone."""
+    recipe, built_in, user_keys = load_recipe_with_origin(name, overrides)
+    out = out or Path("runs", recipe.name)
+    stated = to_jsonable_python(dict(_flatten(user_keys)) | dict(overrides), fallback=str)
+    latest = recipe.recorded_values()
+    record = RunRecord(built_in=built_in, stated=stated, recipe=latest)
+    earlier = RunRecord.read(out / RUN_FILE) if (out / RUN_FILE).exists() else _infer_record(out, record)
+    if not earlier:
+        return ResolvedRun(recipe, out, record)
+
+    is_own_recipe_file = Path(name).resolve() == (out / RECIPE_FILE).resolve()
+    content = latest
+    if earlier.built_in == built_in and not is_own_recipe_file:
+        content = _apply_changes(earlier, record)
+    content = _without_new_keys(content, earlier.recipe, out)
+    _log_kept_values(out, content, latest)
+    recipe = Recipe.model_validate(content)
+    # The folder's own recipe.yaml states every key. Recording that would hide which of them the user chose.
+    record = record.model_copy(update={"recipe": recipe.recorded_values()})
+    return ResolvedRun(recipe, out, None if is_own_recipe_file else record)
+
+
+def _infer_record(out: Path, latest: RunRecord) -> RunRecord | None:
+    """The first release wrote no run.json. What its user stated is unknown, so keep only what its work rests on."""
+    if (out / "drafter").exists() or any(out.glob("stages/*/checkpoint-*")):
+        kept_sections = _TRAINING_SECTIONS
+    elif any(out.glob("corpus/[!.]*")):
+        kept_sections = _CORPUS_SECTIONS
+    else:
+        return None
+    recorded = read_recipe_file(out / RECIPE_FILE) if (out / RECIPE_FILE).exists() else {}
+    if not recorded.keys() >= {"name", "runtime", *_TRAINING_SECTIONS}:  # No run wrote this file.
+        return None
+    content = recorded | {key: latest.recipe[key] for key in (recorded.keys() & latest.recipe.keys()) - kept_sections}
+    built_in = latest.built_in if recorded["name"] == latest.recipe["name"] else recorded["name"]
+    return RunRecord(built_in=built_in, stated={}, recipe=_without_new_keys(content, recorded, out))
+
+
+def _apply_changes(earlier: RunRecord, latest: RunRecord) -> dict[str, Any]:
+    """Return the earlier recipe, with the latest value of each key that the user has added, changed or removed."""
+    unchanged = [key for key, value in latest.stated.items() if (key, value) in earlier.stated.items()]
+    changed = [key for key in earlier.stated | latest.stated if key not in unchanged]
+    content = deepcopy(earlier.recipe)
+    if any(key.startswith("stages.") for key in changed):  # Stages may have been added, removed or reordered.
+        content["stages"] = {name: content["stages"].get(name, keys) for name, keys in latest.recipe["stages"].items()}
+    for key in [*changed, *_PERMISSIONS]:
+        _copy_key(latest.recipe, content, key.split("."))
+    return content
+
+
+def _copy_key(source: dict[str, Any], destination: dict[str, Any], path: list[str]) -> None:
+    key, *rest = path
+    if key not in source:
+        destination.pop(key, None)
+    elif rest and isinstance(source[key], dict) and isinstance(destination.get(key), dict):
+        _copy_key(source[key], destination[key], rest)
+    else:
+        destination[key] = deepcopy(source[key])
+
+
+def _without_new_keys(content: dict[str, Any], recorded: dict[str, Any], out: Path) -> dict[str, Any]:
+    """Drop the keys that the run did not record and that stand at their defaults."""
+
+    def prune(section: Any, recorded: Any, non_default: Any) -> Any:
+        if not (isinstance(section, dict) and isinstance(recorded, dict)):
+            return section
+        keys = [key for key in section if key in recorded or key in non_default]
+        return {key: prune(section[key], recorded.get(key), non_default.get(key, {})) for key in keys}
+
+    recipe = validated(Recipe, content, f"With the recipe that {out} recorded, ")
+    # In a stage, even a default value overrides `train`.
+    return prune(content, recorded, recipe.model_dump(exclude_defaults=True)) | {"stages": content["stages"]}
+
+
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, dict) and value and key not in _SINGLE_VALUES:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _log_kept_values(out: Path, content: dict[str, Any], latest: dict[str, Any]) -> None:
+    latest_values = dict(_flatten(latest | {"description": content.get("description")}))
+    kept = [f"{key}={value}" for key, value in _flatten(content) if latest_values.get(key) != value]
+    if kept:
+        logger.info("%s keeps the values that it was started with: %s.", out, ", ".join(kept))
