@@ -109,8 +109,9 @@ def test_a_block_sees_neither_its_anchors_hidden_state_nor_another_block(family)
     drafter = tiny.grown(family, tiny.wrap(tiny.model()), layers=2).eval()
     batch = batch_for(drafter)
     features = batch.hidden_states.aux.requires_grad_()
-    embedded, embed = [], drafter.embed_blocks
-    drafter.embed_blocks = lambda tokens: embedded.append(embed(tokens).requires_grad_()) or embedded[0]
+    embedded = []
+    embed = drafter.embed
+    drafter.embed = lambda tokens: embedded.append(embed(tokens).requires_grad_()) or embedded[0]
     predictions = drafter(batch)
     anchors = predictions[0].teacher_positions[0].tolist()
     assert anchors == list(range(3, 13))

@@ -1,11 +1,11 @@
-"""The result of `draftsmith.generate`. This module imports no torch."""
+"""What a call to `generate` returns. It imports no torch, so that the package can export it at no cost."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Generation:
-    text: str  # the response, without the stop token or stop string
-    token_ids: list[int]  # the new tokens, with the one that ended the response
-    rounds: int  # the target's forward passes after the prefill
+    text: str  # without the stop token or stop string
+    token_ids: list[int]  # the new tokens, with the one that stopped the response
+    rounds: int
     finish: str  # "stop", "length" or "context"

@@ -48,6 +48,10 @@ def first_prompt_messages(conversation: Conversation, keep_earlier_answers: bool
     return next(turns(conversation, keep_earlier_answers)).history
 
 
+def turn_seed(conversation_seed: int, turn: int) -> int:
+    return derive_seed(conversation_seed, turn)
+
+
 def stream_responses(
     engine: EngineClient,
     chat: ChatTokenizer,
@@ -67,7 +71,7 @@ def stream_responses(
     turn = 0
     while next_prompts:
         indices = list(next_prompts)
-        requests = [Request(next_prompts.pop(i), max_new_tokens, derive_seed(seeds[i], turn)) for i in indices]
+        requests = [Request(next_prompts.pop(i), max_new_tokens, turn_seed(seeds[i], turn)) for i in indices]
         for output in engine.stream(requests):
             index = indices[output.index]
             if output.finish_reason and turn + 1 < turn_counts[index]:
