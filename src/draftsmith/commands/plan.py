@@ -1,10 +1,10 @@
-"""`draftsmith plan`: whether a drafter would pay on this hardware, and which to train, before any training."""
+"""`draftsmith plan` says, before any training, whether a drafter would pay on this hardware, and which to train."""
 
 import logging
 import math
-import shlex
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,26 +14,29 @@ from typing import Any
 
 import torch
 
-from draftsmith.cli.flags import as_flags
+from draftsmith.commands.model_pair import ModelPair
 from draftsmith.config.loader import built_in_recipes, load_recipe
-from draftsmith.config.recipe import EvalSettings, Recipe, TemplateSettings
+from draftsmith.config.options import PlanOptions
+from draftsmith.config.recipe import Recipe, TemplateSettings
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
+from draftsmith.corpus.hidden_states import CachedSource
 from draftsmith.corpus.shards import Example
 from draftsmith.corpus.time_budget import seconds_per_prompt
-from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter, TrainableDrafter
+from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
 from draftsmith.drafters.families import FAMILIES
-from draftsmith.engine.engine import RequestOutput
+from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.drafters.record import DrafterRecord
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.multi_turn import first_prompt_messages, turns
-from draftsmith.engine.speculative_config import NO_POLICY
+from draftsmith.engine.policy import NO_POLICY
+from draftsmith.engine.request import RequestOutput
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.timing import BatchTooLargeError
-from draftsmith.export.loading import DrafterRecord, check_drafter, load_drafter, save_drafter
-from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.export.loading import check_drafter, load_drafter
+from draftsmith.export.saving import save_drafter
 from draftsmith.models.execution import Execution
 from draftsmith.models.hardware import explained_out_of_memory
-from draftsmith.models.language_model import LanguageModel
-from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
 from draftsmith.train.distillation import DistillationTask
@@ -41,230 +44,258 @@ from draftsmith.train.memory import training_memory
 from draftsmith.train.time_budget import seconds_per_token
 from draftsmith.tune.calibration import CalibrationSet
 from draftsmith.tune.cost_model import Acceptance
-from draftsmith.tune.policy_search import projected_speedups
+from draftsmith.tune.policy_search import PolicyChooser
 from draftsmith.utils.progress import progress
+from draftsmith.utils.shell import draftsmith_command, prompt_flags
 from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)
 
-LENGTHS = (1.5, 2.0, 3.0, 4.0)
-_WIDTHS = (2, 4, 8, 16, 32)
-_WORTHWHILE = 1.1  # training should gain this much over the best that is free
-# What each reached in docs/results.md, with a tree of 5 after minutes of training: a guess for any other target.
-_REFERENCE_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
-_UNKNOWN_LENGTH = 1.2
+_ACCEPTED_LENGTHS = (1.5, 2.0, 3.0, 4.0)
+_QUERY_LENS = (2, 4, 8, 16, 32)
+_MAX_CPU_PASS_TOKENS = 128
+_WORTHWHILE_GAIN = 1.1  # over the best speedup that needs no training
+_LONG_TRAINING_GAIN = 1.4  # in accepted length, over the expected one
+# Each family reached this in docs/benchmarks.md, with a tree of 5 after minutes of training. Here it is a guess.
+_EXPECTED_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
+_DEFAULT_EXPECTED_LENGTH = 1.2
+_CPU_CORPUS_SIZE = 2000  # those lengths took about this many prompts
+_GPU_CORPUS_SIZE = 50_000
 _TIMED_SEQUENCES = 32
-_LAPTOP_ROWS, _GPU_ROWS = 2000, 50_000  # in the corpus. Those lengths took about the former
+_DISTILLATION_RECIPE = "distillspec"
 
 
-class Planner:
-    """Making one checks the models and the prompts, and loads no weights."""
+@explained_out_of_memory()
+def plan(options: PlanOptions) -> dict[str, Any]:
+    with Execution().record() as execution:
+        result = _Planner(options).measure()
+    return result | {"fallbacks": list(execution.fallbacks)}
 
-    def __init__(self, checkpoint: ModelSpec, draft: str | None, settings: EvalSettings, seed: int) -> None:
-        self.checkpoint, self.draft, self.settings = checkpoint, draft, settings
-        self.chat, (self._prompts, every) = (
-            ChatTokenizer(checkpoint, TemplateSettings()),
-            evaluation_prompts(settings, seed),
-        )
-        if draft:
-            check_drafter(draft, checkpoint)
-        for prompt in self._prompts:
-            self.chat.check_fits(prompt, first_prompt_messages(prompt))
-        self._flags = as_flags(checkpoint.hardware.runtime.model_dump(exclude_defaults=True), settings.prompts)
-        self._on_gpu, self._writing = checkpoint.hardware.device.type == "cuda", dict[int, float]()
-        rows = min(_GPU_ROWS if self._on_gpu else _LAPTOP_ROWS, len(every) if settings.prompts else math.inf)
-        self._budget: dict[str, Any] = {"corpus.rows": rows}
-        if self._on_gpu:  # the large recipes' own budgets take weeks
-            self._budget |= {"train.epochs": 4, "train.max_steps": None}
 
-    @explained_out_of_memory()
+def plan_text(result: dict[str, Any]) -> str:
+    columns = {"accepted_lengths": _ACCEPTED_LENGTHS, "query_lens": _QUERY_LENS}
+    return render(Path(__file__).with_name("plan.md.jinja"), **result, **columns, enough_prompts=_CPU_CORPUS_SIZE)
+
+
+def decide(families: Mapping[str, Mapping[str, Any]], untrained_speedup: float) -> str:
+    if any(family["expected_speedup"] >= _WORTHWHILE_GAIN * untrained_speedup for family in families.values()):
+        return "worth it"
+    if any(_needed_gain(family) <= _LONG_TRAINING_GAIN for family in families.values()):
+        return "only with long training"
+    return "not worth it"
+
+
+def _needed_gain(family: Mapping[str, Any]) -> float:
+    """Return the factor by which the accepted length must exceed the expected one, for training to pay."""
+    needed = family["worthwhile_length"]
+    return needed / family["expected_length"] if needed < family["longest_length"] else math.inf
+
+
+class _Planner:
+    def __init__(self, options: PlanOptions) -> None:
+        self.options = options
+        pair = ModelPair(options.target, None, options.runtime)
+        self.spec = pair.spec
+        self.prompts, all_keys = evaluation_prompts(options, options.seed)
+        if options.draft:
+            check_drafter(options.draft, self.spec)
+        pair.check_prompts_fit(self.prompts)
+
+        self.target = pair.load_target()
+        encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in self.prompts]
+        self.calibration = CalibrationSet(self.target, pair.chat, options, encoded, len(encoded))
+        self.costs = self.calibration.costs
+        self.on_gpu = self.spec.hardware.device.type == "cuda"
+        self.corpus_size = _GPU_CORPUS_SIZE if self.on_gpu else _CPU_CORPUS_SIZE
+        if options.prompts:
+            self.corpus_size = min(self.corpus_size, len(all_keys))
+        self.overrides: dict[str, Any] = {"corpus.rows": self.corpus_size}
+        if self.on_gpu:  # the large recipes' own budgets take weeks
+            self.overrides |= {"train.epochs": 4, "train.max_steps": None}
+        self._seconds_per_prompt: dict[int, float] = {}  # by the corpus's `max_new_tokens`
+
     def measure(self) -> dict[str, Any]:
-        with Execution().record() as execution:
-            plan = self._measure()
-        return plan | {"fallbacks": list(execution.fallbacks)}
-
-    def _measure(self) -> dict[str, Any]:
-        self.target, rows = LanguageModel.load(self.checkpoint), self.settings.batch_size
-        encoded = [self.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in self._prompts]
-        self.trial = CalibrationSet(self.target, self.chat, self.settings, encoded, len(encoded))
-        passes = self._passes()
-        free = {name: self._untrained(name) for name in filter(None, ("lookup", self.draft))}
-        bar = max(1.0, *(option["speedup"] for option in free.values()))
+        options = self.options
+        passes = self._time_passes()
+        untrained = {name: self._measure_untrained(name) for name in (Lookup.family, options.draft) if name}
+        best_untrained = max(untrained, key=lambda name: untrained[name]["speedup"])
+        untrained_speedup = max(1.0, untrained[best_untrained]["speedup"])
         families = {}
-        for name in self._recipes():
+        for name, draft in self._recipes().items():
+            draft_policy = untrained[draft]["policy"] if draft else None
             try:
-                families[name] = self._trained(name, bar, free)
+                families[name] = self._project_recipe(name, draft, draft_policy, untrained_speedup)
             except (DraftsmithError, torch.OutOfMemoryError) as error:
                 logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
         families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
+
+        decision = decide(families, untrained_speedup)
+        recipe = next(iter(families), "")
+        if decision == "only with long training":
+            recipe = min(families, key=lambda name: _needed_gain(families[name]))
+        command = None
+        if decision != "not worth it":
+            command = families[recipe]["command"]
+        elif untrained_speedup > _WORTHWHILE_GAIN:
+            command = draftsmith_command("tune", [*self._common_flags(), ("drafter", best_untrained)])
         return {
-            "target": self.checkpoint.name,
-            "hardware": self.checkpoint.hardware.describe(),
-            "settings": self.settings.model_dump(include={"batch_size", "max_new_tokens", "temperature"}),
-            "prompts": len(encoded),
-            "corpus_rows": self._budget["corpus.rows"],
-            "is_memory_measured": self._on_gpu,
-            "plain_tokens_per_second": self.trial.costs.plain(rows).tokens_per_second,
+            "target": self.spec.name,
+            "hardware": self.spec.hardware.describe(),
+            "settings": options.model_dump(include={"batch_size", "max_new_tokens", "temperature"}),
+            "prompts": len(self.prompts),
+            "corpus_rows": self.corpus_size,
+            "is_memory_measured": self.on_gpu,
+            "plain_tokens_per_second": self.costs.baseline(options.batch_size).tokens_per_second,
             "passes": passes,
-            "untrained": free,
+            "untrained": untrained,
             "families": families,
-            **self._verdict(free, families, bar),
+            "decision": decision,
+            "recipe": recipe,
+            "best_untrained": best_untrained,
+            "command": command,
         }
 
-    def _passes(self) -> list[dict[str, Any]]:
-        """As far as memory allows, and on a CPU only while a pass stays short."""
-        sizes, passes = sorted({self.settings.batch_size, *self.settings.batch_sizes}), []
-        with progress("Timing the target", len(sizes)) as advance, suppress(BatchTooLargeError):
-            for size in sizes:
-                costs, widths = self.trial.costs, [width for width in _WIDTHS if self._on_gpu or size * width <= 128]
-                by_width = {width: costs.pass_cost(size, width) for width in widths}
-                passes.append({"batch_size": size, "step_seconds": costs.step_seconds(size), "by_width": by_width})
+    def _time_passes(self) -> list[dict[str, Any]]:
+        """Time the target at each batch size that fits in memory."""
+        batch_sizes = sorted({self.options.batch_size, *self.options.batch_sizes})
+        passes = []
+        with progress("Timing the target", len(batch_sizes)) as advance, suppress(BatchTooLargeError):
+            for batch_size in batch_sizes:
+                query_lens = [n for n in _QUERY_LENS if self.on_gpu or batch_size * n <= _MAX_CPU_PASS_TOKENS]
+                costs = {query_len: self.costs.pass_cost(batch_size, query_len) for query_len in query_lens}
+                step_seconds = self.costs.step_seconds(batch_size)
+                passes.append({"batch_size": batch_size, "step_seconds": step_seconds, "by_width": costs})
                 advance(1)
         return passes
 
-    def _untrained(self, name: str) -> dict[str, Any]:
+    def _measure_untrained(self, name: str) -> dict[str, Any]:
         drafter = load_drafter(name, self.target)
-        speedups = projected_speedups(self.trial, drafter, self.settings.batch_size)
-        policy = max(speedups, key=speedups.__getitem__)
-        acceptance = self.trial.acceptance(drafter, self.trial.strategy(drafter, policy))
-        return {"policy": policy, "accepted_length": acceptance.length, "speedup": speedups[policy]}
+        chooser = PolicyChooser(self.calibration, drafter, self.options.batch_size)
+        policy = chooser.search()
+        acceptance = self.calibration.acceptance(drafter, self.calibration.config(drafter, policy))
+        return {"policy": policy, "accepted_length": acceptance.length, "speedup": chooser.speedups()[policy]}
 
-    def _recipes(self) -> list[str]:
+    def _recipes(self) -> dict[str, str | None]:
+        """Return the recipes to try, each with the draft model that it starts from, if any."""
         known = built_in_recipes()
-        names = ["distillspec"] * bool(self.draft) + [name for name in FAMILIES if name in known]
-        return [f"large/{name}" if self._on_gpu and f"large/{name}" in known else name for name in names]
-
-    def _trained(self, name: str, bar: float, free: dict[str, Any]) -> dict[str, Any]:
-        """A recipe's drafter with random weights, which cost what trained ones do."""
-        logger.info("Timing %s.", name)
-        costs, rows = self.trial.costs, self.settings.batch_size
-        draft = self.draft if name.endswith("distillspec") else None
-        recipe = load_recipe(name, {"target": self.checkpoint.name, "draft": draft} | self._budget)
-        start = DrafterInit(recipe, self.checkpoint, lambda: torch.zeros(self.target.vocab_size))
-        memory = self._memory(recipe, start)
-        drafter = start.create(self.target)
-        training, served = self._training(recipe, drafter, start.outline.parameters), self._as_served(drafter)
-        if draft:  # distillation adds little to a small model that already agrees with its target
-            strategy = self.trial.strategy(served, free[draft]["policy"].replace(NO_POLICY, "chain:2"))
-            acceptance = self.trial.acceptance(served, strategy)
-        else:  # where width is nearly free, as on a GPU at a small batch, a large tree pays
-            nodes, depth = (31, 5) if costs.pass_cost(rows, 32) < 1.3 else (5, 3)
-            strategy = self.trial.strategy(served, f"tree:{nodes},depth={min(depth, served.max_depth or depth)}")
-            acceptance = Acceptance(_REFERENCE_LENGTHS.get(drafter.family, _UNKNOWN_LENGTH), Counter([nodes + 1]))
-        projection, plain = costs.project(strategy, served, rows, acceptance), costs.plain(rows).tokens_per_second
-        longest = strategy.policy.depth + 1
+        drafts: dict[str, str | None] = {_DISTILLATION_RECIPE: self.options.draft} if self.options.draft else {}
+        drafts |= {family: None for family in FAMILIES if family in known}
         return {
-            "policy": strategy.name,
-            "drafting": projection.drafting / costs.step_seconds(rows),
-            "break_even_length": projection.length_for(plain),
-            "worthwhile_length": projection.length_for(plain * bar * _WORTHWHILE),
+            f"large/{name}" if self.on_gpu and f"large/{name}" in known else name: draft
+            for name, draft in drafts.items()
+        }
+
+    def _project_recipe(
+        self, name: str, draft: str | None, draft_policy: str | None, untrained_speedup: float
+    ) -> dict[str, Any]:
+        """Time the recipe's drafter before training, since random weights cost what trained ones do."""
+        logger.info("Timing the recipe %s.", name)
+        costs = self.costs
+        batch_size = self.options.batch_size
+        recipe = load_recipe(name, {"target": self.spec.name, "draft": draft} | self.overrides)
+        drafter_init = DrafterInit(recipe, self.spec, lambda: torch.zeros(self.target.vocab_size))
+        memory = self._training_memory(recipe, drafter_init)
+        trainable = drafter_init.create(self.target)
+        training = self._training_cost(recipe, trainable, drafter_init.info.num_parameters)
+        drafter = self._as_served(trainable)
+        if draft_policy:  # distillation adds little to a small model that already agrees with its target
+            config = self.calibration.config(drafter, "chain:2" if draft_policy == NO_POLICY else draft_policy)
+            acceptance = self.calibration.acceptance(drafter, config)
+        else:  # a large tree pays where a long query is nearly free, as on a GPU at a small batch size
+            nodes, depth = (31, 5) if costs.pass_cost(batch_size, 32) < 1.3 else (5, 3)
+            config = self.calibration.config(drafter, f"tree:{nodes},depth={min(depth, drafter.max_depth or depth)}")
+            acceptance = Acceptance(
+                _EXPECTED_LENGTHS.get(drafter.family, _DEFAULT_EXPECTED_LENGTH), Counter([nodes + 1])
+            )
+        projection = costs.project(config, drafter, batch_size, acceptance)
+        baseline = costs.baseline(batch_size).tokens_per_second
+        longest = config.proposer.depth + 1
+        lengths = [length for length in _ACCEPTED_LENGTHS if length <= longest]
+        return {
+            "policy": config.policy,
+            "drafting": projection.drafting / costs.step_seconds(batch_size),
+            "break_even_length": projection.length_for(baseline),
+            "worthwhile_length": projection.length_for(baseline * untrained_speedup * _WORTHWHILE_GAIN),
             "longest_length": longest,
             "expected_length": acceptance.length,
             "expected_speedup": costs.speedup(projection),
-            "speedups": {n: costs.speedup(replace(projection, length=n)) for n in LENGTHS if n <= longest},
+            "speedups": {length: costs.speedup(replace(projection, accepted_length=length)) for length in lengths},
             **training,
             **memory,
-            "command": self._run_command(name, draft, strategy.name),
+            "command": self._run_command(name, draft, config.policy),
         }
 
-    def _run_command(self, recipe: str, draft: str | None, policy: str) -> str:
-        stated = self.settings.model_dump(
-            include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
-        )
-        keys = self._budget | {f"eval.{key}": value for key, value in (stated | {"policy": policy}).items()}
-        settings = [f"--set={key}={'null' if value is None else value}" for key, value in keys.items()]
-        names = as_flags({"recipe": recipe, "target": self.checkpoint.name, "draft": draft})
-        return shlex.join(["draftsmith", "run", *names, *self._flags, *settings])
-
-    def _training(self, recipe: Recipe, drafter: TrainableDrafter, parameters: int) -> dict[str, float]:
-        """Replies are taken to be as long as the recipe allows, and prompts as long as those that were given."""
-        target, settings, corpus = self.target, recipe.stage(list(recipe.stages)[-1]), recipe.corpus
-        tokens = corpus.rows * (self.trial.costs.prompt_tokens + corpus.max_new_tokens)
-        kept = HiddenStateCache(Path(), self.checkpoint, drafter.feature_layers, corpus.keep_states_gb * 1e9)
-        keeps, rows = kept.fits(int(tokens)), []
-        # A step of the recipe's own size, or enough of one that the optimizer's share is small.
-        shortest = sorted(self.trial.replies, key=lambda reply: len(reply.request.prompt))
-        for reply in islice(cycle(shortest), min(_TIMED_SEQUENCES, settings.batch_rows)):
-            row = self._row_like(reply, len(reply.request.prompt), corpus.max_new_tokens)
-            if keeps:
-                with torch.no_grad():
-                    hidden, features = target.read(torch.tensor([row.token_ids], device=target.device), kept.layers)
-                row = row._replace(states=torch.cat([features, hidden], -1)[0])
-            rows.append(row)
-        task = DistillationTask(drafter, target, settings.model_copy(update={"batch_rows": len(rows)}))
-        text_tokens = sum(stage.text_tokens for stage in map(recipe.stage, recipe.stages) if stage.text)
-        writing = corpus.rows * self._seconds_per_prompt(recipe)
-        training = (settings.epochs * tokens + text_tokens) * seconds_per_token(task, lambda step: rows, timed_steps=1)
-        checkpoints = (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * parameters
+    def _training_cost(self, recipe: Recipe, drafter: TrainableDrafter, num_parameters: int) -> dict[str, float]:
+        """Responses are taken to be as long as the recipe allows, and prompts as long as the given ones."""
+        corpus = recipe.corpus
+        stages = list(recipe.stage_settings.values())
+        settings = stages[-1]
+        num_tokens = corpus.rows * (self.costs.prompt_tokens + corpus.max_new_tokens)
+        # The timed step has the recipe's own size, or is large enough that the optimizer's share of it is small.
+        by_prompt_len = sorted(self.calibration.outputs, key=lambda output: len(output.request.prompt))
+        examples = [
+            self._example_like(output, len(output.request.prompt), corpus.max_new_tokens)
+            for output in islice(cycle(by_prompt_len), min(_TIMED_SEQUENCES, settings.batch_rows))
+        ]
+        source = None
+        bytes_per_token = 4
+        cache = HiddenStateCache(Path(), self.spec, drafter.aux_layer_ids, corpus.keep_states_gb * 1e9)
+        if cache.fits(int(num_tokens)):
+            source = CachedSource.in_memory(self.target, drafter.aux_layer_ids, examples)
+            bytes_per_token += cache.bytes_per_token
+        if corpus.max_new_tokens not in self._seconds_per_prompt:
+            prompts = self.prompts if self.options.prompts else None
+            seconds = seconds_per_prompt(self.target, self.calibration.chat, corpus, prompts)
+            self._seconds_per_prompt[corpus.max_new_tokens] = seconds
+        task = DistillationTask(drafter, self.target, settings.model_copy(update={"batch_rows": len(examples)}), source)
+        trained_tokens = settings.epochs * num_tokens + sum(stage.text_tokens for stage in stages if stage.text)
+        checkpoint_bytes = (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * num_parameters
         return {
-            "corpus_seconds": writing,
-            "training_seconds": training,
-            "disk_bytes": checkpoints + 4 * parameters + tokens * (4 + keeps * kept.bytes_per_token),
+            "corpus_seconds": corpus.rows * self._seconds_per_prompt[corpus.max_new_tokens],
+            "training_seconds": trained_tokens * seconds_per_token(task, lambda step: examples, timed_steps=1),
+            "disk_bytes": checkpoint_bytes + 4 * num_parameters + num_tokens * bytes_per_token,
         }
 
-    def _memory(self, recipe: Recipe, start: DrafterInit) -> dict[str, int | None]:
-        """For the longest conversation that the recipe allows, with as many turns as the given prompts have."""
-        replies, corpus = self.trial.replies, recipe.corpus
-        prompt_tokens = corpus.max_prompt_tokens or max(len(reply.request.prompt) for reply in replies)
-        most_turns = max(len(list(turns(prompt))) for prompt in self._prompts) if self.settings.prompts else 1
-        longest = self._row_like(replies[0], prompt_tokens, most_turns * corpus.max_new_tokens)
-        settings = recipe.stage(list(recipe.stages)[-1])
+    def _training_memory(self, recipe: Recipe, drafter_init: DrafterInit) -> dict[str, int | None]:
+        """Measure it for the longest conversation that the recipe allows, with as many turns as the given ones have."""
+        outputs = self.calibration.outputs
+        prompt_len = recipe.corpus.max_prompt_tokens or max(len(output.request.prompt) for output in outputs)
+        num_turns = max(len(list(turns(prompt))) for prompt in self.prompts) if self.options.prompts else 1
+        longest = self._example_like(outputs[0], prompt_len, num_turns * recipe.corpus.max_new_tokens)
+        settings = list(recipe.stage_settings.values())[-1]
         memory = None
         with suppress(torch.OutOfMemoryError):  # shorter prompts may still fit, so the family stays in the plan
-            memory = training_memory(self.target, partial(start.create, self.target), settings, longest)
+            memory = training_memory(self.target, partial(drafter_init.create, self.target), settings, longest)
         return {
             "memory_bytes": memory.one_process if memory else None,
             "ddp_memory_bytes": memory.ddp if memory else None,
             "memory_sequence_length": len(longest.token_ids),
         }
 
-    def _row_like(self, reply: RequestOutput, prompt_tokens: int, reply_tokens: int) -> Example:
-        """The reply and its prompt, each repeated or cut to that length, as far as the context allows."""
-        context = self.target.context
-        prompt = list(islice(cycle(reply.request.prompt), min(prompt_tokens, max(context - reply_tokens, 1))))
-        answer = list(islice(cycle(reply.token_ids), min(reply_tokens, context - len(prompt))))
-        return Example(prompt + answer, [False] * len(prompt) + [True] * len(answer))
-
-    def _seconds_per_prompt(self, recipe: Recipe) -> float:
-        known, key = self._writing, recipe.corpus.max_new_tokens
-        if key not in known:
-            given = self._prompts if self.settings.prompts else None
-            known[key] = seconds_per_prompt(self.target, self.chat, recipe.corpus, given)
-        return known[key]
+    def _example_like(self, output: RequestOutput, prompt_len: int, response_len: int) -> Example:
+        """Repeat or cut the prompt and the response to these lengths, as far as the context allows."""
+        max_len = self.target.max_model_len
+        prompt = list(islice(cycle(output.request.prompt), min(prompt_len, max(max_len - response_len, 1))))
+        response = list(islice(cycle(output.token_ids), min(response_len, max_len - len(prompt))))
+        return Example(prompt + response, [False] * len(prompt) + [True] * len(response))
 
     def _as_served(self, drafter: TrainableDrafter) -> Drafter:
-        """Saved and loaded, which rounds and packs its weights."""
-        unnamed: dict[str, Any] = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
-        record = DrafterRecord(family=drafter.family, template=TemplateSettings(), policy=None, recipe=None, **unnamed)
+        """Save and load the drafter, which rounds and prepacks its weights."""
+        blank: dict[str, Any] = dict.fromkeys(("target", "target_revision", "fingerprint"), "")
+        record = DrafterRecord(family=drafter.family, template=TemplateSettings(), policy=None, recipe=None, **blank)
         with tempfile.TemporaryDirectory() as scratch:
-            save_drafter(drafter, Path(scratch, "drafter"), record, self.checkpoint, DEFAULT_CHAIN)
-            return load_drafter(str(Path(scratch, "drafter")), self.target)
+            folder = Path(scratch, "drafter")
+            save_drafter(drafter, folder, record, self.spec, DEFAULT_CHAIN)
+            return load_drafter(str(folder), self.target)
 
-    def _verdict(self, free: dict[str, Any], families: dict[str, Any], bar: float) -> dict[str, str | None]:
-        name, best = max(free.items(), key=lambda item: item[1]["speedup"])
-        use = ["draftsmith", "tune", "--target", self.checkpoint.name, "--drafter", name, *self._flags]
-        decision, command = decide(families, bar), shlex.join(use) if best["speedup"] > _WORTHWHILE else None
-        recipe = next(iter(families), "")
-        if decision != "not worth it":
-            recipe = recipe if decision == "worth it" else min(families, key=lambda n: _reach(families[n]))
-            command = families[recipe]["command"]
-        return {"decision": decision, "recipe": recipe, "best_untrained": name, "command": command}
+    def _common_flags(self) -> list[tuple[str, object]]:
+        runtime = self.options.runtime.model_dump(exclude_defaults=True)
+        return [("target", self.spec.name), *prompt_flags(self.options.prompts), *runtime.items()]
 
-
-def decide(families: dict[str, Any], bar: float) -> str:
-    """`bar` is the best speedup that needs no training."""
-    if any(family["expected_speedup"] >= _WORTHWHILE * bar for family in families.values()):
-        return "worth it"
-    return "only with long training" if any(_reach(family) <= 1.4 for family in families.values()) else "not worth it"
-
-
-def _reach(family: dict[str, Any]) -> float:
-    """How far beyond the expected length it must get."""
-    needed = family["worthwhile_length"]
-    return needed / family["expected_length"] if needed < family["longest_length"] else math.inf
-
-
-def plan_text(plan: dict[str, Any]) -> str:
-    return render(
-        Path(__file__).with_name("plan.md.jinja"), lengths=LENGTHS, widths=_WIDTHS, enough=_LAPTOP_ROWS, **plan
-    )
+    def _run_command(self, recipe: str, draft: str | None, policy: str) -> str:
+        decoding = self.options.model_dump(
+            include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
+        )
+        keys = self.overrides | {f"eval.{key}": value for key, value in decoding.items()} | {"eval.policy": policy}
+        overrides = [("set", f"{key}={'null' if value is None else value}") for key, value in keys.items()]
+        return draftsmith_command("run", [("recipe", recipe), ("draft", draft), *self._common_flags(), *overrides])

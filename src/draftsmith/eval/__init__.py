@@ -1,1 +1,1 @@
-"""Measurement: acceptance, speed, exactness, and the report."""
+"""Measures acceptance, speed and exactness."""

@@ -1,36 +1,29 @@
-"""How well an acceptance head foresaw the target's verdicts, on the drafts that were judged while decoding."""
+"""Scores an acceptance head's predictions against what the target accepted while decoding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from draftsmith.engine.engine import RequestOutput
+from draftsmith.engine.request import RoundStats
+from draftsmith.report.schema import AcceptanceHeadFigures, CalibrationBin
 
-_BINS = 5
+_NUM_BINS = 5
 
 
-def judge_forecasts(replies: Sequence[RequestOutput]) -> dict[str, Any] | None:
-    """None if the policy asked for no forecast."""
-    pairs = [
-        (forecast, depth < counts.accepted)
-        for reply in replies
-        for counts in reply.rounds
-        for depth, forecast in enumerate(counts.forecasts)
-    ]
-    if not pairs:
+def acceptance_head_figures(rounds: Sequence[RoundStats]) -> AcceptanceHeadFigures | None:
+    """Return None if the policy never consulted an acceptance head."""
+    probs = np.array([prob for stats in rounds for prob in stats.acceptance_probs])
+    if not len(probs):
         return None
-    forecasts, accepted = np.array(pairs).T
-    right, wrong = forecasts[accepted == 1], forecasts[accepted == 0]
-    bins = np.minimum((forecasts * _BINS).astype(int), _BINS - 1)
-    calibration = [
-        {"drafts": int(inside.sum()), "forecast": forecasts[inside].mean(), "accepted": accepted[inside].mean()}
-        for inside in (bins == number for number in np.unique(bins))
+    accepted = np.concatenate([np.arange(len(stats.acceptance_probs)) < stats.num_accepted for stats in rounds])
+    auc = None
+    if accepted.any() and not accepted.all():
+        auc = mannwhitneyu(probs[accepted], probs[~accepted]).statistic / accepted.sum() / (~accepted).sum()
+    bin_ids = np.minimum((probs * _NUM_BINS).astype(int), _NUM_BINS - 1)
+    masks = [bin_ids == bin_id for bin_id in np.unique(bin_ids)]
+    bins = [
+        CalibrationBin(drafts=mask.sum(), forecast=probs[mask].mean(), accepted=accepted[mask].mean()) for mask in masks
     ]
-    return {
-        "drafts": len(pairs),
-        "auc": mannwhitneyu(right, wrong).statistic / len(right) / len(wrong) if len(right) and len(wrong) else None,
-        "calibration_error": sum(b["drafts"] * abs(b["forecast"] - b["accepted"]) for b in calibration) / len(pairs),
-        "calibration": calibration,
-    }
+    error = sum(one.drafts * abs(one.forecast - one.accepted) for one in bins) / len(probs)
+    return AcceptanceHeadFigures(drafts=len(probs), auc=auc, calibration_error=error, calibration=bins)

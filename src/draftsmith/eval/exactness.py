@@ -1,49 +1,69 @@
-"""Is the output the target's own? Every emitted token is checked against the plain model's forward pass."""
+"""Checks that greedy output is the target's own, token by token, against the unmodified model's forward pass."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from draftsmith.engine.engine import RequestOutput
+from draftsmith.engine.request import RequestOutput
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.report.schema import Difference, Exactness
 from draftsmith.utils.progress import progress
 
-# Shapes change how half-precision sums round, by a few units in the last place of a logit.
+# Tensor shapes change how half-precision sums round, by a few units in the last place of a logit.
 _ROUNDING_UNITS = 3
 _SMALLEST_SCALE = 4.0  # a small logit is still a sum of large terms
 
 
+class _Deviation(NamedTuple):
+    is_tie: bool
+    position: int
+    logit_gap: float
+
+
 def check_exactness(
-    target: LanguageModel, replies: Sequence[RequestOutput], team: ProcessGroup = SINGLE_PROCESS
-) -> dict[str, Any]:
-    """Sorts greedy replies into identical ones, ties and mismatches. float32 allows no tie."""
-    verdicts = team.map(replies, partial(_judge, target))
-    counts = {kind: sum(kind == found for found, _ in verdicts) for kind in ("identical", "ties", "mismatches")}
-    differences = [{"reply": index, **where} for index, (_, where) in enumerate(verdicts) if where]
-    return {"checked": len(replies), **counts, "differences": differences}
+    target: LanguageModel, outputs: Sequence[RequestOutput], group: ProcessGroup = SINGLE_PROCESS
+) -> Exactness:
+    """Sort greedy responses into identical ones, ties and mismatches. float32 allows no tie."""
+    deviations = group.map(outputs, partial(_check_all, target))
+    differences = [
+        Difference(reply=index, position=deviation.position, logit_gap=deviation.logit_gap)
+        for index, deviation in enumerate(deviations)
+        if deviation
+    ]
+    ties = sum(deviation.is_tie for deviation in deviations if deviation)
+    return Exactness(
+        checked=len(outputs),
+        identical=len(outputs) - len(differences),
+        ties=ties,
+        mismatches=len(differences) - ties,
+        differences=differences,
+    )
 
 
-def _judge(target: LanguageModel, replies: Sequence[RequestOutput]) -> list[tuple[str, dict[str, float]]]:
-    """Each reply's kind, and where it first differs."""
-    dtype = target.head.weight.dtype
-    allowance = 0.0 if dtype == torch.float32 else _ROUNDING_UNITS * torch.finfo(dtype).eps
-    verdicts = []
-    with progress("Checking the output", len(replies)) as advance:
-        for reply in replies:
-            emitted = torch.tensor(reply.token_ids, device=target.device)
-            logits = target.plain_logits(reply.request.prompt + reply.token_ids[:-1], len(emitted))
-            best, tokens = logits.max(-1)
-            gaps = best - logits.gather(1, emitted[:, None])[:, 0]
-            differs = tokens != emitted
-            wrong = differs & ~(gaps < allowance * best.abs().clamp(min=_SMALLEST_SCALE))
-            kind, places = ("mismatches", wrong) if wrong.any() else ("ties", differs)
-            if places.any():
-                position = int(places.nonzero()[0])
-                verdicts.append((kind, {"position": position, "logit_gap": float(gaps[position])}))
-            else:
-                verdicts.append(("identical", {}))
+def _check_all(target: LanguageModel, outputs: Sequence[RequestOutput]) -> list[_Deviation | None]:
+    deviations = []
+    with progress("Checking the output", len(outputs)) as advance:
+        for output in outputs:
+            deviations.append(_check(target, output))
             advance(1)
-    return verdicts
+    return deviations
+
+
+def _check(target: LanguageModel, output: RequestOutput) -> _Deviation | None:
+    """Return the first mismatch, or else the first tie."""
+    token_ids = torch.tensor(output.token_ids, device=target.device)
+    logits = target.reference_logits(output.request.prompt + output.token_ids[:-1], len(token_ids))
+    best_logits, best_ids = logits.max(-1)
+    differs = best_ids != token_ids
+    if not differs.any():
+        return None
+    gaps = best_logits - logits.gather(1, token_ids[:, None])[:, 0]
+    dtype = target.lm_head.weight.dtype
+    tolerance = 0.0 if dtype == torch.float32 else _ROUNDING_UNITS * torch.finfo(dtype).eps
+    mismatches = differs & ~(gaps < tolerance * best_logits.abs().clamp(min=_SMALLEST_SCALE))
+    is_tie = not mismatches.any()
+    position = int((differs if is_tie else mismatches).nonzero()[0])
+    return _Deviation(is_tie, position, float(gaps[position]))

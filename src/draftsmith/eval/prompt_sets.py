@@ -1,4 +1,4 @@
-"""The prompts that reports measure on, and the other ones that policies are chosen on."""
+"""The prompts that reports measure on, and the separate ones that policies are chosen on."""
 
 import json
 import random
@@ -8,21 +8,20 @@ from pathlib import Path
 from draftsmith.config.recipe import EvalSettings
 from draftsmith.prompts import Conversation, select_prompts
 
-BUILT_IN = "built-in (model-written)"  # in a report, in place of a path
-
 
 def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversation], set[int]]:
-    """A seeded sample of `rows` prompts, and the keys of all that it was drawn from."""
-    every: Sequence[Conversation]
+    """Return a seeded sample of `settings.rows` prompts, and the keys of all prompts that it was drawn from."""
+    prompts: Sequence[Conversation]
     if settings.prompts:
-        every = select_prompts(settings.prompts, None, seed)
+        prompts = select_prompts(settings.prompts, None, seed)
     else:
-        random.Random(seed).shuffle(every := _built_in("evaluation"))
-    return list(every[: settings.rows]), {prompt.key for prompt in every}
+        prompts = _built_in("evaluation")
+        random.Random(seed).shuffle(prompts)
+    return list(prompts[: settings.rows]), {prompt.key for prompt in prompts}
 
 
 def calibration_prompts() -> list[Conversation]:
-    """Their kinds alternate, so that the first few are mixed too. Some invite copying, or lookup would never pay."""
+    """Their categories alternate, so the first few are mixed too. Some invite copying, or lookup would never pay."""
     return _built_in("calibration")
 
 

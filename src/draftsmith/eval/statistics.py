@@ -1,155 +1,149 @@
-"""The figures of a report, from raw counts, with bootstrap intervals over prompts."""
+"""Computes a report's figures from raw counts, with bootstrap intervals over prompts."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import bootstrap
 
-from draftsmith.engine.engine import RequestOutput, RoundStats
+from draftsmith.engine.request import RequestOutput, RoundStats
+from draftsmith.report.schema import (
+    AcceptanceFigures,
+    BatchTiming,
+    Figures,
+    Interval,
+    LengthGain,
+    Measurement,
+    PositionCounts,
+    PromptCounts,
+    SpeedFigures,
+)
 
-_FEWEST_FOR_AN_INTERVAL = 5  # with fewer, even the whole range of the samples is far short of 95%
-
-DEFINITIONS = {
-    "rounds": "Verification passes of the target. The prefill, which gives a reply's first token, is not one.",
-    "accepted_length": "(new tokens - replies) / rounds. Plain decoding scores 1.",
-    "acceptance_rate": "Accepted draft positions over those judged, the first rejected one included.",
-    "wasted_drafts": "The share of drafted tokens that were not accepted.",
-    "tokens_per_second": "All new tokens over all time, the prefill included, on the timed prompts.",
-    "speedup": "Tokens per second over those of the same engine without a drafter, timed in turn, a moment each.",
-    "intervals": "95% percentile bootstrap over five or more prompts or timed batches. Comparisons are paired.",
-    "lossless": "Greedy replies, each token checked against one forward pass of the plain transformers model.",
-}
-
-
-@dataclass(frozen=True)
-class PromptCounts:
-    """One prompt's raw counts, over all its turns."""
-
-    prompt_key: int
-    category: str
-    replies: int
-    new_tokens: int
-    rounds: int
-    accepted: int
-    judged: int
-    drafted: int
-
-    @classmethod
-    def of(cls, prompt_key: int, category: str, replies: Sequence[RequestOutput]) -> "PromptCounts":
-        new_tokens = sum(len(reply.token_ids) for reply in replies)
-        return cls.of_rounds(prompt_key, category, len(replies), new_tokens, rounds_of(replies))
-
-    @classmethod
-    def of_rounds(
-        cls, prompt_key: int, category: str, replies: int, new_tokens: int, rounds: Sequence[RoundStats]
-    ) -> "PromptCounts":
-        totals = (sum(getattr(counts, name) for counts in rounds) for name in ("accepted", "judged", "drafted"))
-        return cls(prompt_key, category, replies, new_tokens, len(rounds), *totals)
+_MIN_SAMPLES_FOR_INTERVAL = 5  # with fewer, even the whole range of the samples falls far short of 95%
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One timed batch."""
-
-    category: str | None  # None for a mixed batch
-    prompts: int
-    new_tokens: int
-    seconds: float
+class Estimate(NamedTuple):
+    value: float | None
+    interval: Interval | None
 
 
-def rounds_of(replies: Sequence[RequestOutput]) -> list[RoundStats]:
-    return [counts for reply in replies for counts in reply.rounds]
+class _Ratio(NamedTuple):
+    """The ratio is that of the sums. Each array has one entry for each prompt or timed batch."""
+
+    numerators: np.ndarray
+    denominators: np.ndarray
 
 
-def summarise(counts: Sequence[PromptCounts], timings: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
-    """A figure that the counts cannot give, such as a speed where nothing was timed, is None."""
-    return acceptance_figures(counts) | speed_figures(timings, plain)
+def rounds_of(outputs: Sequence[RequestOutput]) -> list[RoundStats]:
+    return [stats for output in outputs for stats in output.rounds]
 
 
-def acceptance_figures(counts: Sequence[PromptCounts]) -> dict[str, Any]:
+def count_prompt(outputs: Sequence[RequestOutput], prompt_key: int = 0, category: str = "") -> PromptCounts:
+    """Add up the responses to one prompt's turns."""
+    rounds = rounds_of(outputs)
+    return PromptCounts(
+        prompt_key,
+        category,
+        replies=len(outputs),
+        new_tokens=sum(len(output.token_ids) for output in outputs),
+        rounds=len(rounds),
+        accepted=sum(stats.num_accepted for stats in rounds),
+        judged=sum(stats.num_verified for stats in rounds),
+        drafted=sum(stats.num_drafted for stats in rounds),
+    )
+
+
+def summarize(
+    counts: Sequence[PromptCounts], timings: Sequence[BatchTiming], baseline: Sequence[BatchTiming]
+) -> Figures:
+    return Figures(**dict(acceptance_figures(counts)), **dict(speed_figures(timings, baseline)))
+
+
+def acceptance_figures(counts: Sequence[PromptCounts]) -> AcceptanceFigures:
     names = ("replies", "new_tokens", "rounds", "accepted", "judged", "drafted")
     totals = {name: sum(getattr(prompt, name) for prompt in counts) for name in names}
-    length, length_ci = _estimate(_ratio, *_length_terms(counts))
-    return {
-        "prompts": len(counts),
+    length = _estimate(lambda length: length, _accepted_length(counts))
+    return AcceptanceFigures(
+        prompts=len(counts),
         **totals,
-        "accepted_length": length,
-        "accepted_length_ci": length_ci,
-        "acceptance_rate": totals["accepted"] / totals["judged"] if totals["judged"] else None,
-        "wasted_drafts": 1 - totals["accepted"] / totals["drafted"] if totals["drafted"] else None,
-    }
+        accepted_length=length.value,
+        accepted_length_ci=length.interval,
+        acceptance_rate=totals["accepted"] / totals["judged"] if totals["judged"] else None,
+        wasted_drafts=1 - totals["accepted"] / totals["drafted"] if totals["drafted"] else None,
+    )
 
 
-def speed_figures(timings: Sequence[Timing], plain: Sequence[Timing]) -> dict[str, Any]:
-    speedup, speedup_ci = _estimate(_ratio_of_ratios, *_speed_terms(timings), *_speed_terms(plain if timings else ()))
-    return {
-        "timed_prompts": sum(timing.prompts for timing in timings),
-        "tokens_per_second": float(_ratio(*_speed_terms(timings))) if timings else None,
-        "baseline_tokens_per_second": float(_ratio(*_speed_terms(plain))) if plain else None,
-        "speedup": speedup,
-        "speedup_ci": speedup_ci,
-    }
+def speed_figures(timings: Sequence[BatchTiming], baseline: Sequence[BatchTiming]) -> SpeedFigures:
+    speedup = _estimate(np.divide, _speed(timings), _speed(baseline))
+    return SpeedFigures(
+        timed_prompts=sum(timing.prompts for timing in timings),
+        tokens_per_second=float(_pooled(_speed(timings))) if timings else None,
+        baseline_tokens_per_second=float(_pooled(_speed(baseline))) if baseline else None,
+        speedup=speedup.value,
+        speedup_ci=speedup.interval,
+    )
 
 
-def length_gain(ours: Sequence[PromptCounts], theirs: Sequence[PromptCounts]) -> dict[str, Any]:
-    """How much longer our accepted length is than theirs, on the same prompts in the same order."""
+def length_gain(ours: Sequence[PromptCounts], theirs: Sequence[PromptCounts]) -> LengthGain:
+    """Return how much longer our accepted length is than theirs, on the same prompts in the same order."""
     assert [prompt.prompt_key for prompt in ours] == [prompt.prompt_key for prompt in theirs]
-    gain, interval = _estimate(_difference_of_ratios, *_length_terms(ours), *_length_terms(theirs))
-    return {"accepted_length_gain": gain, "accepted_length_gain_ci": interval}
+    gain = _estimate(np.subtract, _accepted_length(ours), _accepted_length(theirs))
+    return LengthGain(accepted_length_gain=gain.value, accepted_length_gain_ci=gain.interval)
 
 
-def speed_ratio(*timings: Sequence[Timing]) -> dict[str, Any]:
-    """Our speedup over theirs, from our timings and our baseline's, then theirs and their baseline's."""
+def speed_ratio(ours: Measurement, theirs: Measurement) -> Estimate:
+    """Return our speedup over theirs, where each is against its own baseline."""
+    return _estimate(
+        lambda our_speed, our_baseline, their_speed, their_baseline: (
+            (our_speed / our_baseline) / (their_speed / their_baseline)
+        ),
+        _speed(ours.timings),
+        _speed(ours.baseline_timings),
+        _speed(theirs.timings),
+        _speed(theirs.baseline_timings),
+    )
 
-    def of_speedups(*terms: np.ndarray, axis: int = -1) -> np.ndarray:
-        ours, our_plain, theirs, their_plain = (_ratio(terms[n], terms[n + 1], axis) for n in range(0, 8, 2))
-        return ours / our_plain / (theirs / their_plain)
 
-    ratio, interval = _estimate(of_speedups, *(terms for side in timings for terms in _speed_terms(side)))
-    return {"speed_ratio": ratio, "speed_ratio_ci": interval}
-
-
-def by_position(rounds: Sequence[RoundStats]) -> list[dict[str, Any]]:
-    """Acceptance at each depth, among the rounds that got that far."""
+def by_position(rounds: Sequence[RoundStats]) -> list[PositionCounts]:
+    """Return the acceptance at each depth, among the rounds that got that far."""
     positions = []
-    for position in range(1, max((counts.judged for counts in rounds), default=0) + 1):
-        judged = sum(counts.judged >= position for counts in rounds)
-        accepted = sum(counts.accepted >= position for counts in rounds)
-        positions.append(
-            {"position": position, "judged": judged, "accepted": accepted, "acceptance_rate": accepted / judged}
-        )
+    for position in range(1, max((stats.num_verified for stats in rounds), default=0) + 1):
+        verified = sum(stats.num_verified >= position for stats in rounds)
+        accepted = sum(stats.num_accepted >= position for stats in rounds)
+        rate = accepted / verified
+        positions.append(PositionCounts(position=position, judged=verified, accepted=accepted, acceptance_rate=rate))
     return positions
 
 
-def _length_terms(counts: Sequence[PromptCounts]) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([c.new_tokens - c.replies for c in counts]), np.array([c.rounds for c in counts])
+def _accepted_length(counts: Sequence[PromptCounts]) -> _Ratio:
+    # The first token of each response comes from the prefill.
+    tokens = [prompt.new_tokens - prompt.replies for prompt in counts]
+    return _Ratio(np.array(tokens), np.array([prompt.rounds for prompt in counts]))
 
 
-def _speed_terms(timings: Sequence[Timing]) -> tuple[np.ndarray, np.ndarray]:
-    return np.array([t.new_tokens for t in timings]), np.array([t.seconds for t in timings])
+def _speed(timings: Sequence[BatchTiming]) -> _Ratio:
+    return _Ratio(np.array([timing.new_tokens for timing in timings]), np.array([timing.seconds for timing in timings]))
 
 
-def _ratio(top: np.ndarray, bottom: np.ndarray, axis: int = -1) -> np.ndarray:
-    return top.sum(axis) / bottom.sum(axis)
+def _pooled(ratio: _Ratio, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
+    return ratio.numerators[indices].sum(-1) / ratio.denominators[indices].sum(-1)
 
 
-def _ratio_of_ratios(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1) -> np.ndarray:
-    return _ratio(a, b, axis) / _ratio(c, d, axis)
+def _estimate(combine: Callable[..., np.ndarray], *ratios: _Ratio) -> Estimate:
+    """Estimate a function of some ratios. Each resample takes the same entries of all of them, so it is paired."""
 
+    def statistic(indices: np.ndarray, axis: int = -1) -> np.ndarray:
+        return combine(*(_pooled(ratio, indices) for ratio in ratios))
 
-def _difference_of_ratios(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray, axis: int = -1) -> np.ndarray:
-    return _ratio(a, b, axis) - _ratio(c, d, axis)
-
-
-def _estimate(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> tuple[float | None, list[float] | None]:
+    indices = np.arange(len(ratios[0].numerators))
     with np.errstate(divide="ignore", invalid="ignore"), warnings.catch_warnings(action="ignore"):
-        if not np.isfinite(value := statistic(*samples)):
-            return None, None
-        if len(samples[0]) < _FEWEST_FOR_AN_INTERVAL:
-            return float(value), None
-        result = bootstrap(samples, statistic, paired=True, method="percentile", n_resamples=4000, batch=200, rng=0)
-    # A resample can hold only replies that ended in the prefill, and then has no rounds to divide by.
-    return float(value), np.nanpercentile(result.bootstrap_distribution, [2.5, 97.5]).tolist()
+        value = float(statistic(indices))
+        if not np.isfinite(value):
+            return Estimate(None, None)
+        if len(indices) < _MIN_SAMPLES_FOR_INTERVAL:
+            return Estimate(value, None)
+        result = bootstrap([indices], statistic, method="percentile", n_resamples=4000, batch=200, rng=0)
+    # A resample may hold only responses that ended in the prefill, and then has no rounds to divide by.
+    low, high = np.nanpercentile(result.bootstrap_distribution, [2.5, 97.5]).tolist()
+    return Estimate(value, (low, high))

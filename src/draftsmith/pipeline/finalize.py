@@ -1,203 +1,233 @@
-"""What a run hands over once its stages are trained: the exported drafter, its policy and card, and the report."""
+"""The end of a run: it exports the trained drafter, selects its policy, and writes its model card and report."""
 
 import logging
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.reader import Corpus
 from draftsmith.distributed.process_group import ProcessGroup
-from draftsmith.drafters.base import DEFAULT_CHAIN
-from draftsmith.engine.speculative_config import PolicySpec
+from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord
+from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.evaluation import Baseline, Evaluation
-from draftsmith.export.loading import RECORD, DrafterRecord, load_drafter, load_target, save_drafter, weights_digest
+from draftsmith.eval.evaluation import Evaluation, prompt_contents
+from draftsmith.export import loading
 from draftsmith.export.model_card import write_card
+from draftsmith.export.saving import save_drafter
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.execution import Execution
-from draftsmith.models.language_model import LanguageModel, Loader
+from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
+from draftsmith.pipeline.measurement import Rival, identify, measure
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
 from draftsmith.prompts import Conversation
 from draftsmith.report.files import read_report, write_report
+from draftsmith.report.schema import StageResult, Tuning
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tune.policy_search import PolicyChooser
 from draftsmith.utils.files import fingerprint, refuse_if_stale
 
 logger = logging.getLogger(__name__)
 
+_NO_EFFECT_ON_POLICY = {"prompts", "rows", "timed_rows", "batch_sizes", "keep_text"}
+
 
 class Finalizer:
-    """Making one refuses an export of other inputs. What is tuned and measured is the export, read back."""
+    """The constructor refuses an export of other inputs. What is tuned and measured is the export, read back."""
 
     def __init__(
         self,
         recipe: Recipe,
         out: Path,
-        checkpoint: ModelSpec,
+        spec: ModelSpec,
         chat: ChatTokenizer,
-        start: DrafterInit,
+        drafter_init: DrafterInit,
         stages: dict[str, TrainingStage],
     ) -> None:
-        self.recipe, self.out, self.checkpoint, self.chat = recipe, out, checkpoint, chat
-        self.start, self.stages, self.folder = start, stages, out / "drafter"
-        self._last = stages[list(stages)[-1]]
-        self._fingerprint = fingerprint(self._last.record.inputs)
-        self._adapted: LanguageModel | None = None
+        self.recipe = recipe
+        self.out = out
+        self.spec = spec
+        self.chat = chat
+        self.drafter_init = drafter_init
+        self.stages = stages
+        self.folder = out / "drafter"
         self.is_exported = self.folder.exists()
+        self._last_stage = list(stages.values())[-1]
+        self._fingerprint = fingerprint(self._last_stage.record.inputs)
+        self._adapted_target: LanguageModel | None = None
+        # These are the candidate policies of the drafter, if the recipe has any for it, and of each rival.
+        candidates = {"drafter": recipe.eval.policies, **recipe.eval.rivals}
+        self._candidates = {name: policies for name, policies in candidates.items() if policies}
         if self.is_exported:
             refuse_if_stale(self.folder, {"fingerprint": self._record.fingerprint}, {"fingerprint": self._fingerprint})
-
-    def export(self, materials: StageInputs) -> None:
-        drafter = self._last.trained(materials)
-        logs = [entry for stage in self.stages.values() for entry in (stage.record.result or {}).get("log", ())]
-        changes = [
-            {"divergence": entry["eval_target_divergence"], "agreement": entry["eval_target_agreement"]}
-            for entry in logs
-            if "eval_target_divergence" in entry
-        ]
-        record = DrafterRecord(
-            family=drafter.family,
-            target=self.checkpoint.location,
-            target_revision=self.checkpoint.revision,
-            target_shape=self.checkpoint.shape,
-            template=self.recipe.template,
-            policy=None,
-            recipe=self.recipe.name,
-            fingerprint=self._fingerprint,
-            target_change=[{}, *changes][-1] if drafter.tuned_target else None,
-        )
-        policy = PolicySpec.parse(self.recipe.eval.policy) if self.recipe.eval.policy else None
-        depth = int(policy.size) if policy and policy.kind == "chain" else DEFAULT_CHAIN
-        materials.team.run_on_main(lambda: save_drafter(drafter, self.folder, record, self.checkpoint, depth))
-
-    def settle_policy(self, load_original: Loader, corpus: Corpus | None) -> None:
-        """Stores the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
-        settings, record, groups = self.recipe.eval, self._record, self._candidates
-        inputs = (
-            settings.model_dump(exclude={"prompts", "rows", "timed_rows", "batch_sizes", "keep_text"})
-            | self.checkpoint.hardware.describe()
-        )
-        if not any(len(group) > 1 or "searched" in "".join(group) for group in groups.values()):
-            record.tuning = None
-        elif not record.tuning or record.tuning["fingerprint"] != fingerprint(inputs) or record.tuning.get("fallbacks"):
-            target = self._target(load_original)
-            drafter = load_drafter(str(self.folder), target)
-            trial = CalibrationSet(target, self.chat, settings, self._heldout_prompts(corpus), settings.tuning_rows)
-            chosen, speeds = {}, dict[str, float]()
-            with Execution().record() as execution:
-                for name, group in groups.items():
-                    policies = [trial.strategy(drafter, policy).name for policy in group]
-                    speeds |= (found := trial.speeds(drafter, policies) if len(group) > 1 else {})
-                    chosen[name] = max(found, key=found.__getitem__, default=policies[0])
-            record.tuning = {
-                "fingerprint": fingerprint(inputs),
-                "chosen": chosen,
-                "tokens_per_second": speeds,
-                "fallbacks": list(execution.fallbacks),
-            }
-        inherited = self.start.record.policy if self.start.record else None
-        record.policy, record.target = self._chosen(record).get("drafter", inherited), self.checkpoint.location
-        record.write(self.folder / RECORD)
-        write_card(self.folder, record, self.checkpoint)
-        logger.info("The drafter is in %s%s.", self.folder, f", with the policy {record.policy}" * bool(record.policy))
-
-    def report(
-        self, load_original: Loader, corpus: Corpus | None, eval_prompts: list[Conversation], team: ProcessGroup
-    ) -> None:
-        recipe, folder, record = self.recipe, self.out / "report", self._record
-        seen = corpus.holds({prompt.key for prompt in eval_prompts}) if corpus else set()
-        if not (prompts := [prompt for prompt in eval_prompts if prompt.key not in seen]):
-            raise DraftsmithError("Every evaluation prompt is in the corpus. Pass other --eval-prompts.")
-        if seen:
-            logger.warning("%d evaluation prompts are in the corpus, so the report leaves them out.", len(seen))
-        inputs = {
-            "drafter": weights_digest(str(self.folder)),
-            "policies": self._chosen(record),
-            "prompts": [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts],
-            "eval": recipe.eval.model_dump(exclude={"prompts"}),
-            "runtime": recipe.runtime.model_dump() | self.checkpoint.hardware.describe(),
-        }
-        if team.run_on_main(lambda: _fingerprint_of_report(folder) != fingerprint(inputs)):
-            target = self._target(load_original)
-            drafter = load_drafter(str(self.folder), target)
-            rivals = {
-                name: Baseline(drafter, policy) for name, policy in self._chosen(record).items() if name != "drafter"
-            }
-            if any(stage.settings.part != "acceptance_head" for stage in self.stages.values()):
-                torch.manual_seed(recipe.seed)
-                before = load_drafter(recipe.draft, target) if recipe.draft else self.start.create(target).eval()
-                rivals[self.start.name] = Baseline(before, is_timed=bool(recipe.draft))
-            settings = recipe.eval.model_copy(update={"policy": record.policy})
-            training = {name: stage.record.result for name, stage in self.stages.items() if stage.record.result}
-            content = {
-                "target": recipe.target,
-                "target_revision": self.checkpoint.revision,
-                "drafter": recipe.name,
-                "drafter_weights": inputs["drafter"],
-                "target_change": record.target_change,
-                "prompts_in_corpus": 0,
-                **Evaluation(target, self.chat, prompts, settings, recipe.seed, team).measure(drafter, rivals),
-                "command": shlex.join(["draftsmith", "run", *self._flags(corpus)]),
-                "corpus": corpus and corpus.manifest.counts,
-                "training": training,
-                "tuning": record.tuning,
-                "fingerprint": fingerprint(inputs),
-            }
-            if team.is_main:
-                write_report(folder, content)
-        logger.info("The report is in %s.", folder / "report.html")
 
     @property
     def changes_target(self) -> bool:
         return self._record.target_change is not None
 
+    def export(self, inputs: StageInputs) -> None:
+        """Train whatever is missing, and save the drafter."""
+        drafter = self._last_stage.run(inputs)
+        record = DrafterRecord(
+            family=drafter.family,
+            target=self.spec.location,
+            target_revision=self.spec.revision,
+            target_shape=self.spec.signature,
+            template=self.recipe.template,
+            policy=None,
+            recipe=self.recipe.name,
+            fingerprint=self._fingerprint,
+            target_change=self._target_change() if drafter.target_lora else None,
+        )
+        policy = PolicySpec.parse(self.recipe.eval.policy) if self.recipe.eval.policy else None
+        depth = int(policy.size) if policy and policy.kind == "chain" else DEFAULT_CHAIN
+        inputs.group.run_on_main(lambda: save_drafter(drafter, self.folder, record, self.spec, depth))
+
+    def select_policy(self, load_target: Callable[[], LanguageModel], corpus: Corpus | None) -> None:
+        """Store the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
+        record = self._record
+        digest = fingerprint(
+            self.recipe.eval.recorded_values(exclude=_NO_EFFECT_ON_POLICY) | self.spec.hardware.describe()
+        )
+        is_fixed = all(
+            len(group) == 1 and PolicySpec.parse(group[0]).kind != "searched" for group in self._candidates.values()
+        )
+        if is_fixed:
+            record.tuning = None
+        elif not record.tuning or record.tuning["fingerprint"] != digest or record.tuning.get("fallbacks"):
+            record.tuning = self._tune(self._target(load_target), corpus, digest).to_dict()
+        inherited = self.drafter_init.record.policy if self.drafter_init.record else None
+        record.policy = self._chosen_policies(record).get("drafter", inherited)
+        record.target = self.spec.location
+        record.write(self.folder / RECORD_FILE)
+        write_card(self.folder, record, self.spec)
+        logger.info(
+            "The drafter is in %s%s.", self.folder, f", with the policy {record.policy}" if record.policy else ""
+        )
+
+    def report(
+        self,
+        load_target: Callable[[], LanguageModel],
+        corpus: Corpus | None,
+        eval_prompts: list[Conversation],
+        group: ProcessGroup,
+    ) -> None:
+        """Write the report, unless the folder holds one of the same inputs."""
+        recipe = self.recipe
+        record = self._record
+        folder = self.out / "report"
+        prompts = _without_corpus_prompts(eval_prompts, corpus)
+        identity = identify(self.spec, str(self.folder), label=recipe.name)
+        inputs = {
+            "drafter": identity.drafter_weights,
+            "policies": self._chosen_policies(record),
+            "prompts": prompt_contents(prompts),
+            "eval": recipe.eval.recorded_values(exclude={"prompts"}),
+            "runtime": recipe.runtime.recorded_values() | self.spec.hardware.describe(),
+        }
+        if not group.run_on_main(lambda: _is_up_to_date(folder, fingerprint(inputs))):
+            target = self._target(load_target)
+            drafter = loading.load_drafter(str(self.folder), target)
+            settings = recipe.eval.model_copy(update={"policy": record.policy})
+            evaluation = Evaluation(target, self.chat, prompts, settings, recipe.seed, group)
+            report = measure(evaluation, identity, drafter, self._rivals(drafter, target))
+            report.command = self._command_to_repeat(corpus)
+            report.corpus = corpus.manifest.counts if corpus else None
+            report.training = self._stage_results()
+            report.tuning = Tuning.model_validate(record.tuning) if record.tuning else None
+            report.fingerprint = fingerprint(inputs)
+            if group.is_main:
+                write_report(folder, report)
+        logger.info("The report is in %s.", folder / "report.html")
+
     @property
     def _record(self) -> DrafterRecord:
-        return DrafterRecord.read(self.folder / RECORD)
+        return DrafterRecord.read(self.folder / RECORD_FILE)
 
-    def _flags(self, corpus: Corpus | None) -> list[str]:
-        """Those that repeat the run, in a folder of its own."""
-        borrowed = ["--corpus", str(corpus.folder)] if corpus and corpus.folder != self.out / "corpus" else []
-        return ["--recipe", str(self.out / "recipe.yaml"), *borrowed, "--out", f"{self.out}-again"]
+    def _stage_results(self) -> dict[str, StageResult]:
+        results = {name: stage.record.result for name, stage in self.stages.items()}
+        return {name: StageResult.model_validate(result) for name, result in results.items() if result}
 
-    @property
-    def _candidates(self) -> dict[str, list[str]]:
-        """The policies of the drafter, if the recipe has any for it, and of each rival."""
-        groups = {"drafter": self.recipe.eval.policies, **self.recipe.eval.rivals}
-        return {name: group for name, group in groups.items() if group}
+    def _target_change(self) -> dict[str, float]:
+        """Return the last held-out figures of the adapted target, if there are any."""
+        log = [entry for result in self._stage_results().values() for entry in result.log]
+        for entry in reversed(log):
+            if "eval_target_divergence" in entry:
+                return {"divergence": entry["eval_target_divergence"], "agreement": entry["eval_target_agreement"]}
+        return {}
 
-    def _chosen(self, record: DrafterRecord) -> dict[str, str]:
-        return record.tuning["chosen"] if record.tuning else {name: one[0] for name, one in self._candidates.items()}
-
-    def _target(self, load_original: Loader) -> LanguageModel:
+    def _target(self, load_original: Callable[[], LanguageModel]) -> LanguageModel:
         if not self.changes_target:
             return load_original()
-        self._adapted = self._adapted or load_target(self.checkpoint, str(self.folder))
-        return self._adapted
+        self._adapted_target = self._adapted_target or loading.load_target(self.spec, str(self.folder))
+        return self._adapted_target
 
-    def _heldout_prompts(self, corpus: Corpus | None) -> list[list[int]]:
-        settings = self._last.settings
-        rows = (
-            CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, self.recipe.seed).heldout()
-            if corpus
-            else []
-        )
-        rows.sort(key=lambda row: row.prompt_key)  # a digest, so this shuffles them
-        return [row.token_ids[: row.reply_mask.index(True)] for row in rows]
+    def _tune(self, target: LanguageModel, corpus: Corpus | None, digest: str) -> Tuning:
+        settings = self.recipe.eval
+        drafter = loading.load_drafter(str(self.folder), target)
+        prompts = self._heldout_prompts(corpus) if corpus else []
+        calibration = CalibrationSet(target, self.chat, settings, prompts, settings.tuning_rows)
+        chooser = PolicyChooser(calibration, drafter, settings.batch_size)
+        chosen = {}
+        with Execution().record() as execution:
+            for name, candidates in self._candidates.items():
+                policies = [calibration.config(drafter, candidate).policy for candidate in candidates]
+                chosen[name] = chooser.choose(policies) if len(policies) > 1 else policies[0]
+        fallbacks = list(execution.fallbacks)
+        return Tuning(fingerprint=digest, chosen=chosen, tokens_per_second=chooser.speeds, fallbacks=fallbacks)
+
+    def _heldout_prompts(self, corpus: Corpus) -> list[list[int]]:
+        settings = self._last_stage.settings
+        examples = CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, self.recipe.seed).heldout()
+        examples.sort(key=lambda example: example.prompt_key)  # the key is a digest, so this shuffles them
+        return [example.token_ids[: example.loss_mask.index(True)] for example in examples]
+
+    def _chosen_policies(self, record: DrafterRecord) -> dict[str, str]:
+        if record.tuning:
+            return record.tuning["chosen"]
+        return {name: policies[0] for name, policies in self._candidates.items()}
+
+    def _rivals(self, drafter: Drafter, target: LanguageModel) -> dict[str, Rival]:
+        """Return the drafter under each of the recipe's rival policies, and as it was before training."""
+        recipe = self.recipe
+        policies = self._chosen_policies(self._record)
+        rivals = {name: Rival(drafter, policy) for name, policy in policies.items() if name != "drafter"}
+        if recipe.trained_parts != {"acceptance_head"}:
+            torch.manual_seed(recipe.seed)
+            if recipe.draft:
+                rivals[self.drafter_init.name] = Rival(loading.load_drafter(recipe.draft, target))
+            else:
+                rivals[self.drafter_init.name] = Rival(self.drafter_init.create(target).eval(), is_timed=False)
+        return rivals
+
+    def _command_to_repeat(self, corpus: Corpus | None) -> str:
+        words = ["draftsmith", "run", "--recipe", str(self.out / "recipe.yaml")]
+        if corpus and corpus.folder != self.out / "corpus":
+            words += ["--corpus", str(corpus.folder)]
+        return shlex.join([*words, "--out", f"{self.out}-again"])
 
 
-def _fingerprint_of_report(folder: Path) -> str | None:
-    """None where it must be measured again. After a fallback that is so, since the cause may have been fixed."""
+def _without_corpus_prompts(prompts: list[Conversation], corpus: Corpus | None) -> list[Conversation]:
+    in_corpus = corpus.find_prompts({prompt.key for prompt in prompts}) if corpus else set()
+    unseen = [prompt for prompt in prompts if prompt.key not in in_corpus]
+    if not unseen:
+        raise DraftsmithError("Every evaluation prompt is in the corpus. Pass other --eval-prompts.")
+    if in_corpus:
+        logger.warning("%d evaluation prompts are in the corpus, so the report leaves them out.", len(in_corpus))
+    return unseen
 
-    def unless_it_fell_back(report: dict[str, Any]) -> str | None:
-        return None if report["fallbacks"] or (report["tuning"] or {}).get("fallbacks") else report["fingerprint"]
 
+def _is_up_to_date(folder: Path, digest: str) -> bool:
     try:
-        return read_report(folder, unless_it_fell_back)
-    except DraftsmithError:  # whatever is there is set aside when the new one is written
-        return None
+        report = read_report(folder)
+    except DraftsmithError:  # whatever is there is set aside when the new report is written
+        return False
+    # After a fallback it is measured again, since the cause may have been fixed.
+    fell_back = report.fallbacks or (report.tuning and report.tuning.fallbacks)
+    return report.fingerprint == digest and not fell_back

@@ -1,19 +1,22 @@
-"""The report's line charts, as SVG to set into its page, which gives them their colours.
+"""Draws the report's line charts as inline SVG, which takes its colours from the page.
 
-They hold only numbers and our own labels, so the page need not escape them.
+A chart holds only numbers and our own labels, so the page need not escape it.
 """
 
 import io
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Line = tuple[Sequence[float], Sequence[float]]
+from draftsmith.report.schema import ProjectedSpeed
 
-# Stand-ins, since matplotlib takes only real colours.
-_INK, _SERIES = "#010101", ("#020202", "#030303", "#040404")
+TrainingLog = Sequence[Mapping[str, Any]]
+
+# matplotlib takes only real colours, so these placeholders are replaced in its output.
+_TEXT_COLOUR = "#010101"
+_LINE_COLOURS = ("#020202", "#030303", "#040404")
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -21,68 +24,79 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _TEXT_COLOUR),
 }
 
 
-def speed_chart(by_batch_size: Sequence[Mapping[str, Any]]) -> str:
-    sizes = [row["batch_size"] for row in by_batch_size]
-    keys = {"With the drafter": "tokens_per_second", "Plain": "baseline_tokens_per_second"}
-    lines = {name: (range(len(sizes)), [row[key] for row in by_batch_size]) for name, key in keys.items()}
-    return _chart(lines, "Batch size", "Tokens a second, projected", ticks=sizes)
+class _Line(NamedTuple):
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
 
 
-def training_charts(log: Sequence[Mapping[str, Any]]) -> list[str]:
-    def line(key: str) -> Line:
+def speed_chart(speeds: Sequence[ProjectedSpeed]) -> str:
+    positions = range(len(speeds))
+    lines = [
+        _Line("With the drafter", positions, [speed.tokens_per_second for speed in speeds]),
+        _Line("Without a drafter", positions, [speed.baseline_tokens_per_second for speed in speeds]),
+    ]
+    return _chart(lines, "Batch size", "Tokens a second, projected", x_ticks=[speed.batch_size for speed in speeds])
+
+
+def training_charts(log: TrainingLog) -> list[str]:
+    def line(label: str, key: str) -> _Line:
         entries = [entry for entry in log if np.isfinite(entry.get(key, np.nan))]
-        return [entry["step"] for entry in entries], [entry[key] for entry in entries]
+        return _Line(label, [entry["step"] for entry in entries], [entry[key] for entry in entries])
 
-    curves = {
-        "Loss, over all depths": {"Training": line("loss")},
-        "Held-out first draft accepted": {"Greedy": line("eval_agreement"), "Sampled": line("eval_acceptance")},
-        "Held-out loss": {"Held out": line("eval_loss")} if not line("eval_agreement")[0] else {},
-    }
-    charts = [_chart(lines, "Step", name) for name, lines in curves.items() if any(x for x, _ in lines.values())]
-    if steps := [entry for entry in log if "stream_rounds" in entry]:
-        charts.append(_stream_chart(steps))
+    curves = {"Loss, over all depths": [line("Training", "loss")]}
+    greedy = line("Greedy", "eval_agreement")
+    if greedy.x:
+        curves["Held-out first draft accepted"] = [greedy, line("Sampled", "eval_acceptance")]
+    else:
+        curves["Held-out loss"] = [line("Held out", "eval_loss")]
+    charts = [_chart(lines, "Step", y_label) for y_label, lines in curves.items() if lines[0].x]
+    if online_steps := [entry for entry in log if "stream_rounds" in entry]:
+        charts.append(_online_chart(online_steps))
     return charts
 
 
-def _stream_chart(steps: Sequence[Mapping[str, Any]]) -> str:
-    """Accepted length over an online stage's stream, beside the frozen drafter's on the same replies."""
+def _online_chart(steps: TrainingLog) -> str:
+    """Plot the accepted length during an online stage, beside the frozen drafter's on the same responses."""
 
-    def recent(key: str) -> np.ndarray:
-        return np.convolve([entry[key] for entry in steps], np.ones(max(1, len(steps) // 5)))[: len(steps)]
+    def moving_sum(key: str) -> np.ndarray:
+        window = np.ones(max(1, len(steps) // 5))
+        return np.convolve([entry[key] for entry in steps], window)[: len(steps)]
 
-    served = np.cumsum([entry["stream_prompts"] for entry in steps]).tolist()
-    keys = {"Updated online": "stream_rounds", "Frozen": "stream_frozen_rounds"}
-    lines = {
-        name: (served, (recent("stream_tokens") / np.maximum(recent(key), 1)).tolist())
-        for name, key in keys.items()
+    num_prompts = np.cumsum([entry["stream_prompts"] for entry in steps]).tolist()
+    lines = [
+        _Line(label, num_prompts, (moving_sum("stream_tokens") / np.maximum(moving_sum(key), 1)).tolist())
+        for label, key in {"Updated online": "stream_rounds", "Frozen": "stream_frozen_rounds"}.items()
         if key in steps[0]
-    }
+    ]
     return _chart(lines, "Prompts decoded", "Recent accepted length")
 
 
-def _chart(lines: Mapping[str, Line], across: str, up: str, ticks: Sequence[int] = ()) -> str:
+def _chart(lines: Sequence[_Line], x_label: str, y_label: str, x_ticks: Sequence[int] = ()) -> str:
     from matplotlib import rc_context  # slow to import
     from matplotlib.figure import Figure
 
+    file = io.StringIO()
     with rc_context(_STYLE):
         figure = Figure(figsize=(4, 2.7))
         axes = figure.add_axes((0.16, 0.18, 0.81, 0.76))
-        for (name, (x, y)), colour, style in zip(lines.items(), _SERIES, ("-", "--", ":"), strict=False):
-            axes.plot(x, y, style, color=colour, marker="o" if len(x) < 12 else "", markersize=4, label=name)
-        axes.set(xlabel=across, ylabel=up, ylim=(0, None))
-        if ticks:
-            axes.set_xticks(range(len(ticks)), list(map(str, ticks)))
+        for line, colour, style in zip(lines, _LINE_COLOURS, ("-", "--", ":"), strict=False):
+            marker = "o" if len(line.x) < 12 else ""
+            axes.plot(line.x, line.y, style, color=colour, marker=marker, markersize=4, label=line.label)
+        axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, None))
+        if x_ticks:
+            axes.set_xticks(range(len(x_ticks)), list(map(str, x_ticks)))
         if len(lines) > 1:
             axes.legend()
-        figure.savefig(drawn := io.StringIO(), format="svg", transparent=True)
-    svg = re.sub(r"(?s)^.*?<svg|<metadata>.*?</metadata>|<style.*?</style>", "", drawn.getvalue())
-    svg = svg.replace(_INK, "currentColor")
-    for number, colour in enumerate(_SERIES):
-        svg = svg.replace(colour, f"var(--series-{number})")
-    # Each chart would define its markers under the same ids, which a page may have only once.
+        figure.savefig(file, format="svg", transparent=True)
+    svg = re.sub(r"(?s)^.*?<svg|<metadata>.*?</metadata>|<style.*?</style>", "", file.getvalue())
+    svg = svg.replace(_TEXT_COLOUR, "currentColor")
+    for index, colour in enumerate(_LINE_COLOURS):
+        svg = svg.replace(colour, f"var(--series-{index})")
+    # Every chart would use the same ids, and a page may have each only once.
     svg = re.sub(r' id="(?![mp][0-9a-f]{10}")[^"]*"', "", svg)
-    return f'<svg role="img" aria-label="{up} against {across.lower()}"{svg}'
+    return f'<svg role="img" aria-label="{y_label} against {x_label.lower()}"{svg}'

@@ -1,165 +1,103 @@
-"""The report on disk: a page and Markdown for people, JSON for programs, and a sheet with a row for each prompt."""
+"""Writes and reads a report: HTML and Markdown for people, JSON for programs, and CSV with a row for each prompt."""
 
 import csv
 import io
 import itertools
 import json
 import logging
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
+from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.loading import describe_change
-from draftsmith.models.execution import in_words
 from draftsmith.report.charts import speed_chart, training_charts
-from draftsmith.utils.files import NewerFormatError, write_text
-from draftsmith.utils.templates import as_cell, figure, render
+from draftsmith.report.schema import FORMAT_VERSION, Report, Sample, Versioned
+from draftsmith.report.text import methodology, verdict
+from draftsmith.utils.files import check_format_version, write_text
+from draftsmith.utils.templates import as_cell, render
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-
-FORMAT_VERSION = 1
-_FILES = ("report.md", "report.html", "report.csv", "report.json")  # the last one says that the report is whole
-_SAMPLES = 6
-# For reports that were written without these keys.
-_DEFAULTS = {
-    "prompts_in_corpus": 0,
-    **dict.fromkeys(("execution", "baseline_execution", "unfair_speedup", "fallbacks")),
-}
+_NUM_SAMPLES = 6
 
 
-def write_report(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """The sheet gets every one of the content's samples, and the rest a few, spread over the categories."""
-    by_category: dict[str, list[dict[str, Any]]] = {}
-    for counts, sample in zip(content["by_prompt"], content["samples"], strict=False):
-        by_category.setdefault(counts["category"], []).append(sample)
-    few = [sample for hand in itertools.zip_longest(*by_category.values()) for sample in hand if sample][:_SAMPLES]
-    report = json.loads(stored := json.dumps({"format_version": FORMAT_VERSION, **content, "samples": few}, indent=1))
-    shown = {"report": report, "verdict": verdict(report), "method": _method(report)}
-    here, charts = Path(__file__).parent, {"speed_chart": speed_chart, "training_charts": training_charts}
-    pages = render(here / "report.md.jinja", **shown), render(here / "report.html.jinja", **shown, **charts)
+def write_report(folder: Path, report: Report) -> Report:
+    """Return the report as it is stored. Only the CSV file holds all of its samples, and the others keep a few."""
+    stored = report.model_copy(update={"samples": _samples_across_categories(report)})
+    templates = Path(__file__).parent
+    content = {"report": stored.model_dump(), "verdict": verdict(stored), "methodology": methodology(stored)}
+    charts = {
+        "speed_chart": speed_chart(report.by_batch_size) if report.by_batch_size else None,
+        "training_charts": {name: training_charts(stage.log) for name, stage in report.training.items()},
+    }
+    files = {
+        "report.md": render(templates / "report.md.jinja", **content, parse_policy=PolicySpec.parse),
+        "report.html": render(templates / "report.html.jinja", **content, **charts),
+        "report.csv": _csv(report),
+        "report.json": json.dumps(stored.to_dict(), indent=1) + "\n",  # last, since it marks the report as complete
+    }
     if (folder / "report.json").exists():
-        _set_aside(folder)
-        if not report["samples"]:
-            logger.warning("Earlier reports in %s may still hold prompts and replies.", folder)
-    for name, text in zip(_FILES, [*pages, _sheet(content), stored + "\n"], strict=True):
+        _set_aside(folder, list(files))
+        if not report.samples:
+            logger.warning("Earlier reports in %s may still hold prompts and responses.", folder)
+    for name, text in files.items():
         write_text(folder / name, text)
-    return report
+    return stored
 
 
-def find_report(place: str | Path) -> Path | None:
-    """`place` may be the file, its folder, or its run."""
-    paths = Path(place), Path(place, "report.json"), Path(place, "report", "report.json")
+def find_report(location: str | Path) -> Path | None:
+    """The location may be report.json itself, its folder, or the folder of its run."""
+    paths = [Path(location), Path(location, "report.json"), Path(location, "report", "report.json")]
     return next((path for path in paths if path.is_file()), None)
 
 
-def read_report(place: str | Path, extract: Callable[[dict[str, Any]], Result]) -> Result:
-    """What `extract` takes from a report. If that lacks anything that it reads, the file is refused."""
+def read_report(location: str | Path) -> Report:
+    path = find_report(location) or Path(location)
+    refusal = f"{location} is missing, damaged or no report"
+    hint = "Make one with `draftsmith eval`."
     try:
-        report = json.loads((find_report(place) or Path(place)).read_bytes())
-        if report["format_version"] > FORMAT_VERSION:
-            raise NewerFormatError(f"{place} has a newer format than this Draftsmith reads. Upgrade it.")
-        return extract(_DEFAULTS | report)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DraftsmithError(f"{place} is missing, damaged or no report. Make one with `draftsmith eval`.") from error
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DraftsmithError(f"{refusal}: it cannot be read as JSON. {hint}") from error
+    try:
+        check_format_version(path, Versioned.model_validate(content).format_version, FORMAT_VERSION)
+        return Report.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"])) or "its content"
+        raise DraftsmithError(f"{refusal} ({key}: {fault['msg']}). {hint}") from error
 
 
-def verdict(report: dict[str, Any]) -> list[str]:
-    """How much is accepted, how fast it is, and whether the output is unchanged."""
-    overall, lossless = report["overall"], report["lossless"]
-    length = figure(overall, "accepted_length")
-    accepted = f"Accepted length: {length} tokens a round, on {overall['prompts']} prompts."
-    if seen := report["prompts_in_corpus"]:
-        accepted += f" The drafter's corpus holds {seen} of them, which flatters it."
-
-    speed = "Speed: not timed."
-    if overall["speedup"] is not None:
-        reading = "too few timings to tell it from"
-        if overall["speedup_ci"]:
-            low, high = overall["speedup_ci"]
-            reading = "faster than" if low > 1 else "a slowdown from" if high < 1 else "within noise of"
-        elif overall["speedup"] < 1:
-            reading = "a slowdown, on few timings, from"
-        speed = (
-            f"Speed: {figure(overall, 'speedup', 'x')}, {reading} plain decoding "
-            f"({overall['tokens_per_second']:.1f} against {overall['baseline_tokens_per_second']:.1f} tokens a second, "
-            f"{overall['timed_prompts']} timed)."
-        )
-        if report["unfair_speedup"]:
-            speed += f" NOT A FAIR COMPARISON: {report['unfair_speedup']}."
-        elif report["execution"] and report["execution"]["fallbacks"]:
-            speed += f" After a failure both engines ran {in_words(report['execution'])}, which changes the speedup."
-
-    change = report.get("target_change")
-    model = "plain" if change is None else "adapted"
-    tally = f"{lossless['identical']} of {lossless['checked']} greedy replies are the {model} model's, token for token"
-    is_exact = change is None and not report["lossy"]
-    output = f"Output: unchanged. {tally}." if is_exact else f"{tally}."
-    if lossless["mismatches"]:
-        gap = max(difference["logit_gap"] for difference in lossless["differences"])
-        output = f"Output: CHANGED in {lossless['mismatches']} replies, at logit gaps of up to {gap:.2g}. {tally}."
-    elif lossless["ties"]:
-        output = "Output: unchanged but for rounding. " * is_exact
-        output += f"{tally}; the other {lossless['ties']} differ at half-precision ties."
-    if change is not None:
-        output = f"{describe_change(change)} {output}"
-    if not report["lossy"]:
-        return [accepted, speed, output]
-    output = f"Typical acceptance changes the distribution of sampled replies. {output}"
-    return [f"LOSSY. {sentence}" for sentence in (accepted, speed, output)]
+def _samples_across_categories(report: Report) -> list[Sample]:
+    by_category: dict[str, list[Sample]] = {}
+    for counts, sample in zip(report.by_prompt, report.samples, strict=False):
+        by_category.setdefault(counts.category, []).append(sample)
+    interleaved = itertools.chain.from_iterable(itertools.zip_longest(*by_category.values()))
+    return [sample for sample in interleaved if sample][:_NUM_SAMPLES]
 
 
-def _method(report: dict[str, Any]) -> list[str]:
-    """All that is needed to repeat and to read it."""
-    settings, weights = report["settings"], report["drafter_weights"]
-    decoding = "up to {max_new_tokens} new tokens, temperature {temperature}, top-p {top_p}, top-k {top_k}, seed {seed}"
-    warm_ups = (figure(report, name, " s", 1) for name in ("warm_up_seconds", "baseline_warm_up_seconds"))
-    return [
-        f"Target: {report['target']}, at revision {report['target_revision']}.",
-        f"Drafter: {report['family']}" + f", with weights of digest {weights}" * bool(weights) + ".",
-        f"Policy: {report['policy_table'] or report['policy']}, with the {report['verifier']} verifier.",
-        f"Prompts: {', '.join(report['prompts'])}, of digest {report['prompts_digest']}.",
-        f"Decoding: {decoding.format(**settings)}. "
-        f"Prompts in a timed batch: {report['timings'][0]['prompts'] if report['timings'] else 'none'}.",
-        "Hardware: {device}, {dtype}, {threads} threads, torch {torch}.".format(**report["hardware"]),
-        "Versions: Draftsmith {draftsmith}, transformers {transformers}.".format(**report["versions"]),
-        "Warm-up and compilation, left out of the timing: {} with the drafter, {} without.".format(*warm_ups),
-        *_execution_lines(report),
-        *(f"{name.replace('_', ' ').capitalize()}: {meaning}" for name, meaning in report["definitions"].items()),
-    ]
+def _csv(report: Report) -> str:
+    rows = [asdict(counts) for counts in report.by_prompt]
+    for row in rows:
+        del row["prompt_key"]  # a spreadsheet would round its 19 digits
+    for row, sample in zip(rows, report.samples, strict=False):
+        row["prompt"] = sample.prompt
+        row["reply"] = "".join(text for _, text in sample.pieces)
+    file = io.StringIO()
+    # Without quotes, a spreadsheet that splits at semicolons would begin a cell in the middle of a text.
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(rows[0])
+    writer.writerows(map(as_cell, row.values()) for row in rows)
+    return "\ufeff" + file.getvalue()  # Excel recognises UTF-8 by this mark
 
 
-def _execution_lines(report: dict[str, Any]) -> list[str]:
-    """What each timed engine ran with, and every failure after which something ran eagerly."""
-    engines = {"the baseline": report["baseline_execution"], "the drafter": report["execution"]}
-    engines |= {name: rival["execution"] for name, rival in report["rivals"].items()}
-    timed = [f"{name} ran {in_words(execution)}" for name, execution in engines.items() if execution]
-    lines = [f"Timed engines: {'; '.join(timed)}."] if timed else []
-    lines += [f"Fallback while measuring: {message}" for message in report["fallbacks"]]
-    tuning = report.get("tuning") or {}
-    lines += [f"Fallback while choosing the policy: {message}" for message in tuning.get("fallbacks", ())]
-    for name, stage in report.get("training", {}).items():
-        lines += [f"Fallback in the stage {name}: {message}" for message in stage.get("fallbacks", ())]
-    return lines
-
-
-def _sheet(content: dict[str, Any]) -> str:
-    # A spreadsheet would round a key of 19 digits.
-    rows = [{name: value for name, value in counts.items() if name != "prompt_key"} for counts in content["by_prompt"]]
-    for row, sample in zip(rows, content["samples"], strict=False):
-        row |= {"prompt": sample["prompt"], "reply": "".join(text for _, text in sample["pieces"])}
-    sheet = io.StringIO()
-    # Quoted, or a spreadsheet that splits at semicolons would begin a cell in the middle of a text.
-    csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(as_cell, r.values()) for r in rows)])
-    return "\ufeff" + sheet.getvalue()  # by which Excel knows UTF-8
-
-
-def _set_aside(folder: Path) -> None:
-    earlier = next(path for count in itertools.count(1) if not (path := folder / f"earlier-{count}").exists())
+def _set_aside(folder: Path, filenames: list[str]) -> None:
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    earlier = next(path for path in candidates if not path.exists())
     earlier.mkdir()
-    for name in _FILES:
+    for name in filenames:
         if (folder / name).exists():
             (folder / name).rename(earlier / name)
     logger.info("The report that was in %s is now in %s.", folder, earlier)

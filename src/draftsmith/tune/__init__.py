@@ -1,1 +1,1 @@
-"""The cost model, and the search for the fastest policy."""
+"""Models what a round costs, and searches for the fastest policy."""

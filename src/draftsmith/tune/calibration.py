@@ -1,20 +1,19 @@
-"""Chooses a drafter's policy by measuring, on prompts that neither training nor any report uses."""
+"""Measures policies on prompts that neither training nor any report uses."""
 
-import heapq
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from draftsmith.config.recipe import DecodingSettings
 from draftsmith.drafters.base import Drafter
-from draftsmith.engine.engine import Engine, Request, RequestOutput
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.policy import PolicySpec, parse_schedule
 from draftsmith.engine.replay import ReplayEngine, TargetTrace, can_replay
+from draftsmith.engine.request import Request, RequestOutput
 from draftsmith.engine.speculative_config import (
-    PolicySpec,
     SpeculativeConfig,
     autoregressive_config,
     default_depth,
-    parse_schedule,
     speculative_config,
 )
 from draftsmith.errors import DraftsmithError
@@ -23,39 +22,24 @@ from draftsmith.eval.statistics import rounds_of
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.tune.cost_model import NO_DRAFTS, Acceptance, CostModel, Projection
-from draftsmith.tune.tree_search import acceptance_by_rank, as_spec, best_tree
-from draftsmith.utils.progress import progress
+from draftsmith.tune.tree_search import acceptance_by_rank, best_tree, paths_policy
 
 logger = logging.getLogger(__name__)
 
-_RANKS = 10
-_REPLY_TOKENS = 256
-_FINALISTS, _WITHIN_REACH = 4, 0.92
+_MAX_RANKS = 10
+_MAX_NEW_TOKENS = 256
 
 
-def strategy_for(
+def resolve_policy(
     drafter: Drafter, settings: DecodingSettings, target: LanguageModel, chat: ChatTokenizer
 ) -> SpeculativeConfig:
-    """The policy asked for, or else the drafter's own, or else one that suits the device."""
+    """Use the policy in the settings, or else the drafter's own, or else one that suits the device."""
     policy = settings.policy or drafter.policy or drafter.default_policy(target.device.type == "cuda")
-    return CalibrationSet(target, chat, settings).strategy(drafter, policy)
-
-
-def finalists(speeds: Mapping[str, float]) -> list[str]:
-    fastest = heapq.nlargest(_FINALISTS, speeds, key=speeds.__getitem__)
-    return [policy for policy in fastest if speeds[policy] >= _WITHIN_REACH * speeds[fastest[0]]]
-
-
-def with_best_timed_again(speeds: Mapping[str, float], closely: Callable[[str], float]) -> dict[str, float]:
-    """Of many quick timings the best is often just the luckiest, so none wins without a close one."""
-    close = {policy: closely(policy) for policy in finalists(speeds)}
-    while (best := max(merged := {**speeds, **close}, key=merged.__getitem__)) not in close:
-        close[best] = closely(best)
-    return merged
+    return CalibrationSet(target, chat, settings).config(drafter, policy)
 
 
 class CalibrationSet:
-    """The target answers once, for any drafter and policy. Built-in prompts make up the number of `rows`."""
+    """The target answers the prompts once, for all drafters and policies. Built-in prompts fill up to `num_prompts`."""
 
     def __init__(
         self,
@@ -63,81 +47,90 @@ class CalibrationSet:
         chat: ChatTokenizer,
         settings: DecodingSettings,
         prompts: Sequence[list[int]] = (),
-        rows: int = 12,
+        num_prompts: int = 12,
     ) -> None:
-        self.target, self.chat, self.settings, self._prompts, self._rows = target, chat, settings, prompts, rows
+        self.target = target
+        self.chat = chat
+        self.settings = settings
+        self._prompts = prompts
+        self._num_prompts = num_prompts
+        # These are kept for the latest drafter only, since a trace holds hidden states.
         self._drafter: Drafter | None = None
+        self._trace: TargetTrace | None = None
+        self._acceptances: dict[str, Acceptance] = {}
 
-    def strategy(self, drafter: Drafter, policy: str) -> SpeculativeConfig:
-        def resolved(spec: PolicySpec | None) -> SpeculativeConfig:
+    def config(self, drafter: Drafter, policy: str) -> SpeculativeConfig:
+        """Parse a policy or a schedule of them. `searched:N` is replaced by the tree that the search finds."""
+        schedule = {}
+        for batch_size, spec in parse_schedule(policy).items():
             if spec is None:
-                return autoregressive_config(self.settings)
-            return speculative_config(
-                self._search(drafter, spec) if spec.kind == "searched" else spec, drafter, self.settings
-            )
+                schedule[batch_size] = autoregressive_config(self.settings)
+            else:
+                resolved = self._search_tree(drafter, spec) if spec.kind == "searched" else spec
+                schedule[batch_size] = speculative_config(resolved, drafter, self.settings)
+        return SpeculativeConfig.from_schedule(schedule)
 
-        return SpeculativeConfig.following({rows: resolved(spec) for rows, spec in parse_schedule(policy).items()})
+    def project(self, drafter: Drafter, policy: str, batch_size: int, precise: bool = False) -> Projection:
+        config = self.config(drafter, policy)
+        return self.costs.project(config, drafter, batch_size, self.acceptance(drafter, config), precise)
 
-    def speeds(self, drafter: Drafter, policies: Sequence[str]) -> dict[str, float]:
-        """Projected tokens a second, at the settings' batch size."""
-        speeds, rows = {}, self.settings.batch_size
-        with progress("Choosing the policy", len(policies)) as advance:
-            for policy in policies:
-                speeds[policy] = self.project(drafter, policy, rows).tokens_per_second
-                advance(1)
-        return with_best_timed_again(speeds, lambda policy: self.project(drafter, policy, rows, True).tokens_per_second)
+    def upper_bound(self, drafter: Drafter, policy: str, batch_size: int) -> Projection:
+        config = self.config(drafter, policy)
+        if not config.proposer.depth:
+            return self.costs.baseline(batch_size)
+        return self.costs.with_free_drafting(drafter, batch_size, self.acceptance(drafter, config))
 
-    def project(self, drafter: Drafter, policy: str, rows: int, closely: bool = False) -> Projection:
-        strategy = self.strategy(drafter, policy)
-        return self.costs.project(strategy, drafter, rows, self.acceptance(drafter, strategy), closely)
-
-    def acceptance(self, drafter: Drafter, strategy: SpeculativeConfig) -> Acceptance:
-        self._turn_to(drafter)
-        if strategy.policy.depth and strategy.name not in self._acceptances:
-            self._acceptances[strategy.name] = Acceptance.of(self._decode(drafter, strategy))
-        return self._acceptances.get(strategy.name, NO_DRAFTS)
+    def acceptance(self, drafter: Drafter, config: SpeculativeConfig) -> Acceptance:
+        if not config.proposer.depth:
+            return NO_DRAFTS
+        self._switch_to(drafter)
+        if config.policy not in self._acceptances:
+            self._acceptances[config.policy] = Acceptance.of(self._decode(drafter, config))
+        return self._acceptances[config.policy]
 
     @cached_property
     def costs(self) -> CostModel:
-        return CostModel(self.target, self.replies, self.settings)
+        return CostModel(self.target, self.outputs, self.settings)
 
     @cached_property
-    def replies(self) -> list[RequestOutput]:
-        engine = Engine(self.target, self.chat.stop_ids, autoregressive_config(self.settings), batch_size=self._rows)
-        return engine.generate(self._requests)
+    def outputs(self) -> list[RequestOutput]:
+        config = autoregressive_config(self.settings)
+        return Engine(self.target, self.chat.stop_ids, config, batch_size=self._num_prompts).generate(self._requests)
 
     @cached_property
     def _requests(self) -> list[Request]:
         built_in = (self.chat.encode(prompt, prompt.messages) for prompt in calibration_prompts())
-        prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt) < self.chat.context)]
+        prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt) < self.chat.max_model_len)]
         if not prompts:
             raise DraftsmithError("No built-in prompt fits the target's context. Pass --prompts, or a fixed --policy.")
-        limit = min(_REPLY_TOKENS, self.settings.max_new_tokens)
-        return [Request(prompt, limit, seed) for seed, prompt in enumerate(prompts[: self._rows])]
+        max_new_tokens = min(_MAX_NEW_TOKENS, self.settings.max_new_tokens)
+        return [Request(prompt, max_new_tokens, seed) for seed, prompt in enumerate(prompts[: self._num_prompts])]
 
-    def _turn_to(self, drafter: Drafter) -> None:
+    def _switch_to(self, drafter: Drafter) -> None:
         if drafter is not self._drafter:
-            self._drafter, self._acceptances = drafter, dict[str, Acceptance]()
-            self._transcript: TargetTrace | None = None
+            self._drafter = drafter
+            self._trace = None
+            self._acceptances = {}
 
-    def _decode(self, drafter: Drafter, strategy: SpeculativeConfig) -> list[RequestOutput]:
-        self._turn_to(drafter)
-        if not can_replay(strategy, drafter):
-            drafter.forget()
-            return Engine(self.target, self.chat.stop_ids, strategy, drafter, self._rows).generate(self._requests)
-        self._transcript = self._transcript or TargetTrace.for_drafters(self.target, self.replies, [drafter])
-        return ReplayEngine(self.target, self._transcript, strategy, drafter, self._rows).run()
+    def _decode(self, drafter: Drafter, config: SpeculativeConfig) -> list[RequestOutput]:
+        self._switch_to(drafter)
+        if not can_replay(config, drafter):
+            drafter.reset()
+            return Engine(self.target, self.chat.stop_ids, config, drafter, self._num_prompts).generate(self._requests)
+        self._trace = self._trace or TargetTrace.for_drafters(self.target, self.outputs, [drafter])
+        return ReplayEngine(self.target, self._trace, config, drafter, self._num_prompts).run()
 
-    def _search(self, drafter: Drafter, spec: PolicySpec) -> PolicySpec:
-        """Turns `searched:N` into `paths:...`."""
-        nodes = int(spec.size)
-        depth = min(nodes, spec.option("depth", default_depth(nodes, drafter)), drafter.max_depth or nodes)
-        options, ranks = spec.without("depth").options, min(_RANKS, nodes)
-        # A comb: at each depth every rank, under the path of first choices. It is drafted as the result will be.
-        comb = [(*[0] * level, rank) for level in range(depth) for rank in range(ranks)]
-        probe = as_spec(comb, {"verifier": "match"} if "lookup" in options else options)
+    def _search_tree(self, drafter: Drafter, spec: PolicySpec) -> PolicySpec:
+        num_nodes = int(spec.size)
+        depth = min(num_nodes, spec.option("depth", default_depth(num_nodes, drafter)), drafter.max_depth or num_nodes)
+        num_ranks = min(_MAX_RANKS, num_nodes)
+        options = spec.without("depth").options
+        # The probe has every rank at each depth, under the path of first choices. It is drafted as the result will be.
+        paths = [(0,) * level + (rank,) for level in range(depth) for rank in range(num_ranks)]
+        probe = paths_policy(paths, {"verifier": "match"} if "lookup" in options else options)
         rounds = rounds_of(self._decode(drafter, speculative_config(probe, drafter, self.settings)))
-        ends = [[(), *comb][counts.node] for counts in rounds]
-        found = as_spec(best_tree(acceptance_by_rank(ends, depth, ranks), nodes), options)
-        logger.info("Searched %d rounds, and found the tree %s", len(ends), found)
-        return found
+        path_of_node = [(), *paths]
+        rates = acceptance_by_rank([path_of_node[stats.last_node] for stats in rounds], depth, num_ranks)
+        tree = paths_policy(best_tree(rates, num_nodes), options)
+        logger.info("The best tree over %d rounds is %s.", len(rounds), tree)
+        return tree

@@ -1,0 +1,129 @@
+"""`draftsmith tune` finds the best policy for each batch size, and stores them with the drafter."""
+
+import itertools
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftsmith.commands.model_pair import ModelPair
+from draftsmith.config.options import TuneOptions
+from draftsmith.config.recipe import EvalSettings
+from draftsmith.drafters.base import Drafter
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Tuned
+from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.engine.policy import NO_POLICY, format_schedule
+from draftsmith.errors import DraftsmithError
+from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
+from draftsmith.eval.prompt_sets import evaluation_prompts
+from draftsmith.eval.statistics import speed_figures
+from draftsmith.eval.timing import BatchTooLargeError
+from draftsmith.export.loading import load_drafter
+from draftsmith.models.execution import Execution
+from draftsmith.models.hardware import explained_out_of_memory
+from draftsmith.prompts import Conversation
+from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tune.policy_search import PolicyChooser
+from draftsmith.utils.templates import render
+
+logger = logging.getLogger(__name__)
+
+_MIN_UNSEEN_PROMPTS = 10
+
+
+@explained_out_of_memory()
+def tune(options: TuneOptions) -> dict[str, Any]:
+    prompts, _ = evaluation_prompts(EvalSettings(prompts=options.prompts), options.seed)
+    pair = ModelPair(options.target, options.drafter, options.runtime)
+    choosing_prompts, checking_prompts = _split_prompts(pair, prompts, options)
+    pair.check_prompts_fit([*choosing_prompts, *checking_prompts])
+
+    target = pair.load_target()
+    encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in choosing_prompts]
+    calibration = CalibrationSet(target, pair.chat, options, encoded, len(encoded) or options.rows)
+    check = Evaluation(target, pair.chat, checking_prompts, options, options.seed)
+    results: list[dict[str, Any]] = []
+    with Execution().record() as execution:
+        drafter = load_drafter(options.drafter, target)
+        for batch_size in sorted({1, *options.batch_sizes}):
+            try:
+                results.append(_tune_batch_size(calibration, drafter, check, batch_size))
+            except (BatchTooLargeError, torch.OutOfMemoryError):
+                if not results:
+                    raise
+                logger.warning("A batch of %d does not fit in memory, so the schedule ends before it.", batch_size)
+                break
+
+    schedule = _as_schedule({result["batch_size"]: result["policy"] for result in results})
+    tuned = Tuned(hardware=pair.tuning_hardware, greedy=options.greedy, policy=schedule, by_batch_size=results)
+    path = Path(options.drafter, RECORD_FILE)
+    # After a fallback, some policies were timed with CUDA graphs or compilation and others were not.
+    is_stored = path.is_file() and not execution.fallbacks
+    if is_stored:
+        record = DrafterRecord.read(path)
+        record.tuned = [tuned, *(old for old in record.tuned if not old.holds_for(tuned.hardware, tuned.greedy))]
+        record.write(path)
+    fallbacks = list(execution.fallbacks)
+    return {"drafter": options.drafter, **tuned.model_dump(), "is_stored": is_stored, "fallbacks": fallbacks}
+
+
+def tuned_text(result: dict[str, Any]) -> str:
+    return render(Path(__file__).with_name("tune.md.jinja"), **result)
+
+
+def _split_prompts(
+    pair: ModelPair, prompts: list[Conversation], options: TuneOptions
+) -> tuple[list[Conversation], list[Conversation]]:
+    """Return the prompts to choose on, where none means the built-in ones, and those to check the choice on."""
+    # A drafter is accepted more on its own corpus, and would be given too deep a policy.
+    in_corpus = pair.keys_in_corpus(prompts)
+    unseen = [prompt for prompt in prompts if prompt.key not in in_corpus]
+    if in_corpus and len(unseen) < _MIN_UNSEEN_PROMPTS:
+        logger.warning(
+            "The drafter's corpus holds all but %d of these prompts, so built-in ones are used.", len(unseen)
+        )
+        return [], evaluation_prompts(EvalSettings(), options.seed)[0]
+    if in_corpus:
+        logger.info("%d prompts are in the drafter's corpus, and are left out.", len(prompts) - len(unseen))
+    if not options.prompts:
+        return [], unseen
+    num_choosing = min(options.rows, len(unseen) // 2)
+    if not num_choosing:
+        raise DraftsmithError("Tuning needs at least two prompts: one to choose on, and another to check the choice.")
+    num_checking = options.timed_rows + 3 * max(options.batch_sizes)
+    return unseen[:num_choosing], unseen[num_choosing : num_choosing + num_checking]
+
+
+def _tune_batch_size(
+    calibration: CalibrationSet, drafter: Drafter, check: Evaluation, batch_size: int
+) -> dict[str, Any]:
+    """Choose a policy, and time it on other prompts. If it loses to the baseline there, it is dropped."""
+    chooser = PolicyChooser(calibration, drafter, batch_size)
+    policy = chooser.search()
+    speedups = chooser.speedups()
+    config = calibration.config(drafter, policy)
+
+    num_timed = batch_size * max(2, math.ceil(check.settings.timed_rows / batch_size))
+    prompts = list(itertools.islice(itertools.cycle(check.prompts), max(num_timed, len(check.prompts))))
+    settings = check.settings.model_copy(update={"batch_size": batch_size, "timed_rows": num_timed})
+    timed = replace(check, prompts=prompts, settings=settings).time({policy: Candidate(config, drafter)})
+    speed = speed_figures(timed[policy].timings, timed[BASELINE].timings)
+    return {
+        "batch_size": batch_size,
+        "policy": policy if speed.speedup and speed.speedup > 1 else NO_POLICY,
+        "timed_policy": policy,
+        "accepted_length": calibration.acceptance(drafter, config).length,
+        "projected_speedup": speedups[policy],
+        **speed.model_dump(mode="json", include={"speedup", "speedup_ci", "tokens_per_second"}),
+        "candidates": speedups,
+    }
+
+
+def _as_schedule(policies: Mapping[int, str]) -> str:
+    """A batch takes the policy of the measured batch size that is nearest by ratio."""
+    starts = [1, *(math.isqrt(smaller * larger) + 1 for smaller, larger in itertools.pairwise(policies))]
+    return format_schedule(dict(zip(starts, policies.values(), strict=True)))

@@ -1,0 +1,123 @@
+"""The sentences of a report, which its pages, the terminal and model cards share."""
+
+from draftsmith.drafters.record import describe_change
+from draftsmith.models.execution import in_words
+from draftsmith.report.schema import Report
+from draftsmith.utils.templates import figure
+
+DEFINITIONS = {
+    "rounds": "A round is one verification pass of the target. The prefill, which gives the first token, is not one.",
+    "accepted_length": "It is (new tokens - responses) / rounds. Decoding without a drafter scores 1.",
+    "acceptance_rate": "It is the share of verified draft positions that were accepted. A round's first rejected "
+    "position counts as verified.",
+    "wasted_drafts": "It is the share of drafted tokens that were not accepted.",
+    "tokens_per_second": "It is all new tokens over all time on the timed prompts, the prefill included.",
+    "speedup": "It is tokens per second over those of the same engine without a drafter. The two take turns of a "
+    "tenth of a second.",
+    "intervals": "They are 95% percentile bootstrap intervals over five or more prompts or timed batches. "
+    "Comparisons are paired.",
+    "lossless": "Each token of the greedy responses is checked against a forward pass of the unmodified "
+    "transformers model.",
+}
+
+
+def verdict(report: Report) -> list[str]:
+    """Say how much is accepted, how fast it is, and whether the output is unchanged."""
+    lines = [_acceptance(report), _speed(report), _output(report)]
+    return [f"LOSSY. {line}" for line in lines] if report.lossy else lines
+
+
+def methodology(report: Report) -> list[str]:
+    """Say all that is needed to repeat the measurement and to read its figures."""
+    settings = report.settings
+    hardware = report.hardware
+    weights = f", and its weights have the digest {report.drafter_weights}" if report.drafter_weights else ""
+    lines = [
+        f"The target is {report.target}, at revision {report.target_revision}.",
+        f"The drafter's family is {report.family}{weights}.",
+        f"The policy is {report.policy_table or report.policy}, with the {report.verifier} verifier.",
+        f"The prompts are from {', '.join(report.prompts)}, and have the digest {report.prompts_digest}.",
+        f"Responses have up to {settings.max_new_tokens} tokens, at temperature {settings.temperature}, "
+        f"top-p {settings.top_p}, top-k {settings.top_k} and seed {settings.seed}.",
+        f"The hardware is {hardware.device}, in {hardware.dtype} with {_count(hardware.threads, 'thread')}.",
+        f"The versions are Draftsmith {report.versions.draftsmith}, transformers {report.versions.transformers} "
+        f"and torch {hardware.torch}.",
+    ]
+    if report.timings:
+        lines.append(
+            f"Timing used a batch size of {report.timings[0].prompts}. It leaves out warm-up and compilation, which "
+            f"took {report.warm_up_seconds or 0:.1f} s with the drafter and {report.baseline_warm_up_seconds:.1f} s "
+            "without it."
+        )
+    lines += _execution(report)
+    return lines + [f"{name.replace('_', ' ').capitalize()}: {text}" for name, text in report.definitions.items()]
+
+
+def _acceptance(report: Report) -> str:
+    length = figure(dict(report.overall), "accepted_length")
+    text = f"Accepted length: {length} tokens a round, on {_count(report.overall.prompts, 'prompt')}."
+    if report.prompts_in_corpus:
+        text += f" The drafter's corpus holds {report.prompts_in_corpus} of them, which inflates the figure."
+    return text
+
+
+def _speed(report: Report) -> str:
+    overall = report.overall
+    if overall.speedup is None:
+        return "Speed: not timed."
+    timed = f"{_count(overall.timed_prompts, 'prompt')} timed"
+    if overall.speedup_ci:
+        low, high = overall.speedup_ci
+        relation = "faster than" if low > 1 else "slower than" if high < 1 else "within noise of"
+    else:
+        relation = "slower than" if overall.speedup < 1 else "not shown to be faster than"
+        timed += ", too few for an interval"
+    figures = dict(overall)
+    text = (
+        f"Speed: {figure(figures, 'speedup', 'x')}, {relation} decoding without a drafter ({timed}). "
+        f"That is {figure(figures, 'tokens_per_second', digits=1)} against "
+        f"{figure(figures, 'baseline_tokens_per_second', digits=1)} tokens a second."
+    )
+    if report.unfair_speedup:
+        text += f" NOT A FAIR COMPARISON: {report.unfair_speedup}."
+    elif report.execution and report.execution.fallbacks:
+        text += f" After a failure both engines ran {in_words(dict(report.execution))}, which changes the speedup."
+    return text
+
+
+def _output(report: Report) -> str:
+    exactness = report.lossless
+    sentences = []
+    if report.lossy:
+        sentences.append("Typical acceptance changes the distribution of sampled responses.")
+    if report.target_change is not None:
+        sentences.append(describe_change(report.target_change))
+    if exactness.mismatches:
+        gap = max((difference.logit_gap for difference in exactness.differences), default=0)
+        sentences.append(
+            f"Output: CHANGED in {_count(exactness.mismatches, 'response')}, at logit gaps up to {gap:.2g}."
+        )
+    elif report.target_change is None and not report.lossy:
+        sentences.append("Output: unchanged but for rounding." if exactness.ties else "Output: unchanged.")
+    model = "the target" if report.target_change is None else "the adapted target"
+    sentences.append(f"{exactness.identical} of {exactness.checked} greedy responses match {model}, token for token.")
+    if exactness.ties:
+        sentences.append(f"Half-precision ties explain the differences in {_count(exactness.ties, 'response')}.")
+    return " ".join(sentences)
+
+
+def _execution(report: Report) -> list[str]:
+    """Say what each timed engine ran with, and list every failure after which something ran eagerly."""
+    engines = {"the baseline": report.baseline_execution, "the drafter": report.execution}
+    engines |= {name: rival.execution for name, rival in report.rivals.items()}
+    clauses = [f"{name} ran {in_words(dict(execution))}" for name, execution in engines.items() if execution]
+    lines = [f"Of the timed engines, {'; '.join(clauses)}."] if clauses else []
+    fallbacks = {"while measuring": report.fallbacks}
+    if report.tuning:
+        fallbacks["while choosing the policy"] = report.tuning.fallbacks
+    fallbacks |= {f"in the stage {name}": stage.fallbacks for name, stage in report.training.items()}
+    return lines + [f"Fallback {when}: {message}" for when, messages in fallbacks.items() for message in messages]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
