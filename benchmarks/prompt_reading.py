@@ -1,8 +1,8 @@
-"""CPU time and peak memory of reading prompts, as files grow.
+"""Measures the CPU time and peak memory of reading prompts, as files grow.
 
     python benchmarks/prompt_reading.py [--rows 100000 1000000]
 
-Each figure is of a fresh process, start-up included. CPU seconds, unlike wall time, hold up under other load.
+Each figure covers a fresh process, including its start-up. CPU time, unlike wall time, changes little under other load.
 """
 
 import argparse
@@ -57,9 +57,9 @@ def main() -> None:
     counts = parser.parse_args().rows
     print("| File | Rows | `draftsmith prompts` | Selecting every row |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for name, ending in {"JSON Lines": "jsonl", "CSV": "csv", "JSON array": "json"}.items():
-            for count in [10, *counts] if ending == "jsonl" else counts:
-                path = Path(folder, f"prompts.{ending}")
+        for name, suffix in {"JSON Lines": "jsonl", "CSV": "csv", "JSON array": "json"}.items():
+            for count in [10, *counts] if suffix == "jsonl" else counts:
+                path = Path(folder, f"prompts.{suffix}")
                 write_rows(path, count)
                 printing = measure(*COMMAND, "prompts", path)
                 selecting = measure(sys.executable, "-c", SELECT, path, count)

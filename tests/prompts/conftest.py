@@ -8,7 +8,7 @@ from draftsmith.prompts import PromptSource, read_prompts
 
 
 class Files:
-    """Saves text, bytes or a list of JSON rows, and reads it back."""
+    """Tests save text, bytes or a list of JSON rows as a prompt file here, and read it back."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -25,7 +25,7 @@ class Files:
         return list(read_prompts(PromptSource(path=self.save(name, content), **settings)))
 
     def texts(self, name, content, **settings):
-        return [[turn["content"] for turn in each.messages] for each in self.read(name, content, **settings)]
+        return [[message["content"] for message in each.messages] for each in self.read(name, content, **settings)]
 
     def refusal(self, name, content, **settings):
         with pytest.raises(DraftsmithError) as raised:

@@ -1,4 +1,4 @@
-"""`draftsmith prompts` in a process of its own: streams, status, imports and limits."""
+"""These tests run `draftsmith prompts` in its own process, to check its streams, status, imports and limits."""
 
 import gzip
 import json
@@ -29,7 +29,7 @@ def test_standard_input_to_standard_output_in_any_locale():
         '{"messages": [{"role": "user", "content": "café\\u2028noir"}]}',
         *['{"messages": [{"role": "user", "content": "b"}], "category": "math"}'] * 2,
     ]
-    assert b"rows read: 3" in done.stderr
+    assert b"Rows read: 3." in done.stderr
 
 
 def test_no_heavy_library_is_imported():
@@ -50,12 +50,12 @@ def test_a_prompt_of_a_million_tokens_passes(files, name):
 @pytest.mark.parametrize(
     ("name", "start", "filler", "megabytes", "cause"),
     [
-        ("a.jsonl.gz", b'{"prompt": "', b"a", 100, ":1: a row is over the limit"),
-        ("a.json.gz", b'[\n{"prompt": "', b"a", 100, ":2: a row is over the limit"),
-        ("a.csv.gz", b'prompt\n"', b"a" * 999 + b"\n", 100, ":2: a row is over the limit"),
+        ("a.jsonl.gz", b'{"prompt": "', b"a", 100, ":1: A row is over the limit"),
+        ("a.json.gz", b'[\n{"prompt": "', b"a", 100, ":2: A row is over the limit"),
+        ("a.csv.gz", b'prompt\n"', b"a" * 999 + b"\n", 100, ":2: A row is over the limit"),
         ("a.txt.gz", b"a", b"\n", 5000, "200 times its size"),
-        ("a.jsonl.gz", b'{"prompt": ', b"[", 1, ":1: nested too deeply"),
-        ("a.json.gz", b"[", b"[", 1, ":1: nested too deeply"),
+        ("a.jsonl.gz", b'{"prompt": ', b"[", 1, ":1: The row is nested too deeply"),
+        ("a.json.gz", b"[", b"[", 1, ":1: The row is nested too deeply"),
     ],
     ids=lambda value: str(value)[:12],
 )

@@ -1,4 +1,4 @@
-"""Hub data sets, found by the real `datasets` in a repository's layout on disk."""
+"""The real `datasets` finds the files of these Hub datasets, in a folder laid out like a repository."""
 
 import pytest
 

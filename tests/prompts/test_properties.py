@@ -1,4 +1,4 @@
-"""Seeded runs: any text comes back unchanged, and any damage gives results or a clean refusal."""
+"""Any text comes back unchanged, and any damage ends in valid conversations or a clean refusal."""
 
 import csv
 import gzip
@@ -90,7 +90,7 @@ def damaged(content, rng):
     return bytes(content)
 
 
-def assert_sound_or_refused(files, name, content, **flags):
+def assert_valid_or_refused(files, name, content, **flags):
     try:
         conversations = files.read(name, content, **flags)
     except DraftsmithError as error:
@@ -109,7 +109,7 @@ def test_damaged_files(files, name):
     content = WRITERS[name]([{"prompt": 'Say "café",\nplease', "response": "1.10"}] * 3)
     for _ in range(200):
         flags = {"skip_bad_rows": rng.random() < 0.5, "column": rng.choice([None, None, "1", "data.prompt"])}
-        assert_sound_or_refused(files, rng.choice([name, "unnamed"]), damaged(content, rng), **flags)
+        assert_valid_or_refused(files, rng.choice([name, "unnamed"]), damaged(content, rng), **flags)
 
 
 def test_rows_of_any_structure(files):
@@ -129,7 +129,7 @@ def test_rows_of_any_structure(files):
         turn = {"role": rng.choice(words[:4]), "content": value(3), rng.choice(keys): value(3)}
         row = rng.choice([{}, {"prompt": "Q"}, {"messages": [{"role": "user", "content": "Q"}, turn]}])
         row |= {key: value(3) for key in rng.sample(row_keys, rng.randint(0, 2))}
-        assert_sound_or_refused(files, rng.choice(["a.json", "a.jsonl"]), [row])
+        assert_valid_or_refused(files, rng.choice(["a.json", "a.jsonl"]), [row])
 
 
 def test_damaged_recipes(files):

@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import Conversation, PromptSource, select_prompts
+from draftsmith.prompts import Conversation, PromptSource, Selection, files_digest, select_prompts
 
 
 def numbered(files, letter, count, **settings):
@@ -88,8 +88,46 @@ def test_selection_is_a_sequence(files):
     assert (selection[-1], selection[1:4], selection[::-2]) == (whole[-1], whole[1:4], whole[::-2])
 
 
+def test_digest_is_the_one_that_released_run_folders_store(files):
+    rows = [{"prompt": "café", "category": "c", "tools": [{"name": "f"}]}, {"prompt": "Q", "response": "A"}]
+    selection = select_prompts([PromptSource(path=files.save("a.jsonl", rows))], None, 0)
+    assert selection.digest == "4fa5dfd876114d998484b85b766d85f5ce1089fdbc99dee7ffa71f344a7fb2a5"
+
+
+@pytest.mark.parametrize("count", [0, 3, 99])
+def test_a_saved_selection_loads_unchanged(files, count):
+    rows = [{"prompt": f"café\u2028{n}\r\n", "category": "c", "tools": [{"name": "f"}]} for n in range(5)]
+    selection = select_prompts([PromptSource(path=files.save("caf\udce9.jsonl", rows))], None, 0)
+    selection.save(files.folder / "saved", count)
+    loaded = Selection.load(files.folder / "saved")
+    assert list(loaded) == selection[:count]
+    assert (loaded.counts, loaded.digest) == (selection.counts, selection.digest)
+
+
+def test_a_saved_selection_that_is_cut_off_or_newer_is_refused(tmp_path):
+    path = tmp_path / "saved"
+    Selection.from_conversations([asking("a"), asking("b")]).save(path, 2)
+    assert prompts(Selection.load(path)) == ["a", "b"]
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:-1]))
+    with pytest.raises(DraftsmithError, match="damaged"):
+        Selection.load(path)
+    path.write_text("".join(lines).replace('"format_version":1', '"format_version":2'))
+    with pytest.raises(DraftsmithError, match="format version 2"):
+        Selection.load(path)
+
+
+def test_files_digest_follows_bytes_and_options_but_not_paths(files):
+    def digest(name, content, **options):
+        return files_digest([PromptSource(path=files.save(name, content), **options)])
+
+    assert digest("a.txt", "a") == digest("moved/b.txt", "a")
+    assert len({digest("a.txt", "a"), digest("a.txt", "b"), digest("a.txt", "a", weight=2)}) == 3
+    assert files_digest([PromptSource(path="-")]) is None
+
+
 def test_nothing_left_is_refused(files):
-    with pytest.raises(DraftsmithError, match="no prompts are left"):
+    with pytest.raises(DraftsmithError, match="No prompts are left"):
         select_prompts([numbered(files, "a", 1)], None, 0, exclude=[asking("a 0").key])
 
 

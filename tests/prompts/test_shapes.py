@@ -137,17 +137,17 @@ def test_column(files, row, column):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [{"role": "narrator", "content": "Q"}]}, "unknown role: change 'narrator'"),
-        ({"messages": [{"content": "Q"}]}, "without a role"),
-        ({"messages": [{"role": "user"}]}, "without content"),
+        ({"messages": [{"role": "narrator", "content": "Q"}]}, "A role is unknown. Change 'narrator'"),
+        ({"messages": [{"content": "Q"}]}, "has no role"),
+        ({"messages": [{"role": "user"}]}, "has no content"),
         ({"messages": [assistant("A")]}, "no text from the user"),
         ({"messages": "hello"}, "not a list of messages"),
-        ({"turns": "['one' 'two']"}, "invalid JSON"),
+        ({"turns": "['one' 'two']"}, "The JSON is invalid"),
         ({"instruction": " "}, "no text from the user"),
         ({"instruction": {"a": 1}}, "not text"),
-        ({"instruction": "half \ud83d"}, "broken character"),
-        ({"input": "5, 8"}, "add 'instruction'"),
-        ({"ask": "Q"}, "the row has 'ask'"),
+        ({"instruction": "half \ud83d"}, "A character is broken"),
+        ({"input": "5, 8"}, "Add 'instruction'"),
+        ({"ask": "Q"}, "Its columns are 'ask'"),
         ({"user": "u-17", "ask": "Q"}, "may be an account"),
         (7, "not a prompt"),
     ],
@@ -157,7 +157,7 @@ def test_a_bad_row_stops_or_is_counted(files, caplog, row, cause):
     message = files.refusal("a.jsonl", [good, row, good])
     assert message.startswith("a.jsonl:2: ") and cause in message and "--skip-bad-rows" in message
     assert files.texts("a.jsonl", [good, row, good], skip_bad_rows=True) == [["Q"], ["Q"]]
-    assert "rows read: 2; skipped: 1" in caplog.text and cause in caplog.text
+    assert "Rows read: 2. Rows skipped: 1." in caplog.text and cause in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -170,13 +170,13 @@ def test_skipping_does_not_settle_an_ambiguity(files, row, cause):
 
 
 def test_skipping_every_row_is_refused(files):
-    assert "every row is broken" in files.refusal("a.jsonl", [1, 2], skip_bad_rows=True)
+    assert "Every row is broken" in files.refusal("a.jsonl", [1, 2], skip_bad_rows=True)
 
 
 def test_summary_names_shapes_and_unused_columns(files, caplog):
     files.read("a.jsonl", [{"question": "Q", "answer": "A", "id": 1}, {"messages": QA}])
     assert caplog.messages[2:] == [
-        "  1 as text: prompt from 'question', answer from 'answer'",
-        "  1 as messages: prompt from 'messages'",
-        "  columns not used: 'id'",
+        "  Read 1 as text, with the prompt from 'question', the answer from 'answer'.",
+        "  Read 1 as messages, with the prompt from 'messages'.",
+        "  These columns were not used: 'id'.",
     ]

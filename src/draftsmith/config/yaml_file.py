@@ -4,12 +4,13 @@ import io
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
@@ -108,11 +109,9 @@ def _yaml() -> YAML:
 
 def _load(name: str, text: str) -> Any:
     try:
-        # ruamel.yaml takes neither a tab nor a no-break space for a space, so those outside values are replaced.
-        # A tab in the indentation has no certain width, and is left for the parser to refuse.
-        in_scalars = _scalar_positions(re.sub("[\t\xa0]", " ", text))
-        blank = r"(?m)(?P<indent>^ *\t[ \t]*(?=[^\s#]))|[\t\xa0]"
-        text = re.sub(blank, lambda match: match[0] if match["indent"] or match.start() in in_scalars else " ", text)
+        with suppress(YAMLError):  # The error is more precise in the text as it was written.
+            text = _normalize_spaces(text)
+        _check_and_locate_scalars(text)
         return _yaml().load(text)
     except MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -130,8 +129,18 @@ def _load(name: str, text: str) -> Any:
         raise DraftsmithError(f"{name}: A value does not fit its type ({error!s:.80}). Put it in quotes.") from None
 
 
-def _scalar_positions(text: str) -> set[int]:
-    """Return the positions that keys and values cover. The limits are checked here, before anything is built."""
+def _normalize_spaces(text: str) -> str:
+    """Turn tabs and no-break spaces outside values into spaces, since ruamel.yaml does not take them for spaces.
+
+    A tab in the indentation has no certain width, so it is left for the parser to refuse.
+    """
+    in_scalars = _check_and_locate_scalars(re.sub("[\t\xa0]", " ", text))
+    pattern = r"(?m)(?P<indent>^ *\t[ \t]*(?=[^\s#]))|[\t\xa0]"
+    return re.sub(pattern, lambda match: match[0] if match["indent"] or match.start() in in_scalars else " ", text)
+
+
+def _check_and_locate_scalars(text: str) -> set[int]:
+    """Check the limits before anything is built from the text, and return the positions of its keys and values."""
     positions: set[int] = set()
     depth = 0
     num_aliases = 0

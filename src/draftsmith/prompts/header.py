@@ -37,7 +37,9 @@ def find_header(rows: list[list[str]], column: str | None) -> int | None:
     scores: dict[int, tuple[int, bool]] = {}
     for index, cells in enumerate(rows):
         names = [name for name in (normalize_name(cell) for cell in cells if len(cell) < 200) if name in wanted]
-        if not names:
+        # Beside text, the number of a column is an id or a label. pandas names columns by numbers alone.
+        is_position = column is not None and column.isdecimal() and int(column) <= len(cells)
+        if not names or (is_position and not "".join(cells).isdecimal()):
             continue
         # A word such as "question" may be a value in some column, rather than the name of one.
         filled_above = max(filled[:index], default=0)

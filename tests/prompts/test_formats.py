@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts import PromptSource, json_rows, read_prompts
+from draftsmith.prompts import PromptSource, json_scanner, read_prompts
 
 ROWS = [{"prompt": "One, café?", "response": "007"}, {"prompt": "NA", "response": "1.10"}]
 EXPECTED = [["One, café?", "007"], ["NA", "1.10"]]
@@ -63,7 +63,8 @@ def parquet(rows):
 
 
 def arrow(rows):
-    table, buffer = pa.Table.from_pylist(rows), io.BytesIO()
+    table = pa.Table.from_pylist(rows)
+    buffer = io.BytesIO()
     with pa.ipc.new_stream(buffer, table.schema) as writer:
         writer.write(table)
     return buffer.getvalue()
@@ -84,7 +85,7 @@ def test_content_outranks_the_name(files, layout, name):
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
-def test_binary_containers_and_compression(files, compress):
+def test_binary_formats_and_compression(files, compress):
     sheet = saved(workbook(Data=[["Title"], [], [None, " Prompt", "response"], *([None, *row] for row in EXPECTED)]))
     for content in [LINES.encode(), TABLE.encode("utf-16"), sheet, parquet(ROWS), arrow(ROWS)]:
         assert files.texts("export", compress(content)) == EXPECTED
@@ -108,6 +109,8 @@ def test_binary_containers_and_compression(files, compress):
         ("a.tsv", 'id\tprompt\n1\t"Hamlet" is by whom?\n2\tGo\n', ['"Hamlet" is by whom?', "Go"]),
         ("a.json", '{"prompts": ["a", "b"]}', ["a", "b"]),
         ("a.json", '["a", "b",]', ["a", "b"]),
+        ("a.json", '[{"instruction": "a", "input": NaN, "id": 18446744073709551615}]', ["a"]),
+        ("a.csv", "id;prompt;cost, EUR\n1;One, two;0,5\n", ["One, two"]),
         ("a.json", '{"prompt": "a", "documents": [{"text": "b"}]}', ["a"]),
         ("a.json", '{\n"messages": [{"role": "user", "content": "a"}]\n}', ["a"]),
     ],
@@ -137,32 +140,39 @@ def test_the_flag_that_a_refusal_names_settles_it(files, name, content, settings
 @pytest.mark.parametrize(
     ("name", "content", "start"),
     [
-        ("a.jsonl", "", "a.jsonl: it is empty"),
-        ("a.json", "[]", "a.json: it holds no rows"),
-        ("a.csv", "prompt,response\n", "a.csv: it holds no rows"),
-        ("a.txt", bytes(range(256)) * 4, "a.txt: a binary file"),
-        ("a.txt", bytes(100), "a.txt: a binary file"),
-        ("a.jsonl", LINES + '{"prompt": "cut', "a.jsonl:3: invalid JSON"),
-        ("a.json", '[\r{"prompt": "a"},\r{"prompt": b}\r]', "a.json:3: invalid JSON"),
-        ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json:3: invalid JSON: add the ','"),
-        ("a.json", '[\n{"prompt": "a"}', "a.json:2: invalid JSON: the file is cut off"),
-        ("a.csv", 'id,prompt\n1,"a\nb"\n2,c, d\n', "a.csv:4: more cells than the header"),
-        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "a.csv:3: unbalanced quotes"),
-        ("a.csv", "prompt,prompt\na,b\n", "a.csv:1: two columns are named"),
-        ("a.csv", "ask,kind,note\nHi,,\nWhy,question,x\nSo,y,z\n", "a.csv: no prompt column among 'ask'"),
-        ("a.csv", "Why?,question\nGo.,order\n", "a.csv: no prompt column among 'Why?'"),
-        ("a.csv", "```csv\nprompt\na\n```\n", "a.csv: it starts with a Markdown code fence"),
-        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a.parquet: a Git LFS pointer"),
-        ("a.parquet", parquet(ROWS)[:-9], "a.parquet: not a readable parquet file"),
-        ("a.xlsx", saved(workbook(A=[["prompt"]]))[:99], "a.xlsx: not a readable xlsx file"),
-        ("a.xls", b"\xd0\xcf\x11\xe0" + bytes(99), "a.xls: an old or password-protected"),
-        ("a.yaml", "- prompt: a\n", "a.yaml: its content is not a table"),
-        ("a.gz", gzip.compress(LINES.encode())[:-9], "a.gz: the archive is cut off"),
+        ("a.jsonl", "", "a.jsonl: The file is empty"),
+        ("a.json", "[]", "a.json: The file holds no rows"),
+        ("a.csv", "prompt,response\n", "a.csv: The file holds no rows"),
+        ("a.txt", bytes(range(256)) * 4, "a.txt: This is a binary file"),
+        ("a.txt", bytes(100), "a.txt: This is a binary file"),
+        ("a.jsonl", LINES + '{"prompt": "cut', "a.jsonl:3: The JSON is invalid"),
+        ("a.json", '[\r{"prompt": "a"},\r{"prompt": b}\r]', "a.json:3: The JSON is invalid"),
+        ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json:3: The JSON is invalid. Add the ','"),
+        ("a.json", '[\n{"prompt": "a"}', "a.json:2: The JSON is invalid. The file is cut off"),
+        ("a.csv", 'id,prompt\n1,"a\nb"\n2,c, d\n', "a.csv:4: The row has more cells than the header"),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "a.csv:3: The quotes are unbalanced"),
+        ("a.csv", "prompt,prompt\na,b\n", "a.csv:1: Two columns are named"),
+        ("a.csv", "ask,kind,note\nHi,,\nWhy,question,x\nSo,y,z\n", "a.csv: There is no prompt column among 'ask'"),
+        ("a.csv", "Why?,question\nGo.,order\n", "a.csv: There is no prompt column among 'Why?'"),
+        ("a.csv", "```csv\nprompt\na\n```\n", "a.csv: The file starts with a Markdown code fence"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a.parquet: The file is a Git LFS pointer"),
+        ("a.parquet", parquet(ROWS)[:-9], "a.parquet: This is not a readable parquet file"),
+        ("a.xlsx", saved(workbook(A=[["prompt"]]))[:99], "a.xlsx: This is not a readable xlsx file"),
+        ("a.xls", b"\xd0\xcf\x11\xe0" + bytes(99), "a.xls: This is an old or password-protected"),
+        ("a.yaml", "- prompt: a\n", "a.yaml: The content is not a table"),
+        ("a.gz", gzip.compress(LINES.encode())[:-9], "a.gz: The archive is cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
 def test_refusals_name_file_line_and_cause(files, name, content, start):
     assert files.refusal(name, content).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("content", "column"), [("1,Q\n2,R\n", "2"), ("Q,0\nR,1\n", "1"), (",0,1\n0,A,Q\n1,B,R\n", "1")]
+)
+def test_a_column_number_that_is_also_a_value_loses_no_rows(files, content, column):
+    assert files.texts("a.csv", content, column=column) == [["Q"], ["R"]]
 
 
 def test_a_broken_first_line_can_be_skipped(files):
@@ -172,7 +182,7 @@ def test_a_broken_first_line_can_be_skipped(files):
 def test_json_is_the_same_wherever_the_window_ends(files, monkeypatch):
     document = json.dumps({"scale": -1.25e-10, "done": False, "data": ROWS}, indent=1)
     for size in range(1, 40):
-        monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", size)
+        monkeypatch.setattr(json_scanner, "CHUNK_CHARACTERS", size)
         assert files.texts("a.json", document) == EXPECTED
         assert [each.origin[-2:] for each in files.read("a.json", document)] == [":5", ":9"]
 
@@ -188,13 +198,13 @@ def test_every_sheet_is_read_or_named(files, caplog):
     book = workbook(Notes=[["These are our prompts"]], A=[["prompt"], ["a"]], B=[["text"], ["b"]], C=[["text"], ["c"]])
     book["C"].sheet_state = "hidden"
     assert files.texts("a.xlsx", saved(book)) == [["a"], ["b"]]
-    assert "'Notes': left out" in caplog.text and "'C': left out" in caplog.text
+    assert "'Notes' is left out" in caplog.text and "'C' is left out" in caplog.text
 
 
 def test_a_zip_is_not_taken_for_a_workbook(files):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("a.jsonl", LINES)
-    assert "unpack it" in files.refusal("a.zip", buffer.getvalue())
+    assert "Unpack it" in files.refusal("a.zip", buffer.getvalue())
 
 
 def test_parquet_adds_no_nulls_to_tools(files):
@@ -206,7 +216,7 @@ def test_parquet_adds_no_nulls_to_tools(files):
 def test_a_huge_repeated_parquet_cell_is_refused_before_it_is_copied(files):
     cells = pa.DictionaryArray.from_arrays([0] * 64, ["a" * 33_000_000])
     pq.write_table(pa.table({"text": cells}), buffer := io.BytesIO(), compression="zstd", store_schema=False)
-    assert files.refusal("a.parquet", buffer.getvalue()).startswith("a.parquet:row 1: a row is over the limit")
+    assert files.refusal("a.parquet", buffer.getvalue()).startswith("a.parquet:row 1: A row is over the limit")
     assert pa.default_memory_pool().max_memory() < 1_000_000_000
 
 
