@@ -1,9 +1,9 @@
-# AdaSPEC (arXiv 2510.19779): a small model cannot match the target everywhere, so spend it where it can.
-# A reference copy is distilled first. The draft then starts again from its initial weights, and learns
-# only the tokens on which it trails that reference most.
+# AdaSPEC (arXiv 2510.19779): a small model cannot match the target everywhere, so it trains on the tokens it can learn.
+# A reference copy is distilled first. The draft model then starts again from its initial weights, and trains only
+# on the tokens where its loss exceeds the reference's by the most.
 #
-# Budget: 96 prompts and one pass over them in each stage, about 28,000 tokens. That is sized for a laptop;
-# on a GPU raise corpus.rows to tens of thousands, with train.batch_rows at 32.
+# Each stage trains one epoch on 96 prompts, about 28,000 tokens in all, which suits a laptop.
+# On a GPU, raise corpus.rows to tens of thousands, and train.batch_rows to 32.
 description: Distil a reference, then the draft on the tokens where it trails that reference most.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -17,11 +17,11 @@ corpus:
   max_new_tokens: 96
   temperature: 1.0
 
-train:                   # what the stages share
+train:                   # the keys that both stages share
   objective: forward_kl  # the paper's selection works poorly with reverse_kl and tvd
   epochs: 1
   batch_rows: 4
-  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo what the draft knew
+  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo the draft model's pre-training
   warmup: 0.1
   heldout_rows: 8
 
@@ -29,7 +29,7 @@ stages:
   reference: {}
   draft:
     reference: reference
-    keep: 0.4            # of each micro-batch's reply tokens
+    keep: 0.4            # the fraction of each micro-batch's response tokens that is trained on
 
 eval:
   policy: chain:4

@@ -1,15 +1,15 @@
-# DFlash (arXiv 2602.06036): a few layers that read the target's features, and draft a whole block in one pass.
+# DFlash (arXiv 2602.06036): a few layers read the target's hidden states, and draft a whole block in one pass.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
-description: A block of drafts in one pass.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+description: A whole block of draft tokens in one forward pass.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
   family: dflash
-  depth: 4               # drafts in a block
+  depth: 4               # draft tokens in a block
   layers: 1              # the paper has 5, for a target of 8B
-  anchors: 48            # blocks trained in each row, drawn anew at each step
+  anchors: 48            # blocks trained in each example, at positions sampled anew at each step
   vocab_size: 8192
 
 corpus:
@@ -17,7 +17,7 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   objective: forward_kl  # the paper has hard_labels

@@ -1,7 +1,7 @@
-# DistillSpec (arXiv 2310.08461): distil a small model of the target's family on the target's own answers.
+# DistillSpec (arXiv 2310.08461): distil a small model of the target's family on the target's own responses.
 #
-# Budget: 96 prompts and one pass over them, about 14,000 tokens. That is sized for a laptop; acceptance
-# keeps rising with corpus.rows, so on a GPU raise it to tens of thousands, with train.batch_rows at 32.
+# It trains one epoch on 96 prompts, about 14,000 tokens, which suits a laptop. More draft tokens are accepted as the
+# corpus grows, so on a GPU raise corpus.rows to tens of thousands, and train.batch_rows to 32.
 description: Distil a small sibling of the target on the target's own answers.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,14 +15,14 @@ corpus:
   rows: 96
   max_new_tokens: 96
   temperature: 1.0
-  given_answers: 0.0     # the share of rows that keep the file's own answers: 1 is a fixed set
+  given_answers: 0.0     # the fraction of examples that keep the file's own responses; at 1 none is generated
 
 train:
   objective: forward_kl  # or reverse_kl, jsd, tvd; the paper finds no winner across tasks
-  on_policy: 0.0         # the share of rows whose reply the draft rewrites as it trains
+  on_policy: 0.0         # the fraction of examples whose response the draft model generates itself
   epochs: 1
   batch_rows: 4
-  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo what the draft knew
+  learning_rate: 3e-5    # with batches this small, 1e-4 and above undo the draft model's pre-training
   warmup: 0.1
   heldout_rows: 8
 

@@ -1,16 +1,16 @@
-# DSpark (DeepSeek's DeepSpec): DFlash with shifted labels, a Markov head that conditions each draft on the one
-# before, and a confidence head that stops the chain.
+# DSpark (DeepSeek's DeepSpec): DFlash with shifted labels, a Markov head that conditions each draft token on the
+# one before, and a confidence head that ends the draft early.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
 description: DFlash with a Markov head and a confidence head.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
   family: dspark
-  depth: 4               # drafts in a block
+  depth: 4               # draft tokens in a block
   layers: 1              # the paper has 5, for a target of 8B
-  anchors: 48            # blocks trained in each row, drawn anew at each step
+  anchors: 48            # blocks trained in each example, at positions sampled anew at each step
   vocab_size: 8192
   markov_rank: 64
 
@@ -19,7 +19,7 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   objective: forward_kl  # the paper has {hard_labels: 0.1, tvd: 1.8}, which learns slowly at first

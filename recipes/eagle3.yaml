@@ -1,15 +1,15 @@
-# EAGLE-3 (arXiv 2503.01840): one decoder layer over features from three of the target's layers, trained on its own
-# outputs several steps ahead.
+# EAGLE-3 (arXiv 2503.01840): one decoder layer reads the hidden states of three of the target's layers. In training
+# it is unrolled for several steps on its own outputs.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
-description: One decoder layer over fused features of the target.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+description: One decoder layer over the target's hidden states.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
   family: eagle3
   depth: 3               # unrolled steps in training; it can draft deeper. The paper has 7
-  vocab_size: 8192       # the corpus's commonest tokens, with the target's own head for them
+  vocab_size: 8192       # the draft vocabulary: the corpus's commonest tokens, scored by the target's LM head
   key_value_heads: 16    # at most. More of them let it copy from the context, and cost little in one layer
   mlp_width: 768         # by default the target's, which a large corpus can use
 
@@ -18,10 +18,10 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
-  unroll_after: 0.7      # until this share of the steps, only the first draft is trained, at a third of the cost
+  unroll_after: 0.7      # for this fraction of the steps, train only the first draft token, at a third of the cost
   epochs: 3
   batch_rows: 4
   learning_rate: 1.2e-3

@@ -1,13 +1,13 @@
-# FastDraft (arXiv 2411.11055): a small standalone draft for a target that has no small sibling. It is made from
-# nothing, pre-trained on plain text, and then tuned on the target's answers.
+# FastDraft (arXiv 2411.11055): a draft model for a target that has no small sibling. It is pre-trained from scratch
+# on plain text, and then fine-tuned on the target's responses.
 #
-# Budget: 200,000 tokens of text and 512 prompts. That shows the method on a laptop; the paper reads billions.
-description: A small standalone draft made from nothing.
+# It trains on 200,000 tokens of text and 512 prompts, which shows the method on a laptop. The paper uses billions.
+description: A small draft model, trained from scratch.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
   family: fastdraft
-  width: 128             # the paper's drafts have 50M and 150M parameters; this has 7M
+  width: 128             # the hidden size. The paper's models have 50M and 150M parameters; this has 7M
   layers: 2
 
 corpus:
@@ -15,7 +15,7 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   batch_rows: 4

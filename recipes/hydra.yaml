@@ -1,8 +1,8 @@
-# Hydra (arXiv 2402.05109): a head for each depth, which also reads the tokens on its path.
+# Hydra (arXiv 2402.05109): Medusa's heads, each of which also reads the draft tokens before its own.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
-description: Heads that read the tokens on their path.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+description: Medusa-like heads that also read the earlier draft tokens.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
@@ -15,7 +15,7 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   objective: forward_kl  # the paper's first form has hard_labels
@@ -24,7 +24,7 @@ train:
   learning_rate: 1e-3
 
 eval:
-  policy: searched:5     # the best fixed tree, found on held-out prompts and stored; on a GPU, try searched:63
+  policy: searched:5     # search held-out prompts for the best tree of 5 draft tokens; on a GPU, try searched:63
   rows: 24
   max_new_tokens: 64
   timed_rows: 6

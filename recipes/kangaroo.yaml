@@ -1,22 +1,22 @@
-# Kangaroo (arXiv 2404.18911): the target's own first layers, an attention adapter, and the target's head.
-# Verification takes over the states of those layers, and runs only the rest.
+# Kangaroo (arXiv 2404.18911): the drafter is the target's first layers, an attention adapter and the target's LM head.
+# Verification reuses the output of those layers, and runs only the rest.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
 description: The target's first layers with an attention adapter.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:
   family: kangaroo
   # exit_layer: 2        # how many of the target's layers it runs; by default a fourteenth
-  vocab_size: 8192       # only these rows of the target's head
+  vocab_size: 8192       # the draft vocabulary: the corpus's commonest tokens
 
 corpus:
   # prompts: [my.jsonl]  # without any, the target writes its own; --corpus reuses another run's
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   epochs: 6

@@ -1,10 +1,10 @@
-# Medusa-2 (arXiv 2401.10774): Medusa's heads, and then the target itself, tuned with LoRA to suit them.
+# Medusa-2 (arXiv 2401.10774): Medusa's heads, and then the target itself, fine-tuned with LoRA to suit them.
 #
-# THIS CHANGES THE TARGET. Replies are those of the adapted model, which self-distillation holds near the original.
+# THIS CHANGES THE TARGET. Responses are the fine-tuned model's, which self-distillation keeps near the original.
 # The report gives the divergence.
 #
-# Budget: 512 prompts, about 50,000 reply tokens. That is sized for a laptop; acceptance keeps rising with
-# corpus.rows, so on a GPU raise it to tens of thousands.
+# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
+# as it grows, so on a GPU raise corpus.rows to tens of thousands.
 description: Medusa, then LoRA on the target. It CHANGES THE TARGET.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -19,7 +19,7 @@ corpus:
   rows: 512
   max_new_tokens: 128
   temperature: 0.6
-  keep_states_gb: 4      # while the target's states fit in this, training does not run the target
+  keep_states_gb: 4      # cache the target's hidden states on disk, so that training need not run the target
 
 train:
   epochs: 2
@@ -35,7 +35,7 @@ stages:
     epochs: 0.25         # a step costs about five of the first stage's
 
 eval:
-  policy: searched:5     # the best fixed tree, found on held-out prompts and stored; on a GPU, try searched:63
+  policy: searched:5     # search held-out prompts for the best tree of 5 draft tokens; on a GPU, try searched:63
   rows: 24
   max_new_tokens: 64
   timed_rows: 6

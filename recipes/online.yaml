@@ -1,12 +1,12 @@
 # Online speculative decoding (arXiv 2310.07177): decodes your prompts in order, and at intervals updates the drafter
-# on the tokens where the target corrected it. The report plots accepted length over the stream.
+# on the tokens where the target corrected it. The report plots accepted length as the prompts go by.
 #
 # It needs --prompts, and writes no corpus. --draft is a trained drafter of any family, or a small model.
 description: Adapt a drafter to your traffic while decoding it.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 draft: runs/quickstart/drafter
 
-corpus:                  # these describe the stream
+corpus:                  # no corpus is written: these keys describe the prompts that are decoded
   rows: 256
   max_new_tokens: 128
   temperature: 0.0
@@ -19,7 +19,7 @@ train:
   warmup: 0.05
 
 eval:
-  policy: chain:2        # for the stream too
+  policy: chain:2        # for decoding in training too
   rows: 24
   max_new_tokens: 64
   timed_rows: 6

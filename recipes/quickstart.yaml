@@ -1,7 +1,7 @@
 # A real speedup in about ten minutes on two CPU cores: a small EAGLE-3, with no prompt file.
 #
-# The corpus and the training each measure the machine, and size themselves to their minutes. The policy is the
-# fastest of the candidates on held-out prompts. docs/benchmarks.md has what each choice is worth.
+# Corpus writing and training each time the machine, and size their work to fit their minutes. The run then keeps
+# the candidate policy that is fastest on held-out prompts. docs/benchmarks.md measures what each choice gains.
 description: A real speedup for a small model, in about ten minutes on two CPU cores.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,9 +1,9 @@
-# SpecDec++ (arXiv 2405.19715): a head on a frozen drafter forecasts whether each draft will be accepted, and
+# SpecDec++ (arXiv 2405.19715): a head on a frozen drafter predicts whether each draft token will be accepted, and
 # drafting stops once a rejection is likely.
 #
 # --draft may also be a trained standalone, Hydra, Kangaroo or EAGLE-3 drafter, with --target its own.
 #
-# Budget: 96 prompts, about 8,000 reply tokens, which suits a laptop.
+# The corpus has 96 prompts and about 8,000 response tokens, which suits a laptop.
 description: An acceptance head that tells a frozen drafter when to stop.
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -17,7 +17,7 @@ corpus:
 train:
   part: acceptance_head
   forecast: greedy       # or sampled, for decoding at temperature 1
-  true_tokens: 0.15      # the share of the reply that the drafter reads as it is; the rest are its own drafts
+  true_tokens: 0.15      # the fraction of response tokens kept as they are; the drafter's own replace the rest
   rejection_weight: 6
   epochs: 2
   batch_rows: 2

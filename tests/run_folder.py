@@ -1,4 +1,4 @@
-"""Reads what a run left behind, with none of the package's own readers."""
+"""Reads what a run left behind, without the package's own readers."""
 
 import json
 

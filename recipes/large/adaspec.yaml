@@ -1,4 +1,4 @@
-# AdaSPEC's GSM8K budget, as its scripts have it: 7,473 prompts, and 1/keep times the rows and epochs for the draft.
+# AdaSPEC's GSM8K budget, as its scripts have it: 7,473 prompts, and 1/keep times the batch and epochs in stage two.
 extends: adaspec
 name: large-adaspec
 description: AdaSPEC for an 8B target, at the paper's budget.

@@ -1,4 +1,4 @@
-# DistillSpec's budget: 300,000 steps of 32 rows. The paper trains T5 with Adafactor, and this uses AdamW.
+# DistillSpec's budget: 300,000 steps of 32 examples. The paper trains T5 with Adafactor, and this uses AdamW.
 extends: distillspec
 name: large-distillspec
 description: DistillSpec for an 8B target, at the paper's budget.

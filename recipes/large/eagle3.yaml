@@ -1,5 +1,5 @@
 # EAGLE-3's budget: 532,000 conversations of up to 2,048 tokens, seven unrolled steps, and the 40 epochs of its
-# reference script. The drafter has the target's own head and MLP sizes, as in the paper.
+# reference script. The drafter has the target's own attention and MLP sizes, as in the paper.
 extends: eagle3
 name: large-eagle3
 description: EAGLE-3 for an 8B target, at the paper's budget.

@@ -1,4 +1,4 @@
-# FastDraft's budget: a draft of about 150M parameters, 5B tokens of web text, then the target's answers. The paper's
+# FastDraft's budget: a draft of about 150M parameters, 5B tokens of web text, then the target's responses. The paper's
 # 7.5B further tokens, mostly code, are left out, and it gives no batch size or rate that we could confirm.
 extends: fastdraft
 name: large-fastdraft

@@ -1,3 +1,5 @@
+"""The commands, as a user runs them from a shell."""
+
 import json
 import logging
 import shutil
@@ -18,7 +20,7 @@ SMALL = ["corpus.rows=12", "corpus.max_new_tokens=6", "train.max_steps=2", "eval
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    """Runs `draftsmith ...` in this process, and gives its status, stdout and stderr."""
+    """Run `draftsmith ...` in this process, and return its status, stdout and stderr."""
     logger = logging.getLogger("draftsmith")
     for name in ("handlers", "level"):
         monkeypatch.setattr(logger, name, getattr(logger, name))
@@ -41,13 +43,16 @@ def flags(models, tmp_path):
 
 def test_corpus_train_and_run_each_go_one_stage_further(command, flags, tmp_path):
     def made():
-        return sorted(path.name for path in (tmp_path / "a run").glob("[!.]*"))
+        return {path.name for path in (tmp_path / "a run").glob("[!.]*")}
 
     status, out, err = command("run", *flags, "--dry-run")
-    assert (status, out, made()) == (0, "", [])
-    assert "12 prompts from the target itself" in err and "reference: 2 steps of 4 rows" in err and "disk" in err
-    assert command("corpus", *flags)[:2] == (0, "") and made() == ["corpus", "recipe.yaml"]
-    assert command("train", *flags)[:2] == (0, "") and made() == ["corpus", "drafter", "recipe.yaml", "stages"]
+    assert (status, out, made()) == (0, "", set())
+    assert "12 prompts from the target itself" in err and "reference: 2 steps of 4 examples" in err and "disk" in err
+    inputs = {"recipe.yaml", "run.json", "selected-prompts"}
+    assert command("corpus", *flags)[:2] == (0, "")
+    assert made() == inputs | {"corpus"}
+    assert command("train", *flags)[:2] == (0, "")
+    assert made() == inputs | {"corpus", "stages", "drafter"}
     status, out, err = command("run", *flags)
     assert status == 0 and "report" in made() and "reference: done" in err
     assert "Accepted length" in out and "Output: unchanged" in out and f"--drafter '{tmp_path}/a run/drafter'" in out
@@ -184,4 +189,4 @@ def test_a_recipe_may_leave_a_section_empty(command, models, tmp_path):
     (tmp_path / "mine.yaml").write_text("description:\ntrain:\n  # epochs: 2\ndrafter:\n  lora:\nstages:\n  only:\n")
     pair = ["--target", models["target"], "--draft", models["draft"]]
     status, _, err = command("train", "--recipe", tmp_path / "mine.yaml", *pair, "--dry-run")
-    assert status == 0 and "Plan for mine" in err and "only: 124 steps of 8 rows" in err
+    assert status == 0 and "Plan for mine" in err and "only: 124 steps of 8 examples" in err

@@ -9,8 +9,9 @@ import draftsmith
 from draftsmith.models.language_model import LanguageModel
 
 
-def test_a_run_needs_no_hub_data_set_once_it_is_downloaded(job, tmp_path, monkeypatch):
-    (hub := tmp_path / "set").mkdir()  # the real `datasets` takes a folder in a repository's layout for one
+def test_a_run_needs_no_hub_dataset_once_it_is_downloaded(job, tmp_path, monkeypatch):
+    hub = tmp_path / "set"  # `datasets` accepts a local folder in place of a Hub repository.
+    hub.mkdir()
     tiny.write_rows(hub / "train.jsonl", [{"prompt": f"question {n}"} for n in range(12)])
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")

@@ -25,19 +25,22 @@ def model(models):
 
 @pytest.fixture(scope="module")
 def whole(model):
-    (reply,) = model.generate(["hi"])
-    assert len(reply.text) > 20
-    return reply
+    (generation,) = model.generate(["hi"])
+    assert len(generation.text) > 20
+    return generation
 
 
-def test_strings_and_chats_get_transformers_replies_and_no_weights_load_again(model, models, monkeypatch):
-    stock, looks_like_json = AutoModelForCausalLM.from_pretrained(models["target"]), '[{"role": "user"}]'
+def test_strings_and_chats_get_transformers_responses_and_no_weights_load_again(model, models, monkeypatch):
+    stock = AutoModelForCausalLM.from_pretrained(models["target"])
+    looks_like_json = '[{"role": "user"}]'
     chats = [[{"role": "user", "content": "hi"}], CHAT, [{"role": "user", "content": looks_like_json}]]
     prompts = [tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True).input_ids for chat in chats]
     tiny.forbid_loading(monkeypatch)
     for options, count in (({}, 24), ({"batch_size": 2, "max_new_tokens": 7, "policy": "tree:4"}, 7)):
-        replies = model.generate(["hi", CHAT, looks_like_json], **options)
-        assert [reply.token_ids for reply in replies] == [tiny.stock_greedy(stock, p, count, tiny.END) for p in prompts]
+        generations = model.generate(["hi", CHAT, looks_like_json], **options)
+        assert [generation.token_ids for generation in generations] == [
+            tiny.stock_greedy(stock, p, count, tiny.END) for p in prompts
+        ]
     assert model.generate([]) == []
 
 
@@ -47,15 +50,15 @@ def test_it_samples_as_generate_does(model, models):
     assert model.generate(["hi"], **options) == once != model.generate(["hi"], temperature=1.0)
 
 
-def test_calls_with_the_same_settings_share_one_cache(model, whole, monkeypatch):
+def test_calls_with_the_same_settings_share_one_kv_cache(model, whole, monkeypatch):
     model.generate(["hi"])
-    monkeypatch.setattr(ModelRunner, "__init__", lambda *args: pytest.fail("a new cache was made"))
+    monkeypatch.setattr(ModelRunner, "__init__", lambda *args: pytest.fail("a new KV cache was made"))
     assert model.generate(["hi"], max_new_tokens=5, stop="zzz", seed=1)[0].text == whole.text[:5]
     assert "".join(model.stream("hi")) == whole.text
 
 
 @pytest.mark.parametrize("start", range(12))
-def test_a_stop_string_ends_the_reply_wherever_it_lies_in_a_round(model, whole, start):
+def test_a_stop_string_ends_the_response_wherever_it_lies_in_a_round(model, whole, start):
     stop = whole.text[start : start + 3]
     expected = whole.text.partition(stop)[0]
     stopped, other = model.generate(["hi", "another"], stop=["never said", stop], batch_size=2)
@@ -71,7 +74,8 @@ def test_text_that_only_begins_like_a_stop_string_is_streamed_in_the_end(model, 
 
 
 def test_an_open_stream_and_other_calls_do_not_disturb_each_other(model, whole):
-    first, abandoned = model.stream("hi"), model.stream("something else")
+    first = model.stream("hi")
+    abandoned = model.stream("something else")
     pieces = [next(first)]
     next(abandoned)
     assert model.generate(["hi"]) == [whole]
@@ -91,7 +95,7 @@ def test_any_iterable_of_prompts_will_do(model, whole):
         (None, {}, r"pass \[prompt\]"),
         ([CHAT[:3]], {}, "ends with an answer"),
         (["hi", None], {}, r"prompts\[1\] is None"),
-        ([[{"role": "robot", "content": "a"}]], {}, r"prompts\[0\]: unknown role"),
+        ([[{"role": "robot", "content": "a"}]], {}, r"prompts\[0\]: A role is unknown"),
         ([CHAT[:1]], {}, "no message from the user"),
         (["x" * 600], {}, "context of 512"),
         (["hi"], {"stop": ""}, "stop"),
@@ -105,10 +109,10 @@ def test_a_mistake_is_named_and_leaves_the_model_usable(model, whole, prompts, o
     assert model.generate(["hi"]) == [whole]
 
 
-def test_without_a_drafter_it_decodes_plainly_and_takes_no_policy(models, whole):
+def test_without_a_drafter_it_decodes_autoregressively_and_takes_no_policy(models, whole):
     plain = draftsmith.load(models["target"], stop=whole.text[10:13], **OPTIONS)
-    (reply,) = plain.generate(["hi"], stop=None)
-    assert reply.token_ids == whole.token_ids and reply.rounds == len(reply.token_ids) - 1 > whole.rounds
+    (generation,) = plain.generate(["hi"], stop=None)
+    assert generation.token_ids == whole.token_ids and generation.rounds == len(generation.token_ids) - 1 > whole.rounds
     assert plain.generate(["hi"])[0].finish == "stop"
     with pytest.raises(DraftsmithError, match="with a drafter"):
         plain.generate(["hi"], policy="chain:2")

@@ -6,13 +6,14 @@ import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import pyarrow.parquet as pq
 import pytest
 import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.corpus import shards as corpus_format
 from draftsmith.utils.files import run_lock
 
 
@@ -62,7 +63,8 @@ def test_each_changed_input_is_refused_by_name_before_any_weights_load(job, tmp_
 
 def test_other_evaluation_settings_redo_only_the_report_and_keep_the_old_one(job):
     run = draftsmith.run("distillspec", **job())
-    old, trained = (run / "report/report.json").read_bytes(), contents(run, "*.safetensors")
+    old = (run / "report/report.json").read_bytes()
+    trained = contents(run, "*.safetensors")
     draftsmith.run("distillspec", **job(eval__policy="tree:5", train__save_steps=1, eval_prompts=None, eval__rows=2))
     assert json.loads((run / "report/report.json").read_text())["policy"] == "tree:5"
     assert json.loads((run / "drafter/draftsmith.json").read_text())["policy"] == "tree:5"
@@ -96,14 +98,14 @@ def test_two_runs_cannot_write_one_folder(job, tmp_path):
 
 def test_a_disk_that_is_too_small_is_known_before_any_work(job, tmp_path, monkeypatch):
     tiny.forbid_loading(monkeypatch)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 10**9, 50_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
     with pytest.raises(DraftsmithError, match="disk is too full"):
         draftsmith.run("distillspec", **job())
     assert not (tmp_path / "run").exists()
 
 
 def test_a_disk_that_fills_up_loses_no_finished_work(job, tmp_path, monkeypatch):
-    write = corpus_format.pq.write_table
+    write = pq.write_table
 
     def fill_up(table, path, **options):
         write(table, path, **options)
@@ -111,7 +113,7 @@ def test_a_disk_that_fills_up_loses_no_finished_work(job, tmp_path, monkeypatch)
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(DraftsmithError, match="disk is full"):
-        patch.setattr(corpus_format.pq, "write_table", fill_up)
+        patch.setattr(pq, "write_table", fill_up)
         draftsmith.run("distillspec", **job(corpus__shard_rows=6))
     kept = sorted(path.name for path in (tmp_path / "run/corpus").iterdir())
     assert kept == [".locks", "manifest.json", "shard-00000.parquet", "shard-00001.parquet"]
@@ -139,7 +141,7 @@ def test_a_draft_that_cannot_be_trained_fails_before_the_corpus_is_written(job, 
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_temporary_folder(job, monkeypatch):
+def test_a_full_temporary_folder_is_named(job, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
     with pytest.raises(DraftsmithError, match=r"No space left.*TMPDIR"):
         draftsmith.run("distillspec", **job())

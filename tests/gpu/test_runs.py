@@ -8,13 +8,13 @@ import torch
 import typer
 from run_folder import result
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import draftsmith
 from draftsmith.cli.app import app, main
 from draftsmith.commands import plan as planning
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.drafters.families import FAMILIES
-from draftsmith.train.loop import TrainingLoop
 
 RECIPES = [name for name in built_in_recipes() if not name.startswith("large/")]  # test_memory.py has the others
 COMMANDS = typer.main.get_command(app).commands
@@ -34,7 +34,7 @@ def test_every_family_has_a_recipe():
 
 
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[pytest.mark.slow] * (name == "quickstart")) for name in RECIPES]
+    "recipe", [pytest.param(name, marks=pytest.mark.slow) if name == "quickstart" else name for name in RECIPES]
 )
 def test_a_whole_run(gpu_job, recipe):
     check_report(draftsmith.run(recipe, **gpu_job(recipe)))
@@ -46,19 +46,14 @@ def test_a_whole_run_on_policy_and_sampled(gpu_job, dtype):
     check_report(draftsmith.run("distillspec", **gpu_job("distillspec", overrides=keys)))
 
 
-def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, monkeypatch, caplog):
+def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, caplog):
     caplog.set_level("INFO", "draftsmith")
     whole = draftsmith.train_drafter("eagle3", **gpu_job("eagle3", out=tmp_path / "whole"))
-    finish_step = TrainingLoop.finish_step
-
-    def preempted(loop, metrics):
-        signal.raise_signal(signal.SIGUSR1)
-        finish_step(loop, metrics)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="75"):
-        patch.setattr(TrainingLoop, "finish_step", preempted)
+    stop_after_a_step = register_optimizer_step_post_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with stop_after_a_step, pytest.raises(SystemExit, match="75"):
         draftsmith.run("eagle3", **gpu_job("eagle3"))
-    check_report(run := draftsmith.run("eagle3", **gpu_job("eagle3")))
+    run = draftsmith.run("eagle3", **gpu_job("eagle3"))
+    check_report(run)
     assert "checkpoint-1" in caplog.text and result(run)["tokens"] == result(whole)["tokens"]
     ours, theirs = (load_file(folder / "stages/draft/checkpoint-3/model.safetensors") for folder in (run, whole))
     # A real GPU's backward pass adds in no fixed order. A step that was lost or redone would move a weight by 1e-3.
@@ -81,16 +76,17 @@ def test_plan_keeps_a_family_whose_longest_sequences_do_not_fit(gpu_job, monkeyp
 def test_every_command(name, gpu_job, wide_heads, tmp_path, monkeypatch, capsys):
     """Each parameter is filled by its name."""
     parameters = {parameter.name: parameter for parameter in COMMANDS[name].params}
-    job, drafter = gpu_job("eagle3"), tmp_path / "run/drafter"
+    job = gpu_job("eagle3")
+    drafter = tmp_path / "run/drafter"
     if parameters.keys() & {"drafter", "drafters", "folder"}:
         draftsmith.train_drafter("eagle3", **job)
     values = {
         **dict.fromkeys(("drafter", "folder"), (drafter,)),
-        **dict.fromkeys(("prompts", "file"), (job["eval_prompts" if "drafter" in parameters else "prompts"],)),
+        **dict.fromkeys(("prompts", "path"), (job["eval_prompts" if "drafter" in parameters else "prompts"],)),
         "drafters": [drafter, "lookup"],
         "target": [wide_heads["target"]],
         "recipe": ["eagle3"],
-        "settings": [f"{key}={json.dumps(value)}" for key, value in job["overrides"].items()],
+        "overrides": [f"{key}={json.dumps(value)}" for key, value in job["overrides"].items()],
         "eval_prompts": [job["eval_prompts"]],
         "out": [tmp_path / "out"],
         "format": ["vllm"],

@@ -12,6 +12,8 @@ from released.record import CPU, RECORD
 import draftsmith
 from draftsmith.cli.app import app
 from draftsmith.config.loader import load_recipe
+from draftsmith.config.yaml_file import write_recipe_file
+from draftsmith.pipeline.run_record import resolve_run
 
 ROOT = Path(__file__).parents[2]
 INTERFACE = RECORD["interface"]
@@ -74,7 +76,8 @@ RESULT_KEYS = {
 
 @pytest.mark.parametrize("name", INTERFACE["functions"])
 def test_a_function_takes_every_argument_by_position_and_by_name(released, name, few_timings):
-    function, kinds = getattr(draftsmith, name), INTERFACE["functions"][name]
+    function = getattr(draftsmith, name)
+    kinds = INTERFACE["functions"][name]
     positional = [key for key, kind in kinds.items() if kind == "POSITIONAL_OR_KEYWORD"]
     assert list(inspect.signature(function).bind_partial(*positional).arguments) == positional
     values = VALUES | OWN_VALUES.get(name, {})
@@ -84,7 +87,8 @@ def test_a_function_takes_every_argument_by_position_and_by_name(released, name,
 
 @pytest.mark.parametrize("name", INTERFACE["commands"])
 def test_a_command_takes_every_flag_and_requires_no_new_one(name):
-    parameters, flags = typer.main.get_command(app).commands[name].params, INTERFACE["commands"][name]
+    parameters = typer.main.get_command(app).commands[name].params
+    flags = INTERFACE["commands"][name]
     assert {flag for flag in flags if flag.startswith("--")} <= {flag for one in parameters for flag in one.opts}
     arguments = [one for one in parameters if one.param_type_name == "argument"]
     assert len(arguments) >= sum(flag["kind"] == "argument" for flag in flags.values())
@@ -106,10 +110,14 @@ def leaves(content, prefix=""):
 
 
 @pytest.mark.parametrize("name", INTERFACE["recipes"])
-def test_a_recipe_still_knows_the_values_that_it_had(name):
-    """A changed default would make the runs that were started with the old one stale, unless they can keep it."""
-    expected = leaves(INTERFACE["recipes"][name] | {"description": None})
-    found = leaves(load_recipe(name, {"description": None}, earlier_sizes=True).model_dump(mode="json"))
+def test_a_run_of_a_recipe_keeps_the_values_that_it_had(name, tmp_path):
+    recorded = INTERFACE["recipes"][name]
+    stages = load_recipe(name, {}).recorded_values()["stages"]  # recipe.yaml holds only the keys that a stage states.
+    write_recipe_file(tmp_path / "recipe.yaml", recorded | {"stages": stages})
+    (tmp_path / "drafter").mkdir()
+    recipe = resolve_run(name, {"description": recorded["description"]}, tmp_path).recipe
+    expected = leaves(recorded)
+    found = leaves(recipe.model_dump(mode="json"))
     assert {key: found.get(key, "missing") for key in expected} == expected
 
 

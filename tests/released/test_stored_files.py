@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import later_release
 import pytest
 import torch
 from released.record import CPU, RECORD
@@ -14,16 +15,18 @@ import draftsmith
 
 
 def decoded(drafter):
-    replies = draftsmith.generate("target", drafter, prompts="learnt.jsonl", max_new_tokens=12, **CPU)
-    return [{"token_ids": reply.token_ids, "rounds": reply.rounds} for reply in replies]
+    responses = draftsmith.generate("target", drafter, prompts="learnt.jsonl", max_new_tokens=12, **CPU)
+    return [{"token_ids": response.token_ids, "rounds": response.rounds} for response in responses]
 
 
 @pytest.mark.parametrize("folder", RECORD["decoded"])
 def test_a_drafter_or_an_export_drafts_as_it_did(released, folder):
     expected = RECORD["decoded"][folder]
     assert decoded(folder) == expected
-    # It knows these replies by heart, so a weight that was lost or misread would have cost rounds.
-    assert sum(reply["rounds"] for reply in expected) < 0.6 * sum(len(reply["token_ids"]) for reply in expected)
+    # It knows these responses by heart, so a weight that was lost or misread would have cost rounds.
+    assert sum(response["rounds"] for response in expected) < 0.6 * sum(
+        len(response["token_ids"]) for response in expected
+    )
 
 
 @pytest.mark.parametrize("family", ["eagle3", "dflash", "dspark", "medusa", "distillspec"])
@@ -43,8 +46,11 @@ def finished_work(run):
 @pytest.mark.parametrize("start", ["its command", "its recipe.yaml"])
 @pytest.mark.parametrize("name", RECORD["runs"])
 def test_a_run_goes_on_to_the_drafter_that_it_would_have_given(released, name, start, monkeypatch):
-    call, run = RECORD["runs"][name], Path("runs", name)
-    before, steps = finished_work(run), []
+    call = RECORD["runs"][name]
+    run = Path("runs", name)
+    before = finished_work(run)
+    steps = []
+    later_release.change_recipes(monkeypatch, released / "later")
     # Counted at the optimizer, so that this holds whatever loop calls it.
     with register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(optimizer)):
         draftsmith.run(**call if start == "its command" else {"recipe": run / "recipe.yaml", "out": run})

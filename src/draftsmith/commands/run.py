@@ -21,7 +21,10 @@ def start_run(options: RunOptions, goal: Goal) -> Path:
         from draftsmith.models.hardware import uses_gpus
         from draftsmith.pipeline.run import Run
 
-        part_group = ProcessGroup(*map(int, part.split("/"))) if part else None
+        part_group = None
+        if part:
+            index, count = map(int, part.split("/"))
+            part_group = ProcessGroup(index, count)
         with launched_process_group(uses_gpus(recipe.runtime)) as group:
             Run(recipe, out, goal, options.corpus, group, part_group, record).execute(options.dry_run)
     return out

@@ -54,7 +54,7 @@ def load_recipe_with_origin(name: str | Path, overrides: Mapping[str, Any]) -> L
 def _read(
     name: str, folder: Path, named_by: str, extending: tuple[Path, ...]
 ) -> tuple[dict[str, Any], str | None, dict[str, Any]]:
-    """Return a file's keys on top of those of the recipe that it `extends`, and then as in `LoadedRecipe`."""
+    """Return a file's keys on top of those of the recipe that it `extends`, then `built_in` and `user_keys`."""
     built_in_paths = built_in_recipes()
     path = built_in_paths.get(name, folder / name)
     if not path.is_file():
@@ -66,9 +66,10 @@ def _read(
         raise DraftsmithError(f"{named_by} {name}: the recipes extend each other in a circle. Remove that key.")
     own_keys = {"name": path.stem} | read_recipe_file(path)
     base = own_keys.pop("extends", None)
-    if base is None:
-        content, built_in, user_keys = {}, None, {}
-    else:
+    content: dict[str, Any] = {}
+    user_keys: dict[str, Any] = {}
+    built_in = None
+    if base is not None:
         content, built_in, user_keys = _read(str(base), path.parent, f"{path}: extends", (*extending, path.resolve()))
     if name in built_in_paths:
         return _merged(content, own_keys), name, {}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import chain
 
 from torch import Tensor
 
@@ -53,6 +54,11 @@ class DrafterInit:
         if self.record or self._args.weights:
             return "frozen"
         return "undistilled" if self.draft else "untrained"
+
+    @property
+    def searches_policy(self) -> bool:
+        """Return whether choosing the drafter's policy, or a rival's, takes decoding."""
+        return any(len(group) > 1 or group[0].kind == "searched" for group in self._policy_groups() if group)
 
     def create(self, target: EmbeddingsAndHead) -> TrainableDrafter:
         drafter = self.family.create(target, self._args)
@@ -150,14 +156,15 @@ class DrafterInit:
                 raise refusal("part", "has no hidden state for each draft token, which an acceptance head needs")
 
     def _check_policies(self) -> None:
-        settings = self.recipe.eval
         will_have_acceptance_head = (
             self.family.has_confidence_head
             or (self.record and self.record.has_acceptance_head)
             or "acceptance_head" in self.recipe.trained_parts
         )
-        for policies in (settings.policies, *settings.rivals.values()):
-            for policy in map(PolicySpec.parse, policies):
-                speculative_config(
-                    policy.without("risk") if will_have_acceptance_head else policy, self.family, settings
-                )
+        for policy in chain.from_iterable(self._policy_groups()):
+            checked = policy.without("risk") if will_have_acceptance_head else policy
+            speculative_config(checked, self.family, self.recipe.eval)
+
+    def _policy_groups(self) -> list[list[PolicySpec]]:
+        settings = self.recipe.eval
+        return [list(map(PolicySpec.parse, group)) for group in (settings.policies, *settings.rivals.values())]

@@ -228,7 +228,7 @@ class Run:
 
     def _check_target_can_be_decoded(self) -> None:
         """Fail before training if decoding follows it. Training itself needs only the target's own forward pass."""
-        if not (self.placement.inference_group and (self.goal == "report" or self.finalizer.searches_policy)):
+        if not (self.placement.inference_group and (self.goal == "report" or self.drafter_init.searches_policy)):
             return
         target = self.placement.unsharded()
         try:
