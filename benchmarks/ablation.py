@@ -1,24 +1,27 @@
 """What each choice in the EAGLE-3 recipe is worth, one change at a time, for the same minutes of training.
 
-    python benchmarks/ablation.py --corpus runs/shared --validation mtbench101.jsonl dolly_test.json gsm8k_train.jsonl
+    python benchmarks/ablation.py --corpus CORPUS --validation mtbench101.jsonl dolly_test.json gsm8k_train.jsonl
 
-It trains on the corpus's first shard, and measures on validation prompts that the corpus lacks. Finished rows are
-kept, so it can be stopped, or split over processes with `--only`.
+It trains on the corpus's first shard, and measures on validation prompts that the corpus lacks. Finished changes are
+kept, so it can be stopped and started again.
 """
 
 import argparse
 import json
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from first_shards import first_shards
-from harness import heading
-from questions import Questions, counts_of, with_interval
+from common.engines import SMOLLM2_135M, PretrainedTarget
+from common.figures import print_heading, print_table, with_interval
+from common.questions import counts_of, replay, short_questions
 
 import draftsmith
 from draftsmith.corpus.reader import Corpus
-from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
+from draftsmith.corpus.shards import MANIFEST, shard_counts, shard_path
+from draftsmith.eval.statistics import acceptance_figures, length_gain
 from draftsmith.export.loading import load_drafter
+from draftsmith.report.schema import PromptCounts
 
 POLICY = "tree:5"
 BASE = {
@@ -32,23 +35,41 @@ BASE = {
 }
 CHANGES = {
     "base": {},
-    "attention not wired": {"drafter.wired": False},
+    "no induction heads": {"drafter.wired": False},
     "the paper's shape": {
         "drafter.feature_layers": [2, 15, 27],
         "drafter.key_value_heads": 3,
         "drafter.mlp_width": 1536,
     },
-    "head trained": {"drafter.train_head": True},
+    "LM head trained": {"drafter.train_head": True},
     "vocabulary 8192": {"drafter.vocab_size": 8192},
-    "Muon, 8 rows": {"train.optimizer": "muon", "train.batch_rows": 8, "train.learning_rate": 3e-3},
+    "Muon, batch size 8": {"train.optimizer": "muon", "train.batch_rows": 8, "train.learning_rate": 3e-3},
     "hard labels": {"train.objective": "hard_labels"},
     "LK hybrid": {"train.objective": "lk_hybrid"},
     "3 steps": {"drafter.depth": 3},
     "3 steps, in the last fifth": {"drafter.depth": 3, "train.unroll_after": 0.8},
-    "states not kept": {"corpus.keep_states_gb": 0},
+    "hidden states not cached": {"corpus.keep_states_gb": 0},
     "twice the corpus": {"shards": 2},
     "twice the training": {"train.minutes": 2},
 }
+
+
+def first_shards(corpus: Corpus, count: int, folder: Path) -> Path:
+    """Make a smaller corpus out of links to the first shards."""
+    if (folder / MANIFEST).exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = [shard_path(corpus.folder, index) for index in range(count)]
+    for path in [*shards, *corpus.folder.glob("states-*")]:
+        (folder / path.name).symlink_to(path.resolve())
+    totals = sum((Counter(shard_counts(path)) for path in shards), Counter())
+    changes = {
+        "shard_sizes": corpus.shard_sizes[:count],
+        "counts": {**totals, "conversations": totals["rows"]},
+        "inputs": corpus.manifest.inputs | {"shards": count},
+    }
+    corpus.manifest.model_copy(update=changes).write(folder / MANIFEST)
+    return folder
 
 
 def main() -> None:
@@ -60,26 +81,29 @@ def main() -> None:
     args = parser.parse_args()
     corpus = Corpus(args.corpus)
     seen = {key for shard in range(len(corpus.shard_sizes)) for key in corpus.shard(shard)["prompt_key"].to_pylist()}
-    questions = Questions(args.validation, 16, threads=1, seen=seen)
-    folders = {name: args.out / "".join(filter(str.isalnum, name)) for name in CHANGES}
-    for name in (name for name in args.only if not (folders[name] / "counts.json").exists()):
-        overrides = BASE | CHANGES[name] | {"runtime.threads": 1}
-        part = first_shards(corpus, shards := overrides.pop("shards", 1), args.out / f"corpus-{shards}")
-        draftsmith.train_drafter("eagle3", corpus=part, out=folders[name], overrides=overrides)
-        drafter = load_drafter(str(folders[name] / "drafter"), questions.target)
-        questions.transcribe(drafter.feature_layers)
-        counts = counts_of(questions.replay(drafter, POLICY))
-        (folders[name] / "counts.json").write_text(json.dumps([asdict(prompt) for prompt in counts]))
-
-    done = {name: folder for name, folder in folders.items() if (folder / "counts.json").exists()}
-    results = {n: [PromptCounts(**p) for p in json.loads((f / "counts.json").read_text())] for n, f in done.items()}
-    heading(questions.target.hardware, f"{len(questions.prompts)} validation prompts, {POLICY}")
-    print("| Change | Steps | Seconds | Accepted length | Gain over the base |\n" + "|---" * 5 + "|")
-    for name, counts in results.items() if "base" in results else ():
-        stage = json.loads((done[name] / "stages/draft/stage.json").read_text())["result"]
-        gain = with_interval(length_gain(counts, results["base"]), "accepted_length_gain", "+")
-        length = summarise(counts, [], [])["accepted_length"]
-        print(f"| {name} | {stage['steps']} | {stage['seconds']:.0f} | {length:.2f} | {gain} |")
+    target = PretrainedTarget(SMOLLM2_135M, threads=1)
+    requests = short_questions(target, args.validation, count=16, seed=77, exclude=seen)
+    outputs = target.engine(batch_size=96).generate(requests)
+    rows = []
+    counts = {}
+    for name in CHANGES:
+        folder = args.out / "".join(filter(str.isalnum, name))
+        counts_file = folder / "counts.json"
+        if name in ("base", *args.only) and not counts_file.exists():
+            overrides = BASE | CHANGES[name] | {"runtime.threads": 1}
+            num_shards = overrides.pop("shards", 1)
+            small_corpus = first_shards(corpus, num_shards, args.out / f"corpus-{num_shards}")
+            draftsmith.train_drafter("eagle3", corpus=small_corpus, out=folder, overrides=overrides)
+            replayed = replay(target, outputs, load_drafter(str(folder / "drafter"), target.model), POLICY)
+            counts_file.write_text(json.dumps([asdict(prompt) for prompt in counts_of(replayed)]))
+        if counts_file.exists():
+            counts[name] = [PromptCounts(**prompt) for prompt in json.loads(counts_file.read_text())]
+            stage = json.loads((folder / "stages/draft/stage.json").read_text())["result"]
+            length = acceptance_figures(counts[name]).accepted_length
+            gain = with_interval(length_gain(counts[name], counts["base"]), "accepted_length_gain", "+")
+            rows.append([name, stage["steps"], f"{stage['seconds']:.0f}", f"{length:.2f}", gain])
+    print_heading(target.hardware, f"{len(requests)} validation prompts, {POLICY}")
+    print_table(["Change", "Steps", "Seconds", "Accepted length", "Gain over the base"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our speculative loop beside transformers' assisted generation, each at its best settings.
+"""Times our speculative decoding beside transformers' assisted generation, each at its best settings.
 
     python benchmarks/assisted_generation.py
 
@@ -11,20 +11,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
-from harness import heading
+from common.engines import SMOLLM2_135M, PretrainedTarget
+from common.figures import print_heading
 
-from draftsmith.config.recipe import EvalSettings, RuntimeSettings, SamplingParams, TemplateSettings
-from draftsmith.engine.engine import Engine, Request
-from draftsmith.engine.multi_turn import first_prompt_messages
-from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.config.recipe import EvalSettings
+from draftsmith.engine.request import Request
 from draftsmith.eval.prompt_sets import evaluation_prompts
-from draftsmith.eval.timing import seconds
 from draftsmith.export.loading import load_drafter
-from draftsmith.models.chat_tokenizer import ChatTokenizer
-from draftsmith.models.hardware import choose_hardware
-from draftsmith.models.language_model import LanguageModel
-from draftsmith.models.model_spec import ModelSpec
 from draftsmith.prompts import Conversation
+from draftsmith.utils.timer import Timer
 
 Decoder = Callable[[list[int], int], list[int]]
 
@@ -37,50 +32,44 @@ ASSISTANT_SETTINGS = [(2, 0.0), (4, 0.0), (7, 0.0), (7, 0.2), (20, 0.2), (20, 0.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft", default=SMOLLM2_135M)
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument("--tuning-tokens", type=int, default=32)
     args = parser.parse_args()
-    checkpoint = ModelSpec(args.target, choose_hardware(RuntimeSettings()))
-    chat, target = ChatTokenizer(checkpoint, TemplateSettings()), LanguageModel.load(checkpoint)
-    drafter = load_drafter(args.draft, target)
-    heading(checkpoint.hardware, f"{args.draft} drafting for {args.target}")
+    target = PretrainedTarget(args.target)
+    drafter = load_drafter(args.draft, target.model)
+    print_heading(target.hardware, f"{args.draft} drafting for {args.target}")
 
     def ours(policy: str | None) -> Decoder:
-        engine = Engine(target, chat.stop_ids, autoregressive_config(SamplingParams()))
-        if policy:
-            strategy = speculative_config(PolicySpec.parse(policy), drafter, SamplingParams())
-            engine = Engine(target, chat.stop_ids, strategy, drafter)
+        engine = target.engine(drafter, policy) if policy else target.engine()
         return lambda prompt, limit: engine.generate([Request(prompt, limit)])[0].token_ids
 
     def theirs(setting: tuple[int, float], prompt: list[int], limit: int) -> list[int]:
+        num_tokens, threshold = setting
         drafter.model.generation_config.update(  # `generate` ignores these as arguments
-            num_assistant_tokens=setting[0],
+            num_assistant_tokens=num_tokens,
             num_assistant_tokens_schedule="constant",
-            assistant_confidence_threshold=setting[1],
+            assistant_confidence_threshold=threshold,
         )
-        ids, assistant = torch.tensor([prompt], device=target.device), drafter.model
-        output = target.model.generate(
-            ids, attention_mask=torch.ones_like(ids), assistant_model=assistant, do_sample=False, max_new_tokens=limit
-        )
+        ids = torch.tensor([prompt], device=target.model.device)
+        options = {"assistant_model": drafter.model, "do_sample": False, "max_new_tokens": limit}
+        output = target.model.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return output[0, len(prompt) :].tolist()
 
     def race(
         decoders: Mapping[str, Decoder], prompts: list[Conversation], limit: int
     ) -> tuple[dict[str, float], dict[str, list[list[int]]]]:
-        spent, replies = dict.fromkeys(decoders, 0.0), {name: [] for name in decoders}
-
-        def decode(name: str, prompt: list[int]) -> None:
-            replies[name].append(decoders[name](prompt, limit))
-
-        for prompt in (chat.encode(conversation, first_prompt_messages(conversation)) for conversation in prompts):
-            for name in decoders:
-                spent[name] += seconds(partial(decode, name, prompt), target.device)[1]
-        rates = {name: sum(map(len, replies[name])) / spent[name] for name in decoders}
+        timers = {name: Timer(target.model.device) for name in decoders}
+        responses = {name: [] for name in decoders}
+        for prompt in map(target.encode, prompts):
+            for name, decoder in decoders.items():
+                with timers[name]:
+                    responses[name].append(decoder(prompt, limit))
+        rates = {name: sum(map(len, responses[name])) / timers[name].seconds for name in decoders}
         print("\n".join(f"  {name:45}{rate:6.2f} tokens a second" for name, rate in rates.items()), flush=True)
-        return rates, replies
+        return rates, responses
 
-    finalists = {"Draftsmith, plain": ours(None)}
+    finalists = {"Draftsmith, no drafter": ours(None)}
     for decoder in (ours(POLICIES[0]), partial(theirs, ASSISTANT_SETTINGS[0])):  # warm-up
         decoder([1, 2, 3], 2)
     print("Tuning")
@@ -95,12 +84,12 @@ def main() -> None:
 
     print("Timed")
     one_of_each = {prompt.category: prompt for prompt in evaluation_prompts(EvalSettings(), 0)[0]}
-    rates, replies = race(finalists, list(one_of_each.values()), args.max_new_tokens)
-    plain, assisted, speculative = finalists
-    same = sum(a == b for a, b in zip(replies[speculative], replies[assisted], strict=True))
+    rates, responses = race(finalists, list(one_of_each.values()), args.max_new_tokens)
+    baseline, assisted, speculative = finalists
+    same = sum(a == b for a, b in zip(responses[speculative], responses[assisted], strict=True))
     print(f"Against assisted generation: {rates[speculative] / rates[assisted]:.2f}x")
-    print(f"Against our plain loop: {rates[speculative] / rates[plain]:.2f}x")
-    print(f"Replies equal to transformers': {same} of {len(one_of_each)}")
+    print(f"Against our engine without a drafter: {rates[speculative] / rates[baseline]:.2f}x")
+    print(f"Responses equal to transformers': {same} of {len(one_of_each)}")
 
 
 if __name__ == "__main__":

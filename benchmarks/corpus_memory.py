@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import heading
+from common.figures import print_heading
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -35,12 +35,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     args = parser.parse_args()
-    heading(choose_hardware(RuntimeSettings(device="cpu", dtype="float32", threads=1)), "A one-layer random model")
+    print_heading(
+        choose_hardware(RuntimeSettings(device="cpu", dtype="float32", threads=1)), "A one-layer random model"
+    )
     peaks = []
     with tempfile.TemporaryDirectory() as name:
-        save_tiny_model(model := Path(name) / "model")
+        model = Path(name) / "model"
+        save_tiny_model(model)
         for rows in args.rows:
-            prompts, out = Path(name) / f"{rows}.jsonl", Path(name) / str(rows)
+            prompts = Path(name) / f"{rows}.jsonl"
+            out = Path(name) / str(rows)
             with prompts.open("w") as file:
                 file.writelines(f'{{"prompt": "{row:012d}"}}\n' for row in range(rows))
             command = [sys.executable, "-m", "draftsmith", "train", "--recipe=distillspec", f"--out={out}"]

@@ -3,7 +3,7 @@
     python benchmarks/distillation_gain.py --train gsm8k_train.jsonl --test gsm8k_test.jsonl
 
 Both train on one corpus. Compute is counted in matmul FLOPs, AdaSPEC's reference and scoring included.
-Greedy replies are the same with any draft, so the target writes them once and each draft's rounds are replayed on
+Greedy responses are the same with any draft, so the target writes them once and each draft's rounds are replayed on
 them; the first few are checked against the engine's. Training that was cut off goes on where it stopped.
 """
 
@@ -11,36 +11,36 @@ import argparse
 import logging
 from pathlib import Path
 
-from harness import heading
+from common.engines import PretrainedTarget
+from common.figures import print_heading, print_table, with_interval
+from common.questions import MAX_NEW_TOKENS, counts_of, replay
 
 import draftsmith
 from draftsmith.config.loader import load_recipe
-from draftsmith.config.recipe import EvalSettings, RuntimeSettings, SamplingParams, TemplateSettings
+from draftsmith.config.recipe import EvalSettings, RuntimeSettings
 from draftsmith.corpus.reader import Corpus
-from draftsmith.engine.engine import Engine, Request
-from draftsmith.engine.multi_turn import first_prompt_messages
-from draftsmith.engine.replay import ReplayEngine, TargetTrace
-from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.engine.request import Request
 from draftsmith.eval.prompt_sets import evaluation_prompts
-from draftsmith.eval.statistics import PromptCounts, length_gain, summarise
+from draftsmith.eval.statistics import acceptance_figures, length_gain
 from draftsmith.export.loading import load_drafter
-from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hardware import choose_hardware
-from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 
-DEPTH, CHECKED = 4, 4
+POLICY = "chain:4"
+NUM_CHECKED = 4
 
 
-def flops_per_token(target: ModelSpec, draft: ModelSpec, reply_share: float, keep: float) -> tuple[float, float]:
-    """For plain distillation and for AdaSPEC's second stage. A weight costs 2 forward and 4 backward."""
+def flops_per_token(target: ModelSpec, draft: ModelSpec, response_share: float, keep: float) -> tuple[float, float]:
+    """Return those of DistillSpec, and of AdaSPEC's second stage. A weight costs 2 forward and 4 backward."""
 
     def body_and_head(model: ModelSpec) -> tuple[int, float]:
         head = model.config.vocab_size * model.config.hidden_size
-        return model.parameter_count - head * (1 if model.config.tie_word_embeddings else 2), head * reply_share
+        return model.parameter_count - head * (1 if model.config.tie_word_embeddings else 2), head * response_share
 
-    (target_body, target_head), (draft_body, draft_head) = body_and_head(target), body_and_head(draft)
-    bodies, loss = 2 * target_body + 6 * draft_body, 2 * target_head + 6 * draft_head
+    target_body, target_head = body_and_head(target)
+    draft_body, draft_head = body_and_head(draft)
+    bodies = 2 * target_body + 6 * draft_body
+    loss = 2 * target_head + 6 * draft_head
     scoring = 2 * draft_body + 2 * target_head + 4 * draft_head
     return bodies + loss, bodies + scoring + keep * loss
 
@@ -63,11 +63,13 @@ def main() -> None:
     corpus = draftsmith.build_corpus(
         "adaspec", prompts=args.train, eval_prompts=args.test, out=args.out / "corpus", overrides=shared | writing
     )
-    recipe, hardware = load_recipe("adaspec", {}), choose_hardware(RuntimeSettings(threads=args.threads))
-    target, draft = ModelSpec(recipe.target, hardware), ModelSpec(str(recipe.draft), hardware)
+    recipe = load_recipe("adaspec", {})
+    hardware = choose_hardware(RuntimeSettings(threads=args.threads))
+    target_spec = ModelSpec(recipe.target, hardware)
+    draft = ModelSpec(str(recipe.draft), hardware)
     counts = Corpus(corpus).manifest.counts
     plain, selective = flops_per_token(
-        target, draft, counts["reply_tokens"] / counts["tokens"], recipe.stage("draft").keep
+        target_spec, draft, counts["reply_tokens"] / counts["tokens"], recipe.stage("draft").keep
     )
     steps = {"adaspec": args.steps, "distillspec": round(args.steps * (plain + selective) / plain)}
     for name, count in steps.items():
@@ -75,29 +77,28 @@ def main() -> None:
             name, corpus=corpus, out=args.out / name, overrides=shared | {"train.max_steps": count}
         )
 
-    model, chat = LanguageModel.load(target), ChatTokenizer(target, TemplateSettings())
+    target = PretrainedTarget(recipe.target, threads=args.threads)
     prompts, _ = evaluation_prompts(EvalSettings(prompts=args.test, rows=args.test_rows), seed=0)
-    requests = [Request(chat.encode(prompt, first_prompt_messages(prompt)), 128) for prompt in prompts]
-    replies = Engine(model, chat.stop_ids, autoregressive_config(SamplingParams()), batch_size=96).generate(requests)
+    requests = [Request(target.encode(prompt), MAX_NEW_TOKENS) for prompt in prompts]
+    outputs = target.engine(batch_size=96).generate(requests)
     results = {}
     for name, folder in ({"undistilled": draft.name} | {name: args.out / name / "drafter" for name in steps}).items():
-        drafter = load_drafter(str(folder), model)
-        strategy = speculative_config(PolicySpec.parse(f"chain:{DEPTH}"), drafter, SamplingParams())
-        replays = ReplayEngine(model, TargetTrace(model, replies, None), strategy, drafter, 96).run()
-        for real in Engine(model, chat.stop_ids, strategy, drafter, CHECKED).generate(requests[:CHECKED]):
-            assert [counts[:2] for counts in real.rounds] == [counts[:2] for counts in replays[real.index].rounds]
-        results[name] = [PromptCounts.of(reply.index, "", [reply]) for reply in replays]
+        drafter = load_drafter(str(folder), target.model)
+        replays = replay(target, outputs, drafter, POLICY)
+        for real in target.engine(drafter, POLICY, NUM_CHECKED).generate(requests[:NUM_CHECKED]):
+            assert [stats[:2] for stats in real.rounds] == [stats[:2] for stats in replays[real.index].rounds]
+        results[name] = counts_of(replays)
 
     def gain(ours: str, theirs: str) -> str:
-        value, (low, high) = length_gain(results[ours], results[theirs]).values()
-        return f"{value:+.2f} [{low:+.2f}, {high:+.2f}]"
+        return with_interval(length_gain(results[ours], results[theirs]), "accepted_length_gain", "+")
 
-    heading(hardware, f"A corpus of {counts['reply_tokens']:,} reply tokens, {len(prompts)} test prompts")
-    print("| Draft | Steps | Accepted length | Acceptance rate | Gain over undistilled |\n|---|---|---|---|---|")
+    rows = []
     for name, shown in (("undistilled", 0), ("distillspec", steps["distillspec"]), ("adaspec", f"2 x {args.steps}")):
-        figures = summarise(results[name], [], [])
-        length, rate = figures["accepted_length"], figures["acceptance_rate"]
-        print(f"| {name} | {shown} | {length:.2f} | {rate:.3f} | {gain(name, 'undistilled')} |")
+        figures = acceptance_figures(results[name])
+        length = f"{figures.accepted_length:.2f}"
+        rows.append([name, shown, length, f"{figures.acceptance_rate:.3f}", gain(name, "undistilled")])
+    print_heading(hardware, f"A corpus of {counts['reply_tokens']:,} response tokens, {len(prompts)} test prompts")
+    print_table(["Draft model", "Steps", "Accepted length", "Acceptance rate", "Gain over undistilled"], rows)
     print("AdaSPEC minus DistillSpec:", gain("adaspec", "distillspec"))
 
 

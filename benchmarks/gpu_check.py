@@ -58,7 +58,7 @@ _TINY_PATIENCE = 5  # the tiny size is for the simulated device, which is slow
 
 
 def run_part(part: int, args: argparse.Namespace, began: float) -> bool:
-    """Returns whether every check passed."""
+    """Return whether every check passed."""
     results = Results(args.out, part)
     results.clear()
     log = args.out / f"part-{part}.log"
@@ -81,7 +81,7 @@ def run_part(part: int, args: argparse.Namespace, began: float) -> bool:
 
 
 def run_worker(arguments: list[str], log: Path, seconds: float) -> str | None:
-    """Returns why it failed, if it did. Raises TimeoutExpired once it has had to be stopped."""
+    """Return why it failed, if it did. Raise TimeoutExpired once it has had to be stopped."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     environment |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with log.open("a") as file:
@@ -107,7 +107,7 @@ def run_worker(arguments: list[str], log: Path, seconds: float) -> str | None:
 
 
 def work(function: str, scratch: Path, args: argparse.Namespace) -> None:
-    import harness  # noqa: F401 (it makes a fallback an error)
+    import common  # noqa: F401 (it makes a fallback an error)
     import torch
     import transformers
 

@@ -11,15 +11,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from harness import heading
-from questions import with_interval
+from common.figures import print_heading, with_interval
 
 import draftsmith
 from draftsmith.commands.model_pair import ModelPair
 from draftsmith.config.recipe import EvalSettings, RuntimeSettings
-from draftsmith.eval.evaluation import PLAIN, Evaluation
+from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
 from draftsmith.eval.statistics import speed_figures
-from draftsmith.models.language_model import LanguageModel
+from draftsmith.export.loading import load_drafter
 from draftsmith.prompts import PromptSource, read_prompts
 from draftsmith.tune.calibration import CalibrationSet
 
@@ -34,27 +33,31 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=15, help="to time, spread over the categories")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     args = parser.parse_args()
-    prompts, tuned = list(read_prompts(PromptSource(path=args.prompts))), {}
+    prompts = list(read_prompts(PromptSource(path=args.prompts)))
+    tuned = {}
     with tempfile.TemporaryDirectory() as scratch:
-        copy, half = shutil.copytree(args.drafter, Path(scratch, "drafter")), Path(scratch, "half.jsonl")
+        copy = shutil.copytree(args.drafter, Path(scratch, "drafter"))
+        half = Path(scratch, "half.jsonl")
         half.write_text("".join(json.dumps({"messages": prompt.messages}) + "\n" for prompt in prompts[::2]))
-        for kind, source in (("like prompts", half), ("the built-in prompts", None)):
+        for kind, source in (("similar prompts", half), ("the built-in prompts", None)):
             options = {"prompts": source, "batch_sizes": [1], "max_new_tokens": args.max_new_tokens, "timed_rows": 2}
             tuned[kind] = draftsmith.tune(drafter=copy, **options)["policy"]
 
     settings = EvalSettings(timed_rows=args.rows, max_new_tokens=args.max_new_tokens)
-    pair = ModelPair(None, args.drafter, RuntimeSettings(), settings)
-    target = LanguageModel.load(pair.checkpoint)
-    drafter, evaluation = pair.load_drafter(target), Evaluation(target, pair.chat, prompts[1::2], settings, 0)
-    trial = CalibrationSet(target, pair.chat, settings)
-    entrants = {policy: (trial.strategy(drafter, policy), drafter) for policy in [*SWEEP, *tuned.values()]}
-    timings = evaluation.time(entrants).timings
-    speeds = {policy: speed_figures(timings[policy], timings[PLAIN]) for policy in entrants}
+    pair = ModelPair(None, args.drafter, RuntimeSettings())
+    target = pair.load_target()
+    drafter = load_drafter(args.drafter, target)
+    calibration = CalibrationSet(target, pair.chat, settings)
+    policies = [*SWEEP, *tuned.values()]
+    candidates = {policy: Candidate(calibration.config(drafter, policy), drafter) for policy in policies}
+    timed = Evaluation(target, pair.chat, prompts[1::2], settings, seed=0).time(candidates)
+    timings = {name: result.timings for name, result in timed.items()}
+    speeds = {policy: speed_figures(timings[policy], timings[BASELINE]) for policy in candidates}
 
-    heading(target.hardware, f"{args.drafter}, timed on {args.rows} prompts")
+    print_heading(target.hardware, f"{args.drafter}, timed on {args.rows} prompts")
     for policy, figures in speeds.items():
         print(f"{policy:28}{with_interval(figures, 'speedup')}")
-    best = max(SWEEP, key=lambda policy: speeds[policy]["speedup"])
+    best = max(SWEEP, key=lambda policy: speeds[policy].speedup)
     for kind, policy in tuned.items():
         share = with_interval(speed_figures(timings[policy], timings[best]), "speedup")
         print(f"Tuned on {kind}, {policy} has {share} of the speed of the sweep's best, {best}.")

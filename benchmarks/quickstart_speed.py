@@ -1,4 +1,4 @@
-"""Is the quickstart's drafter faster than plain decoding by itself, and with lookup faster than lookup alone?
+"""Is the quickstart's drafter a speedup by itself, and is it faster with lookup than lookup alone is?
 
     make quickstart && python benchmarks/quickstart_speed.py --questions spec_bench_question.jsonl
 
@@ -8,26 +8,23 @@ Each of the three takes its fastest policy on the built-in tuning prompts, and i
 import argparse
 from collections.abc import Iterator, Sequence
 
-from harness import heading
-from questions import REPLY_TOKENS, Questions, counts_of, with_interval
+from common.engines import SMOLLM2_135M, PretrainedTarget
+from common.figures import print_heading, print_table, with_interval
+from common.questions import MAX_NEW_TOKENS, counts_of, short_questions
 
 from draftsmith.config.recipe import DecodingSettings
 from draftsmith.drafters.families.lookup import Lookup
-from draftsmith.engine.engine import Engine, RequestOutput
-from draftsmith.eval.statistics import speed_figures, summarise
-from draftsmith.eval.timing import time_engines
-from draftsmith.export.loading import load_drafter, read_record
+from draftsmith.drafters.record import read_record
+from draftsmith.engine.engine import Engine
+from draftsmith.engine.request import RequestOutput
+from draftsmith.eval.statistics import speed_figures, summarize
+from draftsmith.eval.timing import PromptBatch, time_engines
+from draftsmith.export.loading import load_drafter
 from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tune.policy_search import PolicyChooser
 
-LOOKUP_POLICIES = [
-    "chain:2",
-    "chain:3",
-    "chain:5",
-    "chain:8",
-    "chain:5,confidence=0.3",
-    "tree:5",
-    "tree:5,confidence=0.1",
-]
+LOOKUP_CHAINS = ["chain:2", "chain:3", "chain:5", "chain:8", "chain:5,confidence=0.3"]
+LOOKUP_TREES = ["tree:5", "tree:5,confidence=0.1"]
 
 
 def main() -> None:
@@ -37,34 +34,37 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=24)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    questions, lookup = Questions([args.questions], args.rows, seed=args.seed), Lookup()
-    drafter, tuned = load_drafter(args.drafter, questions.target), read_record(args.drafter).tuning["tokens_per_second"]
-    lookups = CalibrationSet(questions.target, questions.chat, DecodingSettings(), rows=24).speeds(
-        lookup, LOOKUP_POLICIES
-    )
-    entrants = {
-        "none": (None, ""),
-        "the drafter by itself": (drafter, max((p for p in tuned if "lookup" not in p), key=tuned.get)),
-        "the drafter with lookup": (drafter, max((p for p in tuned if "lookup" in p), key=tuned.get)),
-        "lookup alone": (lookup, max(lookups, key=lookups.get)),
+    target = PretrainedTarget(SMOLLM2_135M)
+    requests = short_questions(target, [args.questions], args.rows, args.seed)
+    drafter = load_drafter(args.drafter, target.model)
+    speeds = read_record(args.drafter).tuning["tokens_per_second"]
+    fastest_first = sorted(speeds, key=speeds.get, reverse=True)
+    lookup = Lookup()
+    calibration = CalibrationSet(target.model, target.chat, DecodingSettings(), num_prompts=24)
+    lookup_policy = PolicyChooser(calibration, lookup, batch_size=1).choose(LOOKUP_CHAINS + LOOKUP_TREES)
+    engines = {
+        "none": target.engine(),
+        "the drafter by itself": target.engine(drafter, next(one for one in fastest_first if "lookup" not in one)),
+        "the drafter with lookup": target.engine(drafter, next(one for one in fastest_first if "lookup" in one)),
+        "lookup alone": target.engine(lookup, lookup_policy),
     }
-    engines = {name: questions.engine(*entrant) for name, entrant in entrants.items()}
 
-    def decode(engine: Engine, rows: Sequence[int], limit: int) -> Iterator[RequestOutput]:
-        return engine.stream([questions.requests[rows[0]]._replace(max_new_tokens=limit)])
+    def decode(engine: Engine, indices: Sequence[int], max_new_tokens: int) -> Iterator[RequestOutput]:
+        return engine.stream([requests[index]._replace(max_new_tokens=max_new_tokens) for index in indices])
 
-    batches = [(None, [row]) for row in range(len(questions.requests))]
-    timings, _, replies, _ = time_engines(engines, batches, decode, REPLY_TOKENS)
-    heading(questions.target.hardware, f"{len(questions.requests)} questions, greedy, batch 1")
-    print("| Drafter | Policy | Accepted length | Tokens a second | Speedup | Identical replies |\n" + "|---" * 6 + "|")
-    for name in engines:
-        figures = summarise(counts_of(replies[name]), timings[name], timings["none"])
-        same = sum(a.token_ids == b.token_ids for a, b in zip(replies[name], replies["none"], strict=True))
-        print(
-            f"| {name} | {entrants[name][1]} | {figures['accepted_length']:.2f} | {figures['tokens_per_second']:.1f} "
-            f"| {with_interval(figures, 'speedup')} | {same} |"
-        )
-    merged = speed_figures(timings["the drafter with lookup"], timings["lookup alone"])
+    batches = [PromptBatch(None, [index]) for index in range(len(requests))]
+    timed = time_engines(engines, batches, decode, MAX_NEW_TOKENS)
+    rows = []
+    for name, result in timed.items():
+        figures = summarize(counts_of(result.outputs), result.timings, timed["none"].timings)
+        pairs = zip(result.outputs, timed["none"].outputs, strict=True)
+        identical = sum(ours.token_ids == baseline.token_ids for ours, baseline in pairs)
+        length = f"{figures.accepted_length:.2f}"
+        speed = f"{figures.tokens_per_second:.1f}"
+        rows.append([name, engines[name].config.policy, length, speed, with_interval(figures, "speedup"), identical])
+    print_heading(target.hardware, f"{len(requests)} questions, greedy, batch size 1")
+    print_table(["Drafter", "Policy", "Accepted length", "Tokens a second", "Speedup", "Identical responses"], rows)
+    merged = speed_figures(timed["the drafter with lookup"].timings, timed["lookup alone"].timings)
     print("With lookup, over lookup alone:", with_interval(merged, "speedup"))
 
 

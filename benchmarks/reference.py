@@ -1,4 +1,4 @@
-"""The reference results: every family on one corpus and one budget, on the same prompts, greedy and sampled.
+"""Compares every family on one corpus and one budget, on the same prompts, greedy and sampled.
 
     python benchmarks/reference.py --train dolly gsm8k_train.jsonl gpteacher_codegen.json oasst_prompts.jsonl \\
         --eval spec_bench_question.jsonl gsm8k_test.jsonl HumanEval.jsonl.gz
@@ -12,98 +12,125 @@ import logging
 import statistics
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
-import harness  # noqa: F401 (it makes a fallback an error)
-from questions import with_interval
-from reference_speed import speeds
-from reference_training import GROWN, STANDALONE, train, write_corpus
+from common.engines import SMOLLM2_135M, SMOLLM2_360M, PretrainedTarget
+from common.figures import print_table, with_interval
+from common.reference_speed import speeds
+from common.reference_training import DRAFT_MODEL_RECIPES, FEATURE_DRAFTER_RECIPES, train, write_corpus
 
 import draftsmith
+from draftsmith.config.recipe import DecodingSettings
 from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.prompts import PromptSource, select_prompts
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+class Experiment(NamedTuple):
+    target: str
+    recipes: list[str]
+    other_drafters: dict[str, str]
+    corpus_rows: int
+    policy: str  # its drafts are ranked, so that the figures differ only by the drafter
+    timed_tokens: int
+
+
+EXPERIMENTS = {
+    "135M": Experiment(SMOLLM2_135M, FEATURE_DRAFTER_RECIPES, {"lookup": "lookup"}, 3456, "tree:5,depth=3", 128),
+    "360M": Experiment(
+        SMOLLM2_360M,
+        DRAFT_MODEL_RECIPES,
+        {"undistilled": SMOLLM2_135M, "lookup": "lookup"},
+        160,
+        "chain:3,verifier=match",
+        48,
+    ),
+}
 TRAINING_WEIGHTS = (67, 19, 9, 5)
-FROM_EACH_CATEGORY, FROM_EACH_OTHER_SET = 6, 21  # Spec-Bench has 13 categories, so this makes 120
-TEMPERATURES, REPLY_TOKENS = (0, 1), 128
-# Ranked drafts for all, so that the figures differ only by the drafter. Six nodes make a cheap pass on a CPU.
-POLICIES = {SMALL: "tree:5,depth=3", LARGE: "chain:3,verifier=match"}
+FROM_EACH_CATEGORY = 6  # of Spec-Bench's 13
+FROM_EACH_OTHER_SET = 21
+TEMPERATURES = (0, 1)
+MAX_NEW_TOKENS = 128
 
 
 def sample_prompts(files: list[str], path: Path) -> None:
-    """First turns, in a seeded order."""
-    groups = defaultdict(list)
+    """Write first turns, in a seeded order."""
+    by_category = defaultdict(list)
     for file, name in zip(files, (None, "gsm8k", "humaneval"), strict=True):
         for prompt in select_prompts([PromptSource(path=file)], None, seed=9):
-            if len(group := groups[name or prompt.category]) < (FROM_EACH_OTHER_SET if name else FROM_EACH_CATEGORY):
-                group.append({"messages": first_prompt_messages(prompt), "category": name or prompt.category})
+            category = name or prompt.category
+            if len(by_category[category]) < (FROM_EACH_OTHER_SET if name else FROM_EACH_CATEGORY):
+                by_category[category].append({"messages": first_prompt_messages(prompt), "category": category})
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for group in groups.values() for row in group))
+    path.write_text("".join(json.dumps(row) + "\n" for rows in by_category.values() for row in rows))
 
 
-def print_table(out: Path, target: str, drafters: dict[str, str]) -> None:
-    print(f"\n{target}\n| Drafter | Tokens read | CPU minutes | Length, T=0 | T=1 | Speedup, T=0 | T=1 | Projected |")
-    lengths, timed = (
-        [json.loads((out / f"{kind}-{target[-13:-9]}-{t}" / f"{file}.json").read_text()) for t in TEMPERATURES]
-        for kind, file in (("lengths", "comparison"), ("speeds", "timings"))
-    )
+def print_results(out: Path, size: str, drafters: dict[str, str]) -> None:
+    lengths = [json.loads((out / f"lengths-{size}-{t}/comparison.json").read_text()) for t in TEMPERATURES]
+    timed = [json.loads((out / f"speeds-{size}-{t}/timings.json").read_text()) for t in TEMPERATURES]
+    rows = []
     for name in [*drafters, "assisted"]:
         stages = [json.loads(path.read_text())["result"] for path in (out / name).glob("stages/*/stage.json")]
         cells = [name, "", ""]
         if stages:
             minutes = float((out / name / "cpu_seconds.txt").read_text()) / 60
-            cells[1:] = f"{sum(stage['tokens'] for stage in stages):,}", f"{minutes:.0f}"
-        figures = [one["drafters"].get(drafters.get(name)) for one in lengths]
-        cells += [with_interval(found["overall"], "accepted_length") if found else "" for found in figures]
+            cells = [name, f"{sum(stage['tokens'] for stage in stages):,}", f"{minutes:.0f}"]
+        for comparison in lengths:
+            result = comparison["drafters"].get(drafters.get(name))
+            cells.append(with_interval(result["overall"], "accepted_length") if result else "")
         cells += [with_interval(one["figures"][name], "speedup") for one in timed]
         cells.append(", ".join(f"{one['projected'][name]:.2f}" for one in timed if name in one["projected"]))
-        print("| " + " | ".join(cells) + " |")
-    plain = (one["figures"]["lookup"]["baseline_tokens_per_second"] for one in timed)
-    print("Plain:", *(f"{speed:.1f}" for speed in plain), "tokens a second")
+        rows.append(cells)
+    print(f"\n{EXPERIMENTS[size].target}")
+    print_table(["Drafter", "Tokens", "CPU minutes", "Length, T=0", "T=1", "Speedup, T=0", "T=1", "Projected"], rows)
+    baselines = [f"{one['figures']['lookup']['baseline_tokens_per_second']:.1f}" for one in timed]
+    print(f"Without a drafter: {' and '.join(baselines)} tokens a second")
     errors = [speedup / one["figures"][n]["speedup"] - 1 for one in timed for n, speedup in one["projected"].items()]
-    typical = statistics.median(map(abs, errors))
-    print(f"The projections are off by {min(errors):+.1%} to {max(errors):+.1%}, and by {typical:.1%} at the median")
+    median = statistics.median(map(abs, errors))
+    print(f"The projections are off by {min(errors):+.1%} to {max(errors):+.1%}, and by {median:.1%} at the median")
+
+
+def run_experiment(size: str, args: argparse.Namespace, prompts: Path) -> None:
+    experiment = EXPERIMENTS[size]
+    out = args.out
+    if "train" in args.steps:
+        sources = [{"path": path, "weight": weight} for path, weight in zip(args.train, TRAINING_WEIGHTS, strict=True)]
+        corpus = write_corpus(out / f"corpus-{size}", experiment.recipes[0], sources, experiment.corpus_rows)
+        for recipe in experiment.recipes:
+            train(out / recipe, recipe, experiment.target, corpus, dolly=args.train[0])
+    drafters = {recipe: str(out / recipe / "drafter") for recipe in experiment.recipes} | experiment.other_drafters
+    for temperature in args.temperatures:
+        options = {"policy": experiment.policy, "temperature": temperature}
+        lengths = out / f"lengths-{size}-{temperature}"
+        if "count" in args.steps and not (lengths / "comparison.json").exists():
+            where = {"target": experiment.target, "prompts": prompts, "out": lengths, "threads": args.threads}
+            draftsmith.compare(list(drafters.values()), timed_rows=0, max_new_tokens=MAX_NEW_TOKENS, **where, **options)
+        timings = out / f"speeds-{size}-{temperature}"
+        if "time" in args.steps and not timings.exists():
+            settings = DecodingSettings(max_new_tokens=experiment.timed_tokens, **options)
+            measured = speeds(PretrainedTarget(experiment.target, threads=args.threads), drafters, prompts, settings)
+            timings.mkdir()
+            (timings / "timings.json").write_text(json.dumps(measured))
+    if "time" in args.steps and len(args.temperatures) == len(TEMPERATURES):
+        print_results(out, size, drafters)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", nargs=4, required=True)
     parser.add_argument("--eval", nargs=3, required=True)
-    parser.add_argument("--corpus", type=Path, help="a finished corpus of the smaller target's, to use instead")
     parser.add_argument("--out", type=Path, default=Path("runs/reference"))
-    parser.add_argument("--targets", nargs="+", default=[SMALL, LARGE], choices=[SMALL, LARGE])
+    parser.add_argument("--targets", nargs="+", default=EXPERIMENTS, choices=EXPERIMENTS)
     parser.add_argument("--temperatures", nargs="+", type=int, default=TEMPERATURES, choices=TEMPERATURES)
     parser.add_argument("--steps", nargs="+", default=["train", "count", "time"], choices=["train", "count", "time"])
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("draftsmith").setLevel(logging.INFO)
-    out, prompts = args.out, args.out / "prompts.jsonl"
+    prompts = args.out / "prompts.jsonl"
     if not prompts.exists():
         sample_prompts(args.eval, prompts)
-    sources = [{"path": path, "weight": weight} for path, weight in zip(args.train, TRAINING_WEIGHTS, strict=True)]
-    for target in args.targets:
-        recipes, rows = (GROWN, 3456) if target == SMALL else (STANDALONE, 160)
-        if "train" in args.steps:
-            given = args.corpus if target == SMALL else None
-            corpus = given or write_corpus(out / f"corpus-{target[-13:-9]}", recipes[0], sources, rows)
-            for recipe in recipes:
-                train(out / recipe, recipe, target, corpus, args.train[0])
-        drafters = {recipe: str(out / recipe / "drafter") for recipe in recipes}
-        drafters |= {"undistilled": SMALL, "lookup": "lookup"} if target == LARGE else {"lookup": "lookup"}
-        for temperature in args.temperatures:
-            options = {"policy": POLICIES[target], "temperature": temperature, "max_new_tokens": REPLY_TOKENS}
-            lengths, timings = (out / f"{kind}-{target[-13:-9]}-{temperature}" for kind in ("lengths", "speeds"))
-            if "count" in args.steps and not (lengths / "comparison.json").exists():
-                where = {"target": target, "prompts": prompts, "out": lengths, "threads": args.threads}
-                draftsmith.compare(list(drafters.values()), timed_rows=0, **where, **options)
-            if "time" in args.steps and not timings.exists():
-                shorter = {"max_new_tokens": 48} if target == LARGE else {}
-                measured = speeds(target, drafters, prompts, options | shorter, args.threads)
-                timings.mkdir()
-                (timings / "timings.json").write_text(json.dumps(measured))
-        if "time" in args.steps and len(args.temperatures) == len(TEMPERATURES):
-            print_table(out, target, drafters)
+    for size in args.targets:
+        run_experiment(size, args, prompts)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import typer
 from draftsmith.cli.app import app, main
 from draftsmith.config.loader import load_recipe
 from draftsmith.config.yaml_file import parse_value
-from draftsmith.engine.speculative_config import parse_schedule
+from draftsmith.engine.policy import parse_schedule
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,15 +36,16 @@ def check_draftsmith(name, *words):
     command = typer.main.get_command(app).commands[name]
     given = command.make_context(name, [word for word in words if word != "..."]).params
     if given.get("recipe"):
-        settings = (setting.split("=", 1) for setting in given["settings"] or ())
+        settings = (setting.split("=", 1) for setting in given["overrides"] or ())
         load_recipe(given["recipe"], {key: parse_value(value) for key, value in settings})
     if given.get("policy"):
         parse_schedule(given["policy"])
 
 
 def check_flags_of(script, words):
-    source = (ROOT / script).read_text()
-    assert all(word in source for word in words if re.fullmatch(r"--\S+", word)), script
+    declaration = r'add_argument\(\s*"(--[\w-]+)"' if script.endswith(".py") else r"(?<![\w-])(--[\w-]+)(?=\s*[|)])"
+    declared = set(re.findall(declaration, (ROOT / script).read_text()))
+    assert {word for word in words if word.startswith("--")} <= declared, script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -108,10 +109,10 @@ def test_a_family_added_by_the_manuals_steps_passes_the_contract_test(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (module,), (recipe,) = (blocks(ROOT / "docs/architecture.md", language) for language in ("python", "yaml"))
-    (tmp_path / "src/draftsmith/drafters/offsets.py").write_text(module)
-    table = tmp_path / "src/draftsmith/drafters/__init__.py"
-    listed = table.read_text().replace("        Medusa,\n", "        Medusa,\n        Offsets,\n")
-    table.write_text(listed.replace("\nFAMILIES", "from draftsmith.drafters.offsets import Offsets\n\nFAMILIES"))
+    (tmp_path / "src/draftsmith/drafters/families/offsets.py").write_text(module)
+    table = tmp_path / "src/draftsmith/drafters/families/__init__.py"
+    with table.open("a") as file:
+        file.write('from draftsmith.drafters.families.offsets import Offsets\nFAMILIES["offsets"] = Offsets\n')
     (tmp_path / "recipes/offsets.yaml").write_text(recipe)
     contract = [sys.executable, "-m", "pytest", "-q", "tests/train/test_family_contract.py", "-k", "offsets"]
     variables = os.environ | {"PYTHONPATH": str(tmp_path / "src")}

@@ -5,46 +5,51 @@ import graphlib
 import re
 import sys
 import tomllib
+from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-from draftsmith.config.loader import _keys
+from draftsmith.config.loader import dotted_keys
 from draftsmith.config.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
+ENTRY_POINTS = {"draftsmith", "draftsmith.__main__"}  # these lie above all the others
 
 
 def first_column(page):
     return re.findall(r"^\| `([\w.]+)` \| ?(.*?) ?\|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
 
 
-def test_a_package_imports_only_those_listed_above_it():
-    order = [name for name, _ in first_column("architecture.md")]
-    source = ROOT / "src/draftsmith"
-    assert set(order) == {path.parent.name for path in source.glob("*/__init__.py")}
-    for place, package in enumerate(order):
-        for path in (source / package).glob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            imported = {module.split(".")[1] for module in modules if module.startswith("draftsmith.")}
-            assert imported <= {"config", "errors", "progress", "ranks", "signals", "version", *order[: place + 1]}, (
-                path
-            )
-
-
+@cache
 def imports():
-    """Each module of the package, with all that it imports, at the top or later."""
+    """Return each module of the package, with all that it imports, at the top or later."""
     found = {}
     for path in (ROOT / "src").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         for node in (node for node in nodes if isinstance(node, ast.ImportFrom)):
-            parts = {f"{node.module}.{alias.name}" for alias in node.names}
-            is_module = {part: (ROOT / "src" / part.replace(".", "/")).with_suffix(".py").exists() for part in parts}
-            names |= {part if is_module[part] else node.module for part in parts}
+            assert node.level == 0, f"{path} has a relative import"
+            for alias in node.names:
+                place = ROOT.joinpath("src", *node.module.split("."), alias.name)
+                is_module = place.is_dir() or place.with_suffix(".py").exists()
+                names.add(f"{node.module}.{alias.name}" if is_module else node.module)
         found[".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")] = names
     return found
+
+
+def test_every_module_imports_only_from_the_packages_listed_above_its_own():
+    order = [name for name, _ in first_column("architecture.md")]
+    packages = {module: module.split(".")[1] for module in imports() if module not in ENTRY_POINTS}
+    assert set(order) == set(packages.values())
+    upward = [
+        (module, name)
+        for module, names in imports().items()
+        for name in names
+        if module in packages
+        and name.split(".")[0] == "draftsmith"
+        and (name in ENTRY_POINTS or order.index(packages[name]) > order.index(packages[module]))
+    ]
+    assert not upward
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -66,7 +71,7 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
 def test_the_recipe_page_has_every_key_with_its_default():
     documented = dict(first_column("recipes.md"))
     sections = {"runtime", "template", "drafter", "corpus", "train", "eval"}
-    assert documented.keys() == set(_keys(Recipe)) - sections
+    assert documented.keys() == set(dotted_keys(Recipe)) - sections
     defaults = Recipe(name="x", target="x").model_dump()
     for section in sections:
         for key, value in defaults[section].items():

@@ -11,23 +11,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import alternate, random_drafter, random_llama
+from common.engines import new_engine
+from common.figures import alternate
+from common.random_models import random_drafter, random_llama
 
-from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.base import CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
 from draftsmith.drafters.tree import Tree
-from draftsmith.engine.engine import Engine, Request
-from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.engine.request import Request
 from draftsmith.models.hardware import Hardware, free_memory
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.tune.tree_search import as_spec, best_tree
+from draftsmith.tune.tree_search import best_tree, paths_policy
 from gpu.results import Figure
 from gpu.sizes import Sizes
 
 _TREE = "fixed:3x4x4"  # 63 drafts and the root
 # A tree of that size for heads whose ranks are right about as often as Medusa's paper finds.
-_RANK_CHANCES = [[first * 0.45**rank for rank in range(10)] for first in (0.5, 0.35, 0.25, 0.2)]
-_SEARCHED = str(as_spec(best_tree(_RANK_CHANCES, 63), {}))
+_ACCEPTANCE_BY_RANK = [[first * 0.45**rank for rank in range(10)] for first in (0.5, 0.35, 0.25, 0.2)]
+_SEARCHED = str(paths_policy(best_tree(_ACCEPTANCE_BY_RANK, 63), {}))
 _DRAFTERS = {
     "Medusa round of 64 nodes": ("medusa", {"depth": 4}, _SEARCHED),
     "Hydra round of 64 nodes": ("hydra", {"depth": 4}, _SEARCHED),
@@ -88,12 +88,12 @@ class _FreeDrafter(Drafter, DrafterState):
 
     family = "free"
 
-    def session(self, room: CacheConfig) -> DrafterState:
+    def new_state(self, cache_config: CacheConfig) -> DrafterState:
         return self
 
-    def guess(self, context: DecodeBatch, tree: Tree, width: int, depth: int | None) -> DraftOutput:
-        tokens = torch.arange(4, device=tree.tokens.device).expand(len(tree.tokens), width, -1)
-        return DraftOutput(-tokens.float(), tokens)
+    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+        token_ids = torch.arange(4, device=tree.token_ids.device).expand(len(tree.token_ids), num_nodes, -1)
+        return DraftOutput(-token_ids.float(), token_ids)
 
 
 def _roofline(model: Any, sizes: Sizes) -> float:
@@ -115,9 +115,11 @@ def _step_figures(name: str, target: LanguageModel, sizes: Sizes, batch_size: in
 
 
 def _plain_and_tree(target: LanguageModel, sizes: Sizes, batch_size: int, context: int) -> list[float]:
-    """Their seconds, timed in turn where both KV caches fit, and else one after the other."""
+    """Return their seconds, timed in turn where both KV caches fit, and else one after the other."""
     engines = {"plain": (None, None), "tree": (_FreeDrafter(), _TREE)}
-    both_fit = 3 * batch_size * (context + 512) * target.cache_bytes_per_token < 0.7 * free_memory(target.device)
+    both_fit = 3 * batch_size * (context + 512) * target.backend.cache_bytes_per_token < 0.7 * free_memory(
+        target.device
+    )
     seconds: list[float] = []
     for names in [["plain", "tree"]] if both_fit else [["plain"], ["tree"]]:
         rounds = {name: _next_round(target, sizes, batch_size, context, *engines[name]) for name in names}
@@ -127,7 +129,7 @@ def _plain_and_tree(target: LanguageModel, sizes: Sizes, batch_size: int, contex
 
 
 def _in_plain_steps(target: LanguageModel, sizes: Sizes, family: str, settings: dict[str, Any], policy: str) -> float:
-    drafter = random_drafter(family, target, target.hardware.dtype, **settings).freeze()
+    drafter = random_drafter(family, target, target.hardware.dtype, **settings).prepare_for_inference()
     next_round = partial(_next_round, target, sizes, 1, sizes.contexts[0])
     rounds = {"drafter": next_round(drafter, policy), "plain": next_round(None, None)}
     ours, plain = alternate(rounds, target.device, sizes.timed_rounds).values()
@@ -137,20 +139,17 @@ def _in_plain_steps(target: LanguageModel, sizes: Sizes, family: str, settings: 
 def _next_round(
     target: LanguageModel, sizes: Sizes, batch_size: int, context: int, drafter: Drafter | None, policy: str | None
 ) -> Callable[[], None]:
-    """Prefills, and returns a function that decodes one more round."""
-    strategy = autoregressive_config(SamplingParams())
-    if drafter and policy:
-        strategy = speculative_config(PolicySpec.parse(policy), drafter, SamplingParams())
-    engine = Engine(target, (), strategy, drafter, batch_size)
-    longest_reply = (sizes.timed_rounds + 5) * (strategy.policy.depth + 1)
+    """Prefill, and return a function that decodes one more round."""
+    engine = new_engine(target, drafter, policy, batch_size)
+    max_new_tokens = (sizes.timed_rounds + 5) * (engine.config.proposer.depth + 1)
     for prompt in torch.randint(target.vocab_size, (batch_size, context)).tolist():
-        engine.add_request(Request(prompt, longest_reply))
+        engine.add_request(Request(prompt, max_new_tokens))
 
     def advance() -> None:
-        replies = engine.step()
+        outputs = engine.step()
         if engine.was_short_of_memory:
             raise torch.OutOfMemoryError
-        assert len(replies) == batch_size and not any(reply.finish for reply in replies)
+        assert len(outputs) == batch_size and not any(output.finish_reason for output in outputs)
 
     advance()
     return advance

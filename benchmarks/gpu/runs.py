@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import random_drafter
+from common.engines import new_engine
+from common.random_models import random_drafter
 
 from draftsmith.config.recipe import RuntimeSettings, SamplingParams
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
-from draftsmith.engine.engine import Engine, Request
-from draftsmith.engine.speculative_config import PolicySpec, autoregressive_config, speculative_config
+from draftsmith.engine.request import Request
 from draftsmith.export.loading import load_drafter
 from draftsmith.models.execution import in_words
 from draftsmith.models.hardware import Hardware, choose_hardware
@@ -56,13 +56,14 @@ def _run(recipe: str, launch: list[Any], keys: dict[str, Any], sizes: Sizes, scr
     if status := subprocess.run(command, env=environment).returncode:
         sys.exit(status)  # its own traceback is the one to keep
 
-    report = read_report(scratch / recipe, dict)
-    lossless, overall = report["lossless"], report["overall"]
+    report = read_report(scratch / recipe).to_dict()
+    lossless = report["lossless"]
+    overall = report["overall"]
     skipped = sum(stage["skipped_steps"] for stage in report["training"].values())
     engines = [report["execution"], report["baseline_execution"]]
     checks = [
         Figure(
-            f"{recipe}: greedy replies are the target's",
+            f"{recipe}: greedy responses are the target's",
             "{identical} identical, {ties} ties, {mismatches} mismatches".format(**lossless),
             passed=not lossless["mismatches"],
         ),
@@ -81,32 +82,31 @@ def _run(recipe: str, launch: list[Any], keys: dict[str, Any], sizes: Sizes, scr
 
 def graphed_against_eager(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
     """Both run the same kernels on the same shapes, so every token and every round must be equal."""
-    checkpoint = ModelSpec(str(scratch / "target"), hardware)
-    model = checkpoint.load()
+    spec = ModelSpec(str(scratch / "target"), hardware)
+    model = spec.load()
     target = LanguageModel(model, choose_hardware(RuntimeSettings(compile=False)))
     eager_target = LanguageModel(model, choose_hardware(RuntimeSettings(graphs=False)))
     prompts = [json.loads(line)["prompt"] for line in (scratch / "corpus.jsonl").read_text().splitlines()[:5]]
     tokens = 5 if sizes.is_tiny else 20
-    requests = [Request(ids, tokens + seed, seed) for seed, ids in enumerate(checkpoint.tokenizer(prompts).input_ids)]
+    requests = [Request(ids, tokens + seed, seed) for seed, ids in enumerate(spec.tokenizer(prompts).input_ids)]
 
     drafters: dict[str, Drafter | None] = {
         "no drafter": None,
         "the draft": load_drafter(str(scratch / "draft"), target),
     }
     drafters |= {name: create(target) for name, create in TRAINING_FREE.items()}
-    for name in (name for name, family in FAMILIES.items() if family.reads_target):
-        drafters[f"{name} with random weights"] = random_drafter(name, target, hardware.dtype).freeze()
+    for name in (name for name, family in FAMILIES.items() if family.needs_hidden_states):
+        drafters[f"{name} with random weights"] = random_drafter(name, target, hardware.dtype).prepare_for_inference()
 
     def decode(target: LanguageModel, drafter: Drafter | None, sampling: SamplingParams) -> list[object]:
-        strategy = autoregressive_config(sampling)
+        policy = None
         if drafter:
-            drafter.forget()
+            drafter.reset()
             policy = "chain:2" if sizes.is_tiny else drafter.default_policy(on_gpu=True)
-            strategy = speculative_config(PolicySpec.parse(policy), drafter, sampling)
-        engine = Engine(target, (), strategy, drafter, batch_size=4)
-        replies = engine.generate(requests)
-        assert engine.execution.describe()["cuda_graphs"] == target.hardware.graphs
-        return [(reply.token_ids, reply.rounds) for reply in replies]
+        engine = new_engine(target, drafter, policy, batch_size=4, sampling=sampling)
+        outputs = engine.generate(requests)
+        assert engine.execution.describe()["cuda_graphs"] == target.hardware.use_cuda_graphs
+        return [(output.token_ids, output.rounds) for output in outputs]
 
     for name, drafter in drafters.items():
         equal = [

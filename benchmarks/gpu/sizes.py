@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Sizes:
-    target: str = "8B"  # of harness.LLAMA_SHAPES, as is the draft
+    target: str = "8B"  # of LLAMA_SHAPES, as is the draft
     draft: str = "1B"
     timed_rounds: int = 40
     timed_steps: int = 5

@@ -19,11 +19,11 @@ from gpu.results import Figure
 from gpu.sizes import Sizes
 
 _END = "<|end|>"
-_HEAD_SIZE = 128  # as in real targets, since a GPU chooses its attention kernel by it
+_HEAD_DIM = 128  # as in real targets, since a GPU chooses its attention kernel by it
 
 
 def train_stand_ins(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
-    """Writes target/, draft/, corpus.jsonl and eval.jsonl. No model reads the files that the last one comes from."""
+    """Write target/, draft/, corpus.jsonl and eval.jsonl. No model reads the files that the last one comes from."""
     texts = _python_source(300_000 if sizes.is_tiny else 40_000_000)
     reported = 2 if sizes.is_tiny else 24
     for name, files in (("eval", texts[:reported]), ("corpus", texts[reported:])):
@@ -43,8 +43,8 @@ def train_stand_ins(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator
     for name in layers:
         config = LlamaConfig(
             vocab_size=len(tokenizer),
-            hidden_size=heads * _HEAD_SIZE,
-            intermediate_size=3 * heads * _HEAD_SIZE,
+            hidden_size=heads * _HEAD_DIM,
+            intermediate_size=3 * heads * _HEAD_DIM,
             num_hidden_layers=layers[name],
             num_attention_heads=heads,
             num_key_value_heads=max(1, heads // 3),
@@ -76,7 +76,7 @@ def _python_source(characters: int) -> list[str]:
 def _pretrain(
     model: PreTrainedModel, tokens: torch.Tensor, batch_shape: tuple[int, int], seconds: float, hardware: Hardware
 ) -> list[float]:
-    """Returns each step's loss."""
+    """Return each step's loss."""
     batch_size, length = batch_shape
     windows = tokens.to(hardware.device).unfold(0, length, 1)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)

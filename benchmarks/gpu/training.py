@@ -6,15 +6,16 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import alternate, random_drafter, random_llama
+from common.figures import alternate
+from common.random_models import random_drafter, random_llama
 
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.config.recipe import Recipe, TrainSettings
 from draftsmith.corpus.shards import Example
-from draftsmith.drafters.base import TrainableDrafter
 from draftsmith.drafters.families import FAMILIES
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.drafters.families.eagle3 import Eagle3
+from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.lm_head import LMHead
@@ -22,7 +23,7 @@ from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loss import HiddenAndHead, distillation_loss
 from draftsmith.train.memory import training_memory
 from draftsmith.train.objectives import forward_kl
-from draftsmith.train.time_budget import Rehearsal
+from draftsmith.train.time_budget import DummyRun
 from gpu.results import Figure
 from gpu.sizes import Sizes
 
@@ -66,17 +67,19 @@ def eagle3_training(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator
     drafter = _drafter_of(recipe, target)
 
     def measure(length: int, settings: TrainSettings) -> tuple[float, float]:
-        """Returns tokens a second, and their share of the matmul rate."""
-        rows = [_random_row(0, length, drafter.sizes.vocab_size) for _ in range(settings.batch_rows)]
-        step = partial(Rehearsal(DistillationTask(drafter, target, settings)).step, rows)
-        speed = len(rows) * length / alternate({"step": step}, hardware.device, sizes.timed_steps, warm_ups=2)["step"]
+        """Return tokens a second, and their share of the matmul rate."""
+        examples = [_random_example(0, length, drafter.config.draft_vocab_size) for _ in range(settings.batch_rows)]
+        step = partial(DummyRun(DistillationTask(drafter, target, settings)).step, examples)
+        speed = (
+            len(examples) * length / alternate({"step": step}, hardware.device, sizes.timed_steps, warm_ups=2)["step"]
+        )
         return speed, speed * _flops_per_token(target, drafter, length) / rate
 
     length, *longer = sizes.training_lengths
     speed, share = measure(length, recipe.train)
     yield Figure(f"EAGLE-3 training at length {length:,}", speed, "{:,.0f} tokens/s")
     yield Figure("EAGLE-3 training, as a share of the matmul rate", share, "{:.0%}", 0.4, 0.6)
-    drafter.checkpoint_activations()
+    drafter.gradient_checkpointing_enable()
     for length in longer:
         torch.cuda.reset_peak_memory_stats()
         _, share = measure(length, TrainSettings(batch_rows=1, micro_batch_rows=1))
@@ -90,11 +93,11 @@ def recipe_memory(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[F
     target = LanguageModel(random_llama(sizes.target, hardware), hardware)
     for name in (name for name in built_in_recipes() if name.startswith("large/")):
         recipe = load_recipe(name, {})
-        if FAMILIES[recipe.drafter.family].reads_target:
+        if FAMILIES[recipe.drafter.family].needs_hidden_states:
             lengths = (8, 8) if sizes.is_tiny else (recipe.corpus.max_prompt_tokens, recipe.corpus.max_new_tokens)
-            row = _random_row(*lengths, target.vocab_size)
-            memory = training_memory(target, partial(_drafter_of, recipe, target), recipe.train, row)
-            yield _gigabytes(f"{name}: peak memory at length {len(row.token_ids):,}", memory.one_process)
+            example = _random_example(*lengths, target.vocab_size)
+            memory = training_memory(target, partial(_drafter_of, recipe, target), recipe.train, example)
+            yield _gigabytes(f"{name}: peak memory at length {len(example.token_ids):,}", memory.one_process)
 
 
 def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figure]:
@@ -115,6 +118,7 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
     # A quarter of the loss's tokens, so that whole logits fit beside both models.
     ids = torch.randint(target.vocab_size, (2, sizes.loss_tokens // 8), device=hardware.device)
     loss_mask = torch.ones_like(ids, dtype=torch.bool)
+    examples = [Example(sequence, [True] * len(sequence)) for sequence in ids.tolist()]
 
     def whole_logits() -> torch.Tensor:
         with torch.no_grad():
@@ -126,7 +130,7 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
         with torch.no_grad():
             teacher = target.model.model(ids, use_cache=False).last_hidden_state[:, :-1]
         student = draft.model(ids, use_cache=False).last_hidden_state[:, :-1]
-        heads = draft.lm_head.weight, target.head.weight
+        heads = draft.lm_head.weight, target.lm_head.weight
         return _chunked_divergence_loss(student, teacher, *heads, loss_mask[:, 1:], 0.0)[0]
 
     def step(loss: Callable[[], torch.Tensor]) -> None:
@@ -137,7 +141,7 @@ def beside_trl(hardware: Hardware, sizes: Sizes, scratch: Path) -> Iterator[Figu
         optimizer.zero_grad()
 
     losses = {
-        "Draftsmith's loss": lambda: distillation(tokens=ids, reply_mask=loss_mask, seeds=ids[:, 0]) / ids.numel(),
+        "Draftsmith's loss": lambda: distillation(distillation.make_batch(examples)) / ids.numel(),
         "TRL's loss on whole logits": whole_logits,
         "TRL's chunked loss": chunked,
     }
@@ -152,22 +156,22 @@ def _flops_per_token(target: LanguageModel, drafter: Eagle3, length: int) -> flo
     def weights(module: torch.nn.Module) -> int:
         return sum(weight.numel() for weight in module.parameters())
 
-    sizes = drafter.sizes
+    config = drafter.config
     layers = target.model.model.layers
-    attention = 2 * length * sizes.attention_heads * sizes.head_width
-    head = sizes.vocab_size * sizes.width
+    attention = 2 * length * config.num_attention_heads * config.head_dim
+    head = config.draft_vocab_size * config.hidden_size
     teacher = 2 * weights(layers) + len(layers) * attention + 2 * head
-    unrolled_step = 6 * weights(drafter.midlayer) + 3 * attention + (6 if sizes.train_head else 4) * head
-    return teacher + 6 * weights(drafter.fc) + sizes.depth * unrolled_step
+    unrolled_step = 6 * weights(drafter.midlayer) + 3 * attention + (6 if config.train_head else 4) * head
+    return teacher + 6 * weights(drafter.fc) + config.depth * unrolled_step
 
 
 def _drafter_of(recipe: Recipe, target: LanguageModel) -> TrainableDrafter:
     return random_drafter(recipe.drafter.family, target, torch.float32, **recipe.drafter.model_dump(exclude={"family"}))
 
 
-def _random_row(prompt_tokens: int, reply_tokens: int, vocab_size: int) -> Example:
-    ids = torch.randint(vocab_size, (prompt_tokens + reply_tokens,)).tolist()
-    return Example(ids, [False] * prompt_tokens + [True] * reply_tokens)
+def _random_example(prompt_tokens: int, response_tokens: int, vocab_size: int) -> Example:
+    ids = torch.randint(vocab_size, (prompt_tokens + response_tokens,)).tolist()
+    return Example(ids, [False] * prompt_tokens + [True] * response_tokens)
 
 
 def _gigabytes(name: str, size: int) -> Figure:

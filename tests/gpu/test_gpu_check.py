@@ -27,7 +27,7 @@ def rows(folder, part):
 @pytest.mark.parametrize(
     ("part", "checks"),
     [
-        (1, ["eagle3: greedy replies are the target's", "adaspec: greedy replies are the target's"]),
+        (1, ["eagle3: greedy responses are the target's", "adaspec: greedy responses are the target's"]),
         (2, ["A plain step, as a share of the roofline", "A whole EAGLE-3 round of 48 nodes, in plain steps"]),
         (3, ["The KL loss, over its own matmuls", "EAGLE-3 training, as a share of the matmul rate"]),
     ],

@@ -90,14 +90,14 @@ class FeatureDrafter(TrainableDrafter):
             # Ties go to the lower ID, which most tokenizers give to the commoner token.
             commonest = args.token_counts().argsort(descending=True, stable=True)[: len(drafter.vocabulary)]
             drafter.vocabulary = commonest.sort().values
-        return drafter._bind(target, torch.float32, is_new=not args.weights)
+        return drafter.bind(target, torch.float32, is_new=not args.weights)
 
     @classmethod
     def restore(cls, target: EmbeddingsAndHead, weights: DrafterWeights) -> Self:
         """Return the stored drafter in the target's dtype, for decoding."""
         drafter = cls(weights.config)
         drafter.load_state_dict(weights.tensors)
-        return drafter._bind(target, target.hardware.dtype, is_new=False).eval()
+        return drafter.bind(target, target.hardware.dtype, is_new=False).eval()
 
     @classmethod
     def tensor_shapes(cls, config: DrafterConfig) -> dict[str, torch.Size]:
@@ -149,7 +149,7 @@ class FeatureDrafter(TrainableDrafter):
     def new_zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
-    def _bind(self, target: EmbeddingsAndHead, dtype: torch.dtype, is_new: bool) -> Self:
+    def bind(self, target: EmbeddingsAndHead, dtype: torch.dtype, is_new: bool) -> Self:
         embedding_size = target.model.get_input_embeddings().weight.shape[1]
         if not embedding_size == target.hidden_size == self.config.hidden_size:
             raise DraftsmithError(f"{target.name} projects its embeddings, which {self.family} cannot follow.")

@@ -58,7 +58,7 @@ def find_layers(decoder: Any) -> list[nn.Module]:
 
 def check_has_only_attention(decoder: Any) -> None:
     layer_types = set(getattr(decoder.config, "layer_types", None) or ())
-    if getattr(decoder, "_is_stateful", False) or layer_types & {"linear_attention", "mamba", "conv"}:
+    if layer_types & {"linear_attention", "mamba", "conv"}:
         raise UnsupportedModelError("it has recurrent layers, whose state cannot be rolled back after a rejected draft")
     if others := layer_types - {"full_attention", "sliding_attention"}:
         raise UnsupportedModelError(f"it has layers of the type {min(others)}")
