@@ -20,7 +20,7 @@ from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.measurement import identify
 from draftsmith.prompts import Conversation
 from draftsmith.report.schema import Identity
-from draftsmith.tune.calibration import resolve_policy
+from draftsmith.tuning.calibration import resolve_policy
 
 logger = logging.getLogger(__name__)
 

@@ -42,9 +42,9 @@ from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.memory import training_memory
 from draftsmith.train.time_budget import seconds_per_token
-from draftsmith.tune.calibration import CalibrationSet
-from draftsmith.tune.cost_model import Acceptance
-from draftsmith.tune.policy_search import PolicyChooser
+from draftsmith.tuning.calibration import CalibrationSet
+from draftsmith.tuning.cost_model import Acceptance
+from draftsmith.tuning.policy_search import PolicyChooser
 from draftsmith.utils.progress import progress
 from draftsmith.utils.shell import draftsmith_command, prompt_flags
 from draftsmith.utils.templates import render

@@ -26,8 +26,8 @@ from draftsmith.export.loading import load_drafter
 from draftsmith.models.execution import Execution
 from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.prompts import Conversation
-from draftsmith.tune.calibration import CalibrationSet
-from draftsmith.tune.policy_search import PolicyChooser
+from draftsmith.tuning.calibration import CalibrationSet
+from draftsmith.tuning.policy_search import PolicyChooser
 from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)

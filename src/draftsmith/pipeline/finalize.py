@@ -29,8 +29,8 @@ from draftsmith.prompts import Conversation
 from draftsmith.report.files import read_report, write_report
 from draftsmith.report.schema import StageResult, Tuning
 from draftsmith.train.dataset import CorpusDataset
-from draftsmith.tune.calibration import CalibrationSet
-from draftsmith.tune.policy_search import PolicyChooser
+from draftsmith.tuning.calibration import CalibrationSet
+from draftsmith.tuning.policy_search import PolicyChooser
 from draftsmith.utils.files import fingerprint, refuse_if_stale
 
 logger = logging.getLogger(__name__)
@@ -95,10 +95,7 @@ class Finalizer:
         digest = fingerprint(
             self.recipe.eval.recorded_values(exclude=_NO_EFFECT_ON_POLICY) | self.spec.hardware.describe()
         )
-        is_fixed = all(
-            len(group) == 1 and PolicySpec.parse(group[0]).kind != "searched" for group in self._candidates.values()
-        )
-        if is_fixed:
+        if not self.drafter_init.searches_policy:
             record.tuning = None
         elif not record.tuning or record.tuning["fingerprint"] != digest or record.tuning.get("fallbacks"):
             record.tuning = self._tune(self._target(load_target), corpus, digest).to_dict()

@@ -21,8 +21,8 @@ from draftsmith.export.loading import weights_digest
 from draftsmith.models.execution import Execution
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.report.schema import FORMAT_VERSION, Identity, ProjectedSpeed, Report, RivalResult, RoundSeconds
-from draftsmith.tune.calibration import resolve_policy
-from draftsmith.tune.cost_model import Acceptance, CostModel
+from draftsmith.tuning.calibration import resolve_policy
+from draftsmith.tuning.cost_model import Acceptance, CostModel
 from draftsmith.utils.progress import progress
 
 _OURS = "drafter"  # a recipe cannot give a rival this name

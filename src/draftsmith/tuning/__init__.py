@@ -1,0 +1,1 @@
+"""Models what a round costs, and searches for the fastest policy."""
