@@ -6,7 +6,7 @@ from run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.corpus import builder as build
+from draftsmith.corpus import builder
 from draftsmith.corpus.responses import join_turns
 from draftsmith.engine.multi_turn import turns
 from draftsmith.models.chat_tokenizer import ChatTokenizer
@@ -20,10 +20,11 @@ def manifest(run):
     return json.loads((run / "corpus/manifest.json").read_text())
 
 
-def replies_of(row):
-    """Each reply of a row, with all the ids before it."""
-    ids, mask = row["token_ids"], [*row["reply_mask"], False]
-    starts = [place for place in range(1, len(ids)) if mask[place] and not mask[place - 1]]
+def turns_of(row):
+    """Return each response in a row of a shard, with all the tokens before it."""
+    ids = row["token_ids"]
+    mask = [*row["reply_mask"], False]
+    starts = [index for index in range(1, len(ids)) if mask[index] and not mask[index - 1]]
     return [(ids[:start], ids[start : mask.index(False, start)]) for start in starts]
 
 
@@ -32,42 +33,45 @@ def message(role, content, **more):
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, ADDS_BOS, REWRITES_HISTORY], ids=["plain", "bos", "rewrites"])
-def test_ids_are_the_served_prompt_and_the_generated_reply_turn_by_turn(job, tmp_path, template):
+def test_ids_are_the_served_prompt_and_the_generated_response_turn_by_turn(job, tmp_path, template):
     target = tiny.save(tmp_path / "target", template)
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"turns": ["first", "second", "third"], "category": "talk"}])
     run = draftsmith.build_corpus("distillspec", **job(target=target, prompts=prompts, corpus__temperature=0))
-    tokenizer, history, expected = tiny.tokenizer(template), [], []
+    tokenizer = tiny.tokenizer(template)
+    history = []
+    expected = []
     for text in ("first", "second", "third"):
         history.append(message("user", text))
         prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
         expected.append((prompt, tiny.stock_greedy(tiny.model(), prompt, 12, tiny.END)))
         history.append(message("assistant", tokenizer.decode(expected[-1][1], skip_special_tokens=True)))
     rows = rows_of(run)
-    assert [reply for row in rows for reply in replies_of(row)] == expected
+    assert [turn for row in rows for turn in turns_of(row)] == expected
     assert expected[0][0].count(tiny.BOS) == (template == ADDS_BOS)
     assert {row["category"] for row in rows} == {"talk"}
     assert len(rows) == 3 or template != REWRITES_HISTORY
 
 
-def test_role_markers_inside_a_reply_stay_part_of_it():
+def test_role_markers_inside_a_response_stay_part_of_it():
     marker = [tiny.START, 50, 51]
-    rows = join_turns([([7], [8, *marker]), ([7, 8, *marker, 9], [10]), ([7, 99], [11])], Conversation([]))
-    assert [row.token_ids for row in rows] == [[7, 8, *marker, 9, 10], [7, 99, 11]]
-    assert [list(map(int, row.reply_mask)) for row in rows] == [[0, 1, 1, 1, 1, 0, 1], [0, 0, 1]]
+    examples = join_turns([([7], [8, *marker]), ([7, 8, *marker, 9], [10]), ([7, 99], [11])], Conversation([]))
+    assert [example.token_ids for example in examples] == [[7, 8, *marker, 9, 10], [7, 99, 11]]
+    assert [list(map(int, example.loss_mask)) for example in examples] == [[0, 1, 1, 1, 1, 0, 1], [0, 0, 1]]
 
 
 def test_a_base_model_continues_plain_text(job, tmp_path):
-    target, prompts = tiny.save(tmp_path / "base", None), tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Once"}])
+    target = tiny.save(tmp_path / "base", None)
+    prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Once"}])
     run = draftsmith.build_corpus("distillspec", **job(target=target, prompts=prompts, corpus__temperature=0))
     prompt = [tiny.BOS, *tiny.tokenizer().convert_tokens_to_ids(list("Once"))]
-    assert replies_of(*rows_of(run)) == [(prompt, tiny.stock_greedy(tiny.model(), prompt, 12, tiny.END))]
+    assert turns_of(*rows_of(run)) == [(prompt, tiny.stock_greedy(tiny.model(), prompt, 12, tiny.END))]
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "base"])
 def test_without_prompts_the_target_writes_its_own(job, tmp_path, template):
     target = tiny.save(tmp_path / "target", template)
     rows = rows_of(draftsmith.build_corpus("distillspec", **job(target=target, prompts=None, corpus__rows=15)))
-    prompts = {tiny.tokenizer().decode(replies_of(row)[0][0]) for row in rows}
+    prompts = {tiny.tokenizer().decode(turns_of(row)[0][0]) for row in rows}
     assert len(prompts) == len(rows) == 15
     assert all(prompt.startswith("<|start|>user\n" if template else "<|bos|>") for prompt in prompts)
 
@@ -80,10 +84,11 @@ def test_given_answers_make_a_fixed_set_or_a_mix(job, tmp_path):
         run = draftsmith.build_corpus(
             "distillspec", **job(prompts=prompts, out=tmp_path / str(share), corpus__given_answers=share)
         )
-        return [tiny.tokenizer().decode(replies_of(row)[0][1]) for row in rows_of(run)], manifest(run)["counts"]
+        return [tiny.tokenizer().decode(turns_of(row)[0][1]) for row in rows_of(run)], manifest(run)["counts"]
 
     fixed, counts = answers(1)
-    assert (fixed, counts["without_answer"]) == (["yes<|end|>"] * 40, 1)
+    assert fixed == ["yes<|end|>"] * 40
+    assert counts["without_answer"] == 1
     mixed, _ = answers(0.5)
     assert len(mixed) == 41 and 10 < mixed.count("yes<|end|>") < 30
 
@@ -92,14 +97,9 @@ def test_what_is_dropped_or_truncated_is_counted(job, tmp_path):
     texts = ["a", "b", "a", "c", "e1", "x" * 600]
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": text} for text in texts])
     run = draftsmith.build_corpus("distillspec", **job(prompts=prompts, corpus__max_prompt_tokens=100, eval__rows=1))
-    rows, counts = rows_of(run), manifest(run)["counts"]
-    assert [counts[name] for name in ("read", "duplicates", "evaluation_prompts", "too_long", "rows")] == [
-        6,
-        1,
-        1,
-        1,
-        3,
-    ]
+    rows = rows_of(run)
+    counts = manifest(run)["counts"]
+    assert counts.items() >= {"read": 6, "duplicates": 1, "evaluation_prompts": 1, "too_long": 1, "rows": 3}.items()
     assert counts["truncated_replies"] == sum(row["token_ids"][-1] != tiny.END for row in rows) > 0
     assert counts["reply_tokens"] == sum(sum(row["reply_mask"]) for row in rows)
 
@@ -107,32 +107,35 @@ def test_what_is_dropped_or_truncated_is_counted(job, tmp_path):
 def test_a_conversation_that_outgrows_the_context_keeps_its_earlier_turns(job, tmp_path):
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"turns": ["short", "x" * 600]}])
     (row,) = rows_of(draftsmith.build_corpus("distillspec", **job(prompts=prompts)))
-    assert len(replies_of(row)) == 1
+    assert len(turns_of(row)) == 1
 
 
-def test_a_cut_off_build_goes_on_from_its_last_whole_shard(job, tmp_path, monkeypatch):
+def test_an_interrupted_build_resumes_from_its_last_whole_shard(job, tmp_path, monkeypatch):
     whole = draftsmith.build_corpus("distillspec", **job(out=tmp_path / "whole", corpus__shard_rows=6))
-    write, written = build.write_shard, []
+    write = builder.write_shard
+    written = []
 
-    def cut_off(path, *arguments):
+    def interrupt(path, *arguments):
         written.append(path.name)
         if len(written) == 3:
             raise KeyboardInterrupt
         write(path, *arguments)
 
-    monkeypatch.setattr(build, "write_shard", cut_off)
+    monkeypatch.setattr(builder, "write_shard", interrupt)
     with pytest.raises(KeyboardInterrupt):
         draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=6))
     with pytest.raises(DraftsmithError, match="unfinished"):
         draftsmith.run("distillspec", **job(corpus=tmp_path / "run", out=tmp_path / "other"))
     resumed = draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=6, corpus__batch_size=2))
     assert written == [f"shard-0000{index}.parquet" for index in (0, 1, 2, 2, 3)]
-    assert (rows_of(resumed), manifest(resumed)) == (rows_of(whole), manifest(whole))
+    assert rows_of(resumed) == rows_of(whole)
+    assert manifest(resumed) == manifest(whole)
 
 
 def test_a_damaged_shard_is_named_and_can_be_written_again(job):
     run = draftsmith.build_corpus("distillspec", **job(corpus__shard_rows=6))
-    rows, shard = rows_of(run), run / "corpus/shard-00001.parquet"
+    rows = rows_of(run)
+    shard = run / "corpus/shard-00001.parquet"
     shard.write_bytes(shard.read_bytes()[:200])
     with pytest.raises(DraftsmithError, match=r"shard-00001\.parquet is missing or damaged"):
         draftsmith.train_drafter("distillspec", **job(corpus__shard_rows=6))
@@ -142,7 +145,8 @@ def test_a_damaged_shard_is_named_and_can_be_written_again(job):
 
 def test_template_options_are_the_same_in_corpus_report_and_generation(job, tmp_path, monkeypatch):
     target = tiny.save(tmp_path / "target", tiny.CHATML + "{% if thinking %}<think>{% endif %}")
-    encode, prompts = ChatTokenizer.encode, []
+    encode = ChatTokenizer.encode
+    prompts = []
     monkeypatch.setattr(ChatTokenizer, "encode", lambda *arguments: prompts.append(encode(*arguments)) or prompts[-1])
     run = draftsmith.run(
         "distillspec", **job(target=target, template__system="Be brief.", template__options={"thinking": True})
@@ -171,8 +175,8 @@ def test_turns_replace_answers_but_keep_the_calls_that_tool_results_answer():
     call = message("assistant", "", tool_calls=[{"function": {"name": "f"}}])
     opening = [message("user", "a"), call, message("tool", "1"), message("tool", "2")]
     conversation = Conversation([*opening, message("assistant", "given"), message("user", "b")])
-    script = turns(conversation)
-    assert next(script)[0] == opening[:1]
-    assert script.send("ours")[0] == opening
-    assert script.send("again")[0] == [*opening, message("assistant", "again"), message("user", "b")]
+    remaining = turns(conversation)
+    assert next(remaining).history == opening[:1]
+    assert remaining.send("ours").history == opening
+    assert remaining.send("again").history == [*opening, message("assistant", "again"), message("user", "b")]
     assert [history for history, _ in turns(conversation, keep_earlier_answers=True)] == [conversation.messages]

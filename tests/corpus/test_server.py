@@ -1,4 +1,4 @@
-"""A corpus from a server, against a double on loopback that fails in each way that servers do."""
+"""A server generates the corpus. It is a test double on loopback, which fails in each way that servers do."""
 
 import json
 import threading
@@ -13,26 +13,28 @@ import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.corpus.reader import Corpus
 
-TOKENIZER, KEY = tiny.tokenizer(), "sk-very-secret"
+TOKENIZER = tiny.tokenizer()
+KEY = "sk-very-secret"
 
 
 def ids_of(text):
     return TOKENIZER.encode(text, add_special_tokens=False)
 
 
-def reply_to(prompt):
-    """The user's words backwards, after a token that text cannot carry."""
+def response_to(prompt):
+    """Return the user's words backwards, after a token that text cannot carry."""
     return [tiny.BOS, *ids_of(TOKENIZER.decode(prompt).rpartition("user\n")[2].partition("<|end|>")[0][::-1])]
 
 
-class Double(BaseHTTPRequestHandler):
+class ServerDouble(BaseHTTPRequestHandler):
     def do_GET(self):
         self.answer(200, {"data": [{"id": "served"}]})
 
     def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/tokenize":
-            return self.answer(*((200, {"tokens": ids_of(body["prompt"])}) if server.speaks_ids else (404, {})))
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize" and server.speaks_ids:
+            return self.answer(200, {"tokens": ids_of(body["prompt"])})
         if self.path != "/v1/completions":
             return self.answer(404, {})
         if not server.speaks_ids and (isinstance(body["prompt"], list) or "top_k" in body):
@@ -49,9 +51,9 @@ class Double(BaseHTTPRequestHandler):
                 server.busy -= 1
             if fault:
                 return self.fail(fault)
-        reply = reply_to(prompt)[: body["max_tokens"]]
-        choice = {"text": TOKENIZER.decode(reply, skip_special_tokens=True), "finish_reason": "stop"}
-        choice |= {"token_ids": reply} if server.speaks_ids else {}
+        response = response_to(prompt)[: body["max_tokens"]]
+        choice = {"text": TOKENIZER.decode(response, skip_special_tokens=True), "finish_reason": "stop"}
+        choice |= {"token_ids": response} if server.speaks_ids else {}
         return self.answer(200, {"choices": [choice], "usage": {"prompt_tokens": len(prompt) + server.miscount}})
 
     def fail(self, fault):
@@ -77,7 +79,7 @@ class Double(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Double) as double:
+    with ThreadingHTTPServer(("127.0.0.1", 0), ServerDouble) as double:
         state = {"asked": [], "busy": 0, "most_busy": 0, "miscount": 0, "speaks_ids": True, "lock": threading.Lock()}
         vars(double).update(state, faults=lambda number: None, url=f"http://127.0.0.1:{double.server_port}")
         threading.Thread(target=double.serve_forever, args=[0.01], daemon=True).start()
@@ -94,18 +96,18 @@ def build(server, job):
     return built
 
 
-def assert_every_prompt_has_its_own_reply(corpus, skipped=0):
+def assert_every_prompt_has_its_own_response(corpus, skipped=0):
     rows = [row for index in range(3) for row in corpus.shard(index).to_pylist()]
     assert len({row["prompt_key"] for row in rows}) == len(rows) == 20
     for row in rows:
         first = row["reply_mask"].index(True)
-        assert row["token_ids"][first:] == [*reply_to(row["token_ids"][:first])[skipped:], tiny.END]
+        assert row["token_ids"][first:] == [*response_to(row["token_ids"][:first])[skipped:], tiny.END]
 
 
 def test_nothing_is_lost_to_429_500_a_stall_or_a_cut_and_retry_after_is_honoured(server, build):
     server.faults = {2: 429, 10: 500, 12: "stall", 21: "cut"}.get
     corpus = build(timeout=2)
-    assert_every_prompt_has_its_own_reply(corpus)
+    assert_every_prompt_has_its_own_response(corpus)
     assert len(server.asked) >= 24 and server.most_busy == 3
     refused, again, *_ = (when for when, body, _ in server.asked if body == server.asked[1][1])
     assert again - refused >= 1.5  # its own back-off would wait half a second at most
@@ -127,8 +129,9 @@ def test_a_server_that_stays_down_is_named_and_the_rerun_asks_only_for_the_rest(
         build(retries=1, concurrency=1)
     assert KEY not in "".join(traceback.format_exception(failure.value))
     time.sleep(1)  # for the request that was in flight
-    server.faults, server.asked = lambda number: None, []
-    assert_every_prompt_has_its_own_reply(build())
+    server.faults = lambda number: None
+    server.asked = []
+    assert_every_prompt_has_its_own_response(build())
     assert len(server.asked) == 12 and server.asked[0][2] == f"Bearer {KEY}"
     written = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
     assert KEY.encode() not in written and KEY not in caplog.text
@@ -141,18 +144,20 @@ def test_a_server_that_is_not_there(server, build):
         build(retries=1)
 
 
-def test_text_is_retokenised_where_the_server_has_no_ids_and_the_manifest_says_so(server, build):
-    server.speaks_ids, server.miscount = False, 5
-    with pytest.raises(DraftsmithError, match="tokenizes otherwise"):
+def test_text_is_tokenized_again_where_the_server_has_no_ids_and_the_manifest_says_so(server, build):
+    server.speaks_ids = False
+    server.miscount = 5
+    with pytest.raises(DraftsmithError, match="tokenizer is not the target's"):
         build()
     server.miscount = 0
-    assert_every_prompt_has_its_own_reply(corpus := build(), skipped=1)
+    corpus = build()
+    assert_every_prompt_has_its_own_response(corpus, skipped=1)
     assert corpus.manifest.server["prompts"] == corpus.manifest.server["replies"] == "re-tokenised text"
 
 
 def test_another_tokenizer_is_refused_before_any_prompt_is_sent(server, job, tmp_path):
     other = tiny.save(tmp_path / "other", reverse=True)
-    with pytest.raises(DraftsmithError, match="tokenizes otherwise"):
+    with pytest.raises(DraftsmithError, match="tokenizer is not the target's"):
         draftsmith.build_corpus("medusa", **job(target=other, corpus__server={"url": server.url}))
     assert not server.asked
 

@@ -1,6 +1,5 @@
 """What every trained family must do. It runs over the table of families, with no code for any one of them."""
 
-import math
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -18,15 +17,15 @@ from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.config.recipe import Recipe, SamplingParams, TrainSettings
 from draftsmith.corpus.shards import Example
 from draftsmith.drafters.families import FAMILIES
-from draftsmith.engine.engine import Request
 from draftsmith.engine.replay import ReplayEngine, TargetTrace
+from draftsmith.engine.request import Request
 from draftsmith.export.loading import load_drafter, load_target
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.run import Run
-from draftsmith.train.dataset import collate
 from draftsmith.train.distillation import DistillationTask
 
-DEPTH, CPU = 3, {"device": "cpu", "dtype": "float32"}
+DEPTH = 3
+CPU = {"device": "cpu", "dtype": "float32"}
 PROMPTS = ("one", "two?", "and three")
 
 
@@ -43,7 +42,7 @@ def first_recipe_of_each_kind():
 
 
 def shrunk(recipe: Recipe, prompts):
-    """Overrides under which a tiny target's three replies are learnt by heart."""
+    """Return overrides under which a drafter learns a tiny target's three responses by heart."""
     sizes = {"depth": DEPTH, "vocab_size": 80, "width": 64, "mlp_width": 64, "markov_rank": 8}
     overrides = {f"drafter.{k}": v for k, v in sizes.items() if k in FAMILIES[recipe.drafter.family].options}
     for name in recipe.stages:
@@ -64,27 +63,34 @@ class Trained(NamedTuple):
     folder: Path
     prompts: str
     target: object  # the drafter's own: adapted, if it comes with an adapter
-    stock: object  # the same, from transformers and peft alone
+    reference: object  # the same, from transformers and peft alone
+    teacher: object  # the one that it was trained against
     drafter: object
+
+    @property
+    def examples(self):
+        return self.run.corpus.shard(0)["token_ids"].to_pylist()
 
 
 @pytest.fixture(scope="module", params=first_recipe_of_each_kind())
 def trained(request, models, tmp_path_factory):
-    out, recipe = tmp_path_factory.mktemp("overfit"), load_recipe(request.param, {})
+    out = tmp_path_factory.mktemp("overfit")
+    recipe = load_recipe(request.param, {})
     prompts = tiny.write_rows(out / "prompts.jsonl", [{"prompt": text, "text": text} for text in PROMPTS])
     names = {"target": models["target"], "draft": recipe.draft and models["draft"]}
     run = Run(load_recipe(request.param, shrunk(recipe, prompts) | names), out / "run", "drafter")
-    run.teacher = run.placement.unsharded()
+    teacher = run.placement.unsharded()
     run.execute()
-    folder, stock = run.out / "drafter", AutoModelForCausalLM.from_pretrained(models["target"])
+    folder = run.out / "drafter"
+    reference = AutoModelForCausalLM.from_pretrained(models["target"])
     for adapter in folder.glob("*/adapter_config.json"):
-        stock = PeftModel.from_pretrained(stock, adapter.parent)
+        reference = PeftModel.from_pretrained(reference, adapter.parent)
     target = load_target(ModelSpec(models["target"], tiny.hardware()), str(folder))
-    return Trained(run, folder, prompts, target, stock, load_drafter(str(folder), target))
+    return Trained(run, folder, prompts, target, reference, teacher, load_drafter(str(folder), target))
 
 
-def both_selves(trained):
-    return trained.drafter, trained.run.start.create(trained.target).eval()
+def trained_and_untrained(trained):
+    return trained.drafter, trained.run.drafter_init.create(trained.target).eval()
 
 
 def test_overfitted_exported_and_reloaded_it_has_nearly_every_draft_accepted(trained, tmp_path):
@@ -95,109 +101,127 @@ def test_overfitted_exported_and_reloaded_it_has_nearly_every_draft_accepted(tra
 
 
 def test_the_training_forward_replays_the_engines_rounds_on_unseen_prompts(trained):
-    target, drafter = trained.target, trained.drafter
+    target = trained.target
+    drafter = trained.drafter
+    task = DistillationTask(drafter, target, TrainSettings())
     requests = [Request(prompt, 60) for prompt in tiny.ragged_prompts(range(2, 8))]
     # These begin as it was taught and then go on, so that deep drafts are both accepted and rejected.
-    requests += [Request(row[:-21], 40) for row in trained.run.corpus.shard(0)["token_ids"].to_pylist()]
-    replies = tiny.engine(target, drafter, f"chain:{DEPTH}", batch_size=5).generate(requests)
-    for reply in replies:
-        prompt, count = reply.request.prompt, len(reply.token_ids)
-        row = Example(prompt + reply.token_ids, [False] * len(prompt) + [True] * count)
-        scores = DistillationTask(drafter, target, TrainSettings()).score(**collate([row]))
-        # Each depth's scores end at the reply's last token. A family with one depth uses it at every step.
+    requests += [Request(token_ids[:-21], 40) for token_ids in trained.examples]
+    outputs = tiny.engine(target, drafter, f"chain:{DEPTH}", batch_size=5).generate(requests)
+    for output in outputs:
+        prompt = output.request.prompt
+        count = len(output.token_ids)
+        example = Example(prompt + output.token_ids, [False] * len(prompt) + [True] * count)
+        scores = task.score(task.make_batch([example]))
+        # Each depth's scores end at the response's last token. A family with one depth uses it at every step.
         agrees = [scores[min(depth, len(scores) - 1)].agreement.tolist() for depth in range(DEPTH)]
-        emitted, replayed = 1, []
+        emitted = 1
+        replayed = []
         while emitted < count:
-            run = 0
-            while run < DEPTH and emitted + run < count and agrees[run][emitted + run - count]:
-                run += 1
-            replayed.append(run)
-            emitted += run + 1
-        assert [counts.accepted for counts in reply.rounds] == replayed
-    assert {0, 1, DEPTH} <= {counts.accepted for reply in replies for counts in reply.rounds}
+            accepted = 0
+            while accepted < DEPTH and emitted + accepted < count and agrees[accepted][emitted + accepted - count]:
+                accepted += 1
+            replayed.append(accepted)
+            emitted += accepted + 1
+        assert [stats.num_accepted for stats in output.rounds] == replayed
+    assert {0, 1, DEPTH} <= {stats.num_accepted for output in outputs for stats in output.rounds}
 
 
-def test_a_trees_guesses_are_those_of_the_training_forward_along_each_path(trained, monkeypatch):
-    target, drafter, prompt = trained.target, trained.drafter, tiny.ragged_prompts([9])[0]
-    seen, session = [], drafter.session
+def test_a_trees_draft_logits_are_those_of_the_training_forward_along_each_path(trained, monkeypatch):
+    target = trained.target
+    drafter = trained.drafter
+    prompt = tiny.ragged_prompts([9])[0]
+    new_state = drafter.new_state
+    seen = []
 
-    def spying_session(room):
-        inner = session(room)
-        guess = inner.guess
+    def new_recording_state(cache_config):
+        state = new_state(cache_config)
+        draft = state.draft
 
-        def spy(context, tree, width, depth):
-            guesses = guess(context, tree, width, depth)
-            before = context.history[0, : context.lengths[0]].tolist()
-            for place in range(-width, 0):
-                path = tree.tokens[0, tree.ancestors[0, place]].tolist()
-                seen.append((before, path, guesses.scores[0, place].clone()))
-            return guesses
+        def record(batch, tree, num_nodes, depth):
+            output = draft(batch, tree, num_nodes, depth)
+            before = batch.token_ids[0, : batch.seq_lens[0]].tolist()
+            for node in range(-num_nodes, 0):
+                path = tree.token_ids[0, tree.mask[0, node]].tolist()
+                seen.append((before, path, output.scores[0, node].clone()))
+            return output
 
-        inner.guess = spy
-        return inner
+        state.draft = record
+        return state
 
-    monkeypatch.setattr(drafter, "session", spying_session)
+    monkeypatch.setattr(drafter, "new_state", new_recording_state)
     for policy in ("tree:6,depth=3", "dyspec:4,depth=3"):
         tiny.engine(target, drafter, policy).generate([Request(prompt, 5)])
+    task = DistillationTask(drafter, target, TrainSettings())
     for before, path, scores in (entry for entry in seen if len(entry[1]) <= DEPTH):
-        row = Example([*before, *path, 0], [False] * len(before) + [True] * (len(path) + 1))
-        predictions = drafter(DistillationTask(drafter, target, TrainSettings()).read(**collate([row])))
+        example = Example([*before, *path, 0], [False] * len(before) + [True] * (len(path) + 1))
+        predictions = drafter(task.make_batch([example]))
         prediction = predictions[min(len(path), len(predictions)) - 1]
-        hidden = prediction.hidden[prediction.teacher_rows == len(before) + len(path) - 1][0]
-        torch.testing.assert_close(scores, prediction.head(hidden), atol=2e-3, rtol=1e-3)
+        hidden_states = prediction.hidden_states[prediction.teacher_positions == len(before) + len(path) - 1][0]
+        torch.testing.assert_close(scores, prediction.lm_head(hidden_states), atol=2e-3, rtol=1e-3)
     assert {len(path) for _, path, _ in seen} >= {1, 2}
 
 
 def test_greedy_output_is_the_targets_under_every_policy_trained_or_not(trained):
-    # The first two share an opening, and the last is one that it was taught.
+    # The first two share a prefix, and the last is one that it was taught.
     prompts = [[5] * 12 + [7], [5] * 12 + [8, 9], *tiny.ragged_prompts((1, 19))]
-    prompts.append(trained.run.corpus.shard(0)["token_ids"][0].as_py()[:-21])
-    requests = [Request(prompt, 5 + row) for row, prompt in enumerate(prompts)]
-    expected = [tiny.stock_greedy(trained.stock, *request[:2]) for request in requests]
-    for drafter, policies in zip(both_selves(trained), (tiny.POLICIES, ["chain:2", "tree:5"]), strict=True):
+    prompts.append(trained.examples[0][:-21])
+    requests = [Request(prompt, 5 + index) for index, prompt in enumerate(prompts)]
+    expected = [tiny.stock_greedy(trained.reference, *request[:2]) for request in requests]
+    for drafter, policies in zip(trained_and_untrained(trained), (tiny.POLICIES, ["chain:2", "tree:5"]), strict=True):
         for policy in policies:
-            replies = tiny.engine(trained.target, drafter, policy, batch_size=3).generate(requests)
-            assert [reply.token_ids for reply in replies] == expected, policy
+            outputs = tiny.engine(trained.target, drafter, policy, batch_size=3).generate(requests)
+            assert [output.token_ids for output in outputs] == expected, policy
+
+
+def round_counts(outputs):
+    return [[(each.num_accepted, each.num_verified, each.num_drafted) for each in out.rounds] for out in outputs]
 
 
 def test_its_rounds_are_the_same_alone_in_a_batch_and_replayed(trained):
-    target, drafter = trained.target, trained.drafter
-    rows = trained.run.corpus.shard(0)["token_ids"].to_pylist()
-    requests = [Request(row[: cut - 21], 30 - 2 * cut) for row in rows for cut in (0, 7)]
+    target = trained.target
+    drafter = trained.drafter
+    requests = [Request(token_ids[: cut - 21], 30 - 2 * cut) for token_ids in trained.examples for cut in (0, 7)]
     for policy in ("chain:3", "tree:8"):
         alone = tiny.engine(target, drafter, policy)
         expected = [alone.generate([request])[0] for request in requests]
-        transcript = TargetTrace(target, expected, drafter.feature_layers)
-        for replies in (
+        trace = TargetTrace(target, expected, drafter.aux_layer_ids)
+        for outputs in (
             tiny.engine(target, drafter, policy, batch_size=4).generate(requests),
-            ReplayEngine(target, transcript, alone.strategy, drafter, 4).run(),
+            ReplayEngine(target, trace, alone.config, drafter, 4).run(),
         ):
-            assert [[c[:3] for c in r.rounds] for r in replies] == [[c[:3] for c in r.rounds] for r in expected]
+            assert round_counts(outputs) == round_counts(expected)
 
 
 @pytest.mark.parametrize("policy", ["chain:3", "fixed:2x2", "tree:4"])
 def test_sampled_output_fits_the_targets_distribution_trained_or_not(trained, policy):
-    samples, length, sampling = 1000, 4, SamplingParams(temperature=0.7, top_k=3)
-    prompt, exact = trained.run.corpus.shard(0)["token_ids"][0].as_py()[:-21], {(): 1.0}
+    samples = 1000
+    length = 4
+    sampling = SamplingParams(temperature=0.7, top_k=3)
+    prompt = trained.examples[0][:-21]
+    exact = {(): 1.0}
     for _ in range(length):
         with torch.no_grad():
-            best = trained.stock(torch.tensor([[*prompt, *reply] for reply in exact])).logits[:, -1].topk(3)
+            best = trained.reference(torch.tensor([[*prompt, *response] for response in exact])).logits[:, -1].topk(3)
         steps = zip(exact.items(), best.indices.tolist(), (best.values / 0.7).softmax(-1).tolist(), strict=True)
         exact = {(*r, token): p * q for (r, p), tokens, qs in steps for token, q in zip(tokens, qs, strict=True)}
-    for drafter in both_selves(trained):
+    for drafter in trained_and_untrained(trained):
         engine = tiny.engine(trained.target, drafter, policy, sampling, samples)
-        replies = engine.generate([Request(prompt, length, seed) for seed in range(samples)])
-        counts = Counter(tuple(reply.token_ids) for reply in replies)
+        outputs = engine.generate([Request(prompt, length, seed) for seed in range(samples)])
+        counts = Counter(tuple(output.token_ids) for output in outputs)
         assert counts.keys() <= exact.keys()
-        common = [reply for reply, chance in exact.items() if chance * samples >= 8]
-        observed, expected = [counts[reply] for reply in common], [exact[reply] * samples for reply in common]
-        rest = [samples - sum(observed)], [max(samples - sum(expected), 1e-3)]
-        assert chisquare(observed + rest[0], expected + rest[1], sum_check=False).pvalue > 1e-4
+        common = [response for response, probability in exact.items() if probability * samples >= 8]
+        observed = [counts[response] for response in common]
+        expected = [exact[response] * samples for response in common]
+        # The rare responses share one bin.
+        observed.append(samples - sum(observed))
+        expected.append(max(samples - sum(expected), 1e-3))
+        assert chisquare(observed, expected, sum_check=False).pvalue > 1e-4
 
 
 def test_only_the_drafters_weights_change_and_only_they_are_saved(trained, models):
     original = load_file(Path(models["target"], "model.safetensors"))
-    after = trained.run.teacher.model.state_dict()
+    after = trained.teacher.model.state_dict()
     assert after.keys() == original.keys() and all(torch.equal(after[name], original[name]) for name in original)
 
     saved = [tensor for path in trained.folder.rglob("*.safetensors") for tensor in load_file(path).values()]
@@ -210,22 +234,25 @@ def test_only_the_drafters_weights_change_and_only_they_are_saved(trained, model
 
     # Every one of them learnt something, so none is dead weight.
     torch.manual_seed(0)
-    initial, learnt = trained.run.start.create(trained.run.teacher).state_dict(), load_file(checkpoint)
+    initial = trained.run.drafter_init.create(trained.teacher).state_dict()
+    learnt = load_file(checkpoint)
     assert not [name for name in learnt.keys() & initial.keys() if torch.equal(learnt[name], initial[name])]
 
 
 def test_an_acceptance_head_attaches_to_it_or_is_refused_with_the_reason(trained, models, tmp_path):
     settings = {"train.max_steps": 4, "runtime": CPU, "eval": {"policy": "chain:3,risk=0.6"}}
     options = {"target": models["target"], "draft": trained.folder, "corpus": trained.run.out, "overrides": settings}
-    if not trained.drafter.reads_drafts or trained.stock.__class__.__name__.startswith("Peft"):
+    if not trained.drafter.is_autoregressive or isinstance(trained.reference, PeftModel):
         with pytest.raises(draftsmith.DraftsmithError, match=r"no state for each draft|comes with an adapter"):
             draftsmith.train_drafter("specdec++", out=tmp_path, **options)
         return
     folder = draftsmith.train_drafter("specdec++", out=tmp_path, **options) / "drafter"
     before, after = (load_file(place / "model.safetensors") for place in (trained.folder, folder))
     assert before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
-    drafter, prompt = load_drafter(str(folder), trained.target), tiny.ragged_prompts([7])[0]
-    (reply,) = tiny.engine(trained.target, drafter, drafter.policy).generate([Request(prompt, 20)])
-    assert reply.token_ids == tiny.stock_greedy(trained.stock, prompt, 20)
-    forecasts = [chance for counts in reply.rounds for chance in counts.forecasts]
-    assert len(set(forecasts)) > 1 and all(0 < chance < 1 and math.isfinite(chance) for chance in forecasts)
+    drafter = load_drafter(str(folder), trained.target)
+    prompt = tiny.ragged_prompts([7])[0]
+    (output,) = tiny.engine(trained.target, drafter, drafter.policy).generate([Request(prompt, 20)])
+    assert output.token_ids == tiny.stock_greedy(trained.reference, prompt, 20)
+    probabilities = [probability for stats in output.rounds for probability in stats.acceptance_probs]
+    assert len(set(probabilities)) > 1
+    assert all(0 < probability < 1 for probability in probabilities)

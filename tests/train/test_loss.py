@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.train import loss, objectives
-from draftsmith.train.distillation import largest_share
+from draftsmith.train.distillation import largest_fraction
 from draftsmith.train.loss import HiddenAndHead, distillation_loss, score_tokens
 
 ALL = {
@@ -22,7 +22,7 @@ ALL = {
 }
 
 
-def as_states(logits):
+def from_logits(logits):
     return HiddenAndHead(logits, LMHead(torch.eye(logits.shape[-1])))
 
 
@@ -44,10 +44,12 @@ def as_states(logits):
     ],
 )
 def test_values_worked_out_by_hand(name, expected):
-    target, draft = as_states(torch.tensor([[0.8, 0.2]]).log()), as_states(torch.tensor([[0.4, 0.6]]).log())
+    target = from_logits(torch.tensor([[0.8, 0.2]]).log())
+    draft = from_logits(torch.tensor([[0.4, 0.6]]).log())
     total, scores = distillation_loss(draft, target, torch.tensor([1]), ALL[name])
     assert total.item() == pytest.approx(expected, rel=1e-5)
-    assert (scores.acceptance.item(), scores.agreement.item()) == (pytest.approx(0.6), 0)
+    assert scores.acceptance.item() == pytest.approx(0.6)
+    assert scores.agreement.item() == 0
 
 
 @pytest.mark.parametrize(("name", "beta"), [("forward_kl", 0.0), ("reverse_kl", 1.0), ("jsd", 0.3)])
@@ -55,25 +57,27 @@ def test_values_and_gradients_equal_trls(name, beta):
     from trl.experimental.gkd import GKDTrainer
 
     torch.manual_seed(0)
-    ours, teacher = torch.randn(9, 30, requires_grad=True), torch.randn(9, 30)
+    ours = torch.randn(9, 30, requires_grad=True)
+    teacher = torch.randn(9, 30)
     theirs = ours.detach().clone().requires_grad_()
-    total, _ = distillation_loss(as_states(ours), as_states(teacher), torch.zeros(9, dtype=torch.long), ALL[name])
+    total, _ = distillation_loss(from_logits(ours), from_logits(teacher), torch.zeros(9, dtype=torch.long), ALL[name])
     expected = GKDTrainer.generalized_jsd_loss(theirs[None], teacher[None], beta=beta, reduction="sum")
     (total + expected).backward()
     torch.testing.assert_close((total, ours.grad), (expected, theirs.grad))
 
 
 def test_lks_blend_passes_no_gradient():
-    logits, p = torch.tensor([[0.4, 0.6]]).log().requires_grad_(), torch.tensor([[0.8, 0.2]])
-    distillation_loss(as_states(logits), as_states(p.log()), torch.tensor([0]), ALL["lk_hybrid"])[0].backward()
+    logits = torch.tensor([[0.4, 0.6]]).log().requires_grad_()
+    p = torch.tensor([[0.8, 0.2]])
+    distillation_loss(from_logits(logits), from_logits(p.log()), torch.tensor([0]), ALL["lk_hybrid"])[0].backward()
     # On the first logit KL's gradient is q - p, and that of 1 - acceptance is -q (1 - q).
     assert logits.grad[0, 0].item() == pytest.approx(math.exp(-1.8) * -0.4 + (1 - math.exp(-1.8)) * -0.24)
 
 
-def test_with_a_reduced_vocabulary_kl_renormalises_the_target_and_acceptance_does_not():
-    target = as_states(torch.tensor([[0.3, 0.6, 0.1]]).log())
+def test_with_a_draft_vocabulary_kl_renormalises_the_target_and_acceptance_does_not():
+    target = from_logits(torch.tensor([[0.3, 0.6, 0.1]]).log())
     draft = HiddenAndHead(
-        torch.tensor([[0.8, 0.2]]).log(), LMHead(torch.eye(2), vocabulary=DraftVocab(torch.tensor([0, 2]), 3))
+        torch.tensor([[0.8, 0.2]]).log(), LMHead(torch.eye(2), draft_vocab=DraftVocab(torch.tensor([0, 2]), 3))
     )
 
     def scores(name):
@@ -87,26 +91,22 @@ def test_with_a_reduced_vocabulary_kl_renormalises_the_target_and_acceptance_doe
 
 
 def problem():
-    """Unlike widths, a bias, scaling and soft-capping; 150 tokens make three chunks."""
+    """It has two hidden sizes, a bias, scaling and soft-capping. Its 150 tokens make three chunks."""
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((150, 6), (40, 6), (40,))]
     teacher = HiddenAndHead(torch.randn(150, 10), LMHead(torch.randn(40, 10), softcap=4.0))
-    return (
-        leaves,
-        HiddenAndHead(leaves[0], LMHead(*leaves[1:], scale=0.5, softcap=3.0)),
-        teacher,
-        torch.randint(40, (150,)),
-    )
+    student = HiddenAndHead(leaves[0], LMHead(*leaves[1:], scale=0.5, softcap=3.0))
+    return leaves, student, teacher, torch.randint(40, (150,))
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_chunks_give_the_gradients_of_whole_logits(name, monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(loss._LOGITS_PER_CHUNK, "cpu", 1)
     leaves, student, teacher, labels = problem()
     hidden, weight, bias = leaves
     log_q = (3 * torch.tanh((hidden @ weight.T + bias) * 0.5 / 3)).log_softmax(-1)
-    log_p = (4 * torch.tanh(teacher.hidden @ teacher.head.weight.T / 4)).log_softmax(-1)
-    expected = ALL[name](objectives.Tokens(log_p, log_q, labels))
+    log_p = (4 * torch.tanh(teacher.hidden_states @ teacher.lm_head.weight.T / 4)).log_softmax(-1)
+    expected = ALL[name](objectives.LogProbs(log_p, log_q, labels))
     total, scores = distillation_loss(student, teacher, labels, ALL[name])
     torch.testing.assert_close(scores.loss, expected)
     torch.testing.assert_close(score_tokens([student], teacher, labels, ALL[name])[0], scores)
@@ -131,21 +131,21 @@ def test_the_chunk_compiles_to_one_graph(monkeypatch):
         return torch.autograd.grad(distillation_loss(student, teacher, labels, ALL["jsd"])[0], leaves)
 
     eager = gradients()
-    monkeypatch.setattr(loss, "_fused", lambda f, device: torch.compile(f, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr(loss, "_compiled", lambda f, device: torch.compile(f, backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(gradients(), eager)
 
 
 def test_no_tokens_give_no_loss_and_no_gradient():
     leaves, student, teacher, labels = problem()
     none = torch.zeros(150, dtype=torch.bool)
-    total, _ = distillation_loss(student.where(none), teacher.where(none), labels[none], objectives.forward_kl)
+    total, _ = distillation_loss(student.select(none), teacher.select(none), labels[none], objectives.forward_kl)
     assert total == 0
     assert not any(gradient.any() for gradient in torch.autograd.grad(total, leaves))
 
 
 def test_adaspec_keeps_the_largest_gaps_and_their_ties():
-    assert largest_share(torch.tensor([0.1, 3.0, -2.0, 0.5, 0.2]), 0.4).tolist() == [False, True, False, True, False]
-    assert largest_share(torch.tensor([1.0, 1.0, 1.0, 0.0, 0.0]), 0.4).tolist() == [True, True, True, False, False]
+    assert largest_fraction(torch.tensor([0.1, 3.0, -2.0, 0.5, 0.2]), 0.4).tolist() == [False, True, False, True, False]
+    assert largest_fraction(torch.tensor([1.0, 1.0, 1.0, 0.0, 0.0]), 0.4).tolist() == [True, True, True, False, False]
 
 
 def test_memory_at_a_vocabulary_of_152k_does_not_grow_with_the_logits():
@@ -157,10 +157,10 @@ def test_memory_at_a_vocabulary_of_152k_does_not_grow_with_the_logits():
                 torch.empty(tokens, 64, requires_grad=True), LMHead(torch.empty(152_000, 64).requires_grad_())
             )
             teacher = HiddenAndHead(torch.empty(tokens, 64), LMHead(torch.empty(152_000, 64)))
-            distillation_loss(student, teacher, torch.zeros(tokens, dtype=torch.long), objectives.forward_kl)[
-                0
-            ].backward()
+            total, _ = distillation_loss(student, teacher, torch.zeros(tokens, dtype=torch.long), objectives.forward_kl)
+            total.backward()
         return tracker.peak
 
-    small, large = peak(2048), peak(16384)
+    small = peak(2048)
+    large = peak(16384)
     assert 64 * 152_000 * 4 < small < large < 1.1 * small < 2048 * 152_000 * 4

@@ -1,8 +1,7 @@
-"""Stages that go on from another, tune the target, read plain text or a stream, or size themselves to a budget."""
+"""Stages that continue another, adapt the target, read plain text, train online, or size themselves to a budget."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import tiny
@@ -16,10 +15,10 @@ import draftsmith
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.plain_text import pack_text
 from draftsmith.corpus.reader import Corpus
-from draftsmith.engine.engine import Request, RequestOutput, RoundStats
+from draftsmith.engine.request import Request, RequestOutput, RoundStats
 from draftsmith.export.loading import load_drafter, load_target
 from draftsmith.models.model_spec import ModelSpec
-from draftsmith.pipeline import training_stage as stages
+from draftsmith.pipeline import training_stage
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.online_dataset import corrections
@@ -39,7 +38,8 @@ def test_medusa2_says_that_it_changes_the_target_and_by_how_much(job, models, ca
         assert "CHANGES THE TARGET" in text and f"{report['target_change']['divergence']:.4f}" in text
 
     original, base = (AutoModelForCausalLM.from_pretrained(models["target"]) for _ in range(2))
-    adapted, divergences = PeftModel.from_pretrained(base, run / "drafter/target_adapter"), []
+    adapted = PeftModel.from_pretrained(base, run / "drafter/target_adapter")
+    divergences = []
     for ids, mask, *_ in CorpusDataset(Corpus(run), 4, 32, seed=0).heldout():
         log_p, log_q = (model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1) for model in (original, adapted))
         divergences.append((log_p.exp() * (log_p - log_q)).sum(-1)[mask[1:]])
@@ -47,8 +47,10 @@ def test_medusa2_says_that_it_changes_the_target_and_by_how_much(job, models, ca
 
     prompt = Corpus(run).shard(0)["token_ids"][0].as_py()[:18]
     target = load_target(ModelSpec(models["target"], tiny.hardware()), str(run / "drafter"))
-    (reply,) = tiny.engine(target, load_drafter(str(run / "drafter"), target), "tree:5").generate([Request(prompt, 30)])
-    assert reply.token_ids == tiny.stock_greedy(adapted, prompt, 30) != tiny.stock_greedy(original, prompt, 30)
+    (output,) = tiny.engine(target, load_drafter(str(run / "drafter"), target), "tree:5").generate(
+        [Request(prompt, 30)]
+    )
+    assert output.token_ids == tiny.stock_greedy(adapted, prompt, 30) != tiny.stock_greedy(original, prompt, 30)
 
 
 def test_self_distillation_holds_the_target_near_the_original(job, tmp_path):
@@ -63,7 +65,7 @@ def test_self_distillation_holds_the_target_near_the_original(job, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["eagle3", "dspark"])
-def test_a_run_goes_on_from_a_trained_drafter_even_for_a_fine_tuned_target(job, models, tmp_path, recipe, caplog):
+def test_a_run_continues_from_a_trained_drafter_even_for_a_fine_tuned_target(job, models, tmp_path, recipe, caplog):
     first = draftsmith.train_drafter(recipe, **job(draft=None, train__learning_rate=0.01, drafter__vocab_size=50))
     again = job(draft=first / "drafter", corpus=first, out=tmp_path / "again")
     assert heldout(draftsmith.train_drafter(recipe, **again))[0] == pytest.approx(heldout(first)[-1], rel=0.01)
@@ -85,7 +87,7 @@ def test_a_run_goes_on_from_a_trained_drafter_even_for_a_fine_tuned_target(job, 
         ("online", {}),
     ],
 )
-def test_cut_off_in_its_last_stage_a_run_ends_with_the_same_weights(
+def test_interrupted_in_its_last_stage_a_run_ends_with_the_same_weights(
     job, models, tmp_path, monkeypatch, recipe, settings
 ):
     def train(name):
@@ -111,10 +113,11 @@ def test_cut_off_in_its_last_stage_a_run_ends_with_the_same_weights(
 def test_a_time_budget_is_measured_once_and_changes_no_weight(job, tmp_path, monkeypatch):
     budget = {"draft": None, "train__max_steps": None, "train__minutes": 0.002, "train__epochs": 99}
     run = draftsmith.train_drafter("eagle3", **job(**budget))
-    steps, weights = result(run)["steps"], exported(run)
+    steps = result(run)["steps"]
+    weights = exported(run)
     assert steps == json.loads((run / "stages/draft/stage.json").read_text())["budget_steps"] < 99
 
-    monkeypatch.setattr(stages, "steps_within", lambda *_: pytest.fail("it was measured again"))
+    monkeypatch.setattr(training_stage, "steps_within", lambda *_: pytest.fail("it was measured again"))
     shutil.rmtree(run / "drafter")
     shutil.rmtree(run / f"stages/draft/checkpoint-{steps}")
     torch.testing.assert_close(exported(draftsmith.train_drafter("eagle3", **job(**budget))), weights, atol=0, rtol=0)
@@ -123,24 +126,26 @@ def test_a_time_budget_is_measured_once_and_changes_no_weight(job, tmp_path, mon
 
 
 def test_a_corpus_takes_as_many_prompts_as_its_time_allows(job, tmp_path):
-    def rows(minutes):
-        return len(
-            Corpus(draftsmith.build_corpus("eagle3", **job(out=tmp_path / str(minutes), corpus__minutes=minutes)))
-        )
+    def corpus_size(minutes):
+        run = draftsmith.build_corpus("eagle3", **job(out=tmp_path / str(minutes), corpus__minutes=minutes))
+        return len(Corpus(run))
 
-    assert (rows(1e-9), rows(60)) == (1, 20)
+    assert corpus_size(1e-9) == 1
+    assert corpus_size(60) == 20
 
 
 def test_muons_update_is_torchs():
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Linear(24, 40, bias=False) for _ in range(2))
-    theirs.weight.data = (start := ours.weight.detach().clone()).clone()
+    start = ours.weight.detach().clone()
+    theirs.weight.data = start.clone()
     optimizers = (
         Optimizer(torch.nn.Sequential(ours), TrainSettings(optimizer="muon", learning_rate=0.01, weight_decay=0.1)),
         torch.optim.Muon([theirs.weight], 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
     )
     for gradient in torch.randn(3, 40, 24):
-        ours.weight.grad, theirs.weight.grad = gradient.clone(), gradient.clone()
+        ours.weight.grad = gradient.clone()
+        theirs.weight.grad = gradient.clone()
         for optimizer in optimizers:
             optimizer.step()
     assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()  # torch's is in bfloat16
@@ -150,7 +155,8 @@ def test_only_a_token_that_replaced_a_rejected_draft_is_a_correction():
     # After the prefill's token: two accepted and a correction; three and a bonus; a correction; one, and the end.
     rounds = [RoundStats(2, 3, 3, 2), RoundStats(3, 3, 3, 3), RoundStats(0, 1, 3, 0), RoundStats(1, 1, 3, 1)]
     mask = corrections(RequestOutput(0, Request([7, 7], 10), list(range(10)), rounds))
-    assert (len(mask), [place - 2 for place, is_set in enumerate(mask) if is_set]) == (12, [3, 8])
+    assert len(mask) == 12
+    assert [index - 2 for index, is_set in enumerate(mask) if is_set] == [3, 8]
 
 
 def test_online_distillation_learns_a_stream_in_order_and_plots_it(job, tmp_path):
@@ -158,24 +164,28 @@ def test_online_distillation_learns_a_stream_in_order_and_plots_it(job, tmp_path
     traffic = tiny.write_rows(tmp_path / "traffic.jsonl", [{"prompt": "e0"}] + [{"prompt": "again"}] * 40)
     settings = {"train__max_steps": None, "train__batch_rows": 1, "train__learning_rate": 0.01}
     run = draftsmith.run("online", **job(draft=frozen / "drafter", prompts=traffic, **settings))
-    ours, theirs = heldout(run, "stream_rounds"), heldout(run, "stream_frozen_rounds")
+    ours = heldout(run, "stream_rounds")
+    theirs = heldout(run, "stream_frozen_rounds")
     assert len(ours) == 40 and set(theirs) == {ours[0]} and ours[-1] < 0.6 * ours[0]
     assert "Updated online" in (run / "report/report.html").read_text() and not (run / "corpus").exists()
 
 
 def test_plain_text_is_packed_whole_with_an_end_after_each_document(tmp_path):
-    (folder := tmp_path / "text [1]").mkdir()
+    folder = tmp_path / "text [1]"
+    folder.mkdir()
     (folder / "a.txt").write_text("One.\n  NA\n\n1.10", encoding="utf-16")
     tiny.write_rows(folder / "b.jsonl", [{"text": "null"}, {"text": None}, {"text": "42"}])
-    settings, tokenizer = TrainSettings(text=str(folder), text_row_tokens=7), tiny.tokenizer()
+    settings = TrainSettings(text=str(folder), text_row_tokens=7)
+    tokenizer = tiny.tokenizer()
     pack_text(tmp_path / "packed", settings, tokenizer, "<|end|>")
-    rows = Corpus(tmp_path / "packed").shard(0)["token_ids"].to_pylist()
-    assert [len(row) for row in rows] == [7, 7, 7, 5]
-    assert "".join(map(tokenizer.decode, rows)) == "One.\n  NA\n\n1.10\n\n<|end|>null<|end|>42<|end|>"
+    examples = Corpus(tmp_path / "packed").shard(0)["token_ids"].to_pylist()
+    assert [len(token_ids) for token_ids in examples] == [7, 7, 7, 5]
+    assert "".join(map(tokenizer.decode, examples)) == "One.\n  NA\n\n1.10\n\n<|end|>null<|end|>42<|end|>"
 
 
 def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job, models, tmp_path):
-    (text := tmp_path / "book.txt").write_text("the cat sat on the mat. " * 200)
+    text = tmp_path / "book.txt"
+    text.write_text("the cat sat on the mat. " * 200)
     settings = {"stages__pretrain__text": str(text), "stages__pretrain__text_row_tokens": 32, "train__max_steps": 25}
     run = draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
     before, after = heldout(run, "eval_agreement", "pretrain")
@@ -185,14 +195,14 @@ def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job,
     assisted = target.generate(ids, assistant_model=draft, max_new_tokens=6, do_sample=False)
     assert assisted[0, ids.shape[1] :].tolist() == tiny.stock_greedy(target, ids[0].tolist(), 6)
 
-    Path(text).write_text("another book. " * 200)
+    text.write_text("another book. " * 200)
     with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text was"):
         draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
 
 
 def test_checkpoints_are_not_reused_on_a_corpus_that_its_time_budget_sized_otherwise(job, monkeypatch):
-    def train(rows):
-        monkeypatch.setattr("draftsmith.corpus.builder.rows_within", lambda *_: rows)
+    def train(num_prompts):
+        monkeypatch.setattr("draftsmith.corpus.builder.prompts_within", lambda *_: num_prompts)
         return draftsmith.train_drafter("eagle3", **job(draft=None, corpus__minutes=1))
 
     run = train(12)
