@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,9 +52,17 @@ def foreign_private_names(texts):
     return used - {name for node in nodes for name in defined_names(node)} - STANDARD_LIBRARY
 
 
+def our_classes():
+    for found in pkgutil.walk_packages(draftsmith.__path__, "draftsmith."):
+        if not found.name.endswith("__main__"):
+            members = inspect.getmembers(importlib.import_module(found.name), inspect.isclass)
+            yield from (cls for _, cls in members if cls.__module__ == found.name)
+
+
 def private_overrides(cls):
     """A library that renames such a method would simply stop calling ours."""
-    foreign_bases = [base for base in cls.__mro__[1:] if not base.__module__.startswith("draftsmith")]
+    not_foreign = {"draftsmith", *sys.stdlib_module_names}
+    foreign_bases = [base for base in cls.__mro__[1:] if base.__module__.partition(".")[0] not in not_foreign]
     methods = [name for name, value in vars(cls).items() if is_private(name) and inspect.isfunction(value)]
     return {name for name in methods if any(hasattr(base, name) for base in foreign_bases)}
 
@@ -73,16 +82,9 @@ def test_a_listed_name_still_exists(name, owner_path):
 
 def test_the_list_holds_exactly_the_private_names_that_the_source_uses():
     texts = [path.read_text() for path in SOURCES]
-    assert foreign_private_names(texts) == set(filter(is_private, PRIVATE_NAMES))
+    overridden = {name for cls in our_classes() for name in private_overrides(cls)}
+    assert foreign_private_names(texts) | overridden == set(filter(is_private, PRIVATE_NAMES))
     assert set(PRIVATE_NAMES) <= set(re.findall(r"\w+", "\n".join(texts)))
-
-
-def test_no_class_overrides_a_private_method_of_another_library():
-    for found in pkgutil.walk_packages(draftsmith.__path__, "draftsmith."):
-        if not found.name.endswith("__main__"):
-            module = importlib.import_module(found.name)
-            for _, cls in inspect.getmembers(module, inspect.isclass):
-                assert cls.__module__ != found.name or not private_overrides(cls), cls
 
 
 @pytest.mark.parametrize(

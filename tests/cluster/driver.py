@@ -70,10 +70,10 @@ def poisoned(forward):
 
 
 spy(TrainingLoop, "finish_step", observe_step)
-spy(Engine, "stream", check_weights_are_whole)
+spy(Engine, "add_request", check_weights_are_whole)
 spy(builder, "write_shard", lambda path, *_: observations.setdefault("shards", []).append(path.name))
 spy(evaluation, "time_engines", lambda *_: observations.update(timed=True))
-spy(evaluation, "stream_answers", lambda engine, chat, prompts, *_: observations.update(last_decoded=len(prompts)))
+spy(evaluation, "stream_responses", lambda engine, chat, prompts, *_: observations.update(last_decoded=len(prompts)))
 DistillationTask.forward = poisoned(DistillationTask.forward)
 really_fits = placement.fits_one_process
 placement.fits_one_process = lambda spec: really_fits(spec) and not job.get("too_large")

@@ -100,7 +100,7 @@ def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and
     log = (out / f"logs/train-{jobs['train']}.log").read_text()
     assert log.count("Stopped by SIGTERM") >= 2 and log.count("Requeueing job") == 1
     assert f"Resuming from {out}/stages/draft/checkpoint-{stopped_at}." in log
-    assert "30 rows, already in" in log  # the array wrote all of it
+    assert "30 examples, already in" in log  # the array wrote all of it
     report = json.loads((out / "report/report.json").read_text())
     assert (report["processes"], report["lossless"]["identical"], report["corpus"]["rows"]) == (2, 4, 30)
     logged = [entry["step"] for entry in report["training"]["draft"]["log"] if "loss" in entry]

@@ -12,7 +12,7 @@ import tiny
 import torch
 
 import draftsmith
-from draftsmith.commands import plan as planning
+from draftsmith.commands import plan
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.train import loss
 
@@ -24,7 +24,7 @@ LIMIT = 0.9 * H100
 LARGE = [name for name in built_in_recipes() if name.startswith("large/")]
 IN_CI = ("large/hydra++",)
 
-# Vocabulary, hidden size, MLP size, layers, and the width of all query heads and of all key heads.
+# Vocabulary, hidden size, MLP size, layers, and the summed size of the query heads and of the key heads.
 QWEN3 = {
     "Qwen/Qwen3-8B": (151936, 4096, 12288, 36, 4096, 1024),
     "Qwen/Qwen3-0.6B": (151936, 1024, 3072, 28, 2048, 1024),
@@ -58,15 +58,15 @@ def qwen3(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def scaled_constants(monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cuda", loss._CHUNK_LOGITS["cuda"] // SCALE**2)
-    monkeypatch.setattr(loss, "_CHUNK_MULTIPLE", loss._CHUNK_MULTIPLE // SCALE)
-    monkeypatch.setattr("draftsmith.drafters.families.fastdraft._HEAD_WIDTH", 16)
+    monkeypatch.setitem(loss._LOGITS_PER_CHUNK, "cuda", loss._LOGITS_PER_CHUNK["cuda"] // SCALE**2)
+    monkeypatch.setattr(loss, "_CHUNK_TOKEN_MULTIPLE", loss._CHUNK_TOKEN_MULTIPLE // SCALE)
+    monkeypatch.setattr("draftsmith.drafters.families.fastdraft._HEAD_DIM", 16)
     for module in ("train.task", "drafters.families.dflash"):  # the recipes' longest sequences need no padding
         monkeypatch.setattr(f"draftsmith.{module}.length_bucket", lambda length: length)
 
 
 def scaled(name, prompts):
-    """Overrides for two steps of two micro-batches each, on the longest sequences that the recipe allows."""
+    """Return overrides for two steps of two micro-batches each, on the longest sequences that the recipe allows."""
     recipe = load_recipe(name, {})
     whole_steps = math.lcm(*(2 * recipe.stage(stage).micro_batch_rows for stage in recipe.stages))
     keys = {"corpus.rows": whole_steps, "train.heldout_rows": 0}
@@ -82,12 +82,16 @@ def scaled(name, prompts):
     return keys | {"eval.policy": "chain:2"}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in LARGE])
+@pytest.mark.parametrize(
+    "name", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in LARGE]
+)
 def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monkeypatch):
     recipe = load_recipe(name, {})
     length = recipe.corpus.max_prompt_tokens // SCALE
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}".ljust(length, "?")} for n in range(20)])
-    target, draft, overrides = qwen3[recipe.target], qwen3.get(recipe.draft), scaled(name, prompts)
+    target = qwen3[recipe.target]
+    draft = qwen3.get(recipe.draft)
+    overrides = scaled(name, prompts)
 
     gc.collect()
     held_before = torch.cuda.memory_allocated()
@@ -100,15 +104,13 @@ def test_a_large_recipe_fits_and_plan_knows_its_peak(name, qwen3, tmp_path, monk
     under_ddp = peak + weights.stat().st_size * SCALE**2  # its buckets are as large as the float32 weights
 
     # Timing a model of 36 layers on the simulated device would take minutes, and tell nothing.
-    monkeypatch.setattr("draftsmith.tune.cost_model._patiently", lambda *args, **kwargs: iter([0]))
-    monkeypatch.setattr(planning.Planning, "_passes", lambda self: [])
-    monkeypatch.setattr(planning.Planning, "_untrained", lambda *_: {"policy": "chain:2", "speedup": 1})
-    monkeypatch.setattr(planning.Planning, "_recipes", lambda self: [name])
-    monkeypatch.setattr(planning, "seconds_per_prompt", lambda *_: 1)
-    monkeypatch.setattr(planning, "seconds_per_token", lambda *args, **kwargs: 1)
-    monkeypatch.setattr(
-        planning, "load_recipe", lambda name, keys: load_recipe(name, keys | overrides | {"draft": draft})
-    )
+    monkeypatch.setattr("draftsmith.tuning.cost_model._repeat", lambda *args, **kwargs: iter([0]))
+    monkeypatch.setattr(plan._Planner, "_time_passes", lambda self: [])
+    monkeypatch.setattr(plan._Planner, "_measure_untrained", lambda *_: {"policy": "chain:2", "speedup": 1})
+    monkeypatch.setattr(plan._Planner, "_recipes", lambda self: {name: None})
+    monkeypatch.setattr(plan, "seconds_per_prompt", lambda *_: 1)
+    monkeypatch.setattr(plan, "seconds_per_token", lambda *args, **kwargs: 1)
+    monkeypatch.setattr(plan, "load_recipe", lambda name, keys: load_recipe(name, keys | overrides | {"draft": draft}))
     planned = draftsmith.plan(target, prompts=prompts, rows=1, max_new_tokens=2)["families"][name]
     figures = [peak, under_ddp, planned["memory_bytes"] * SCALE**2]
     print(f"| {name} | {planned['memory_sequence_length'] * SCALE:,} |", *(f"{size / 1e9:.1f} |" for size in figures))
@@ -124,9 +126,9 @@ def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp
     held_before = torch.cuda.memory_allocated()
     card = held_before + H100 // SCALE**2
     monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: card - torch.cuda.memory_allocated())
-    for module in ("model_runner", "engine"):
-        monkeypatch.setattr(f"draftsmith.engine.{module}.PREFILL_TOKENS", 1024 // SCALE)
-    monkeypatch.setattr("draftsmith.engine.engine.kv_len_bucket", lambda span: -(-span // 8) * 8)
+    for module in ("model_runner", "scheduler"):
+        monkeypatch.setattr(f"draftsmith.engine.{module}.MAX_PREFILL_TOKENS", 1024 // SCALE)
+    monkeypatch.setattr("draftsmith.engine.engine.kv_len_bucket", lambda kv_len: math.ceil(kv_len / 8) * 8)
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"{n}".ljust(250, "?")} for n in range(128)])
     overrides = {"corpus.max_prompt_tokens": 250, "corpus.max_new_tokens": 5}
     torch.cuda.reset_peak_memory_stats()
@@ -135,4 +137,4 @@ def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp
     )
     peak = (torch.cuda.max_memory_allocated() - held_before) * SCALE**2
     print(f"The corpus peaks at {peak / 1e9:.1f} GB.")
-    assert "so the batch is that, not 128" in caplog.text and peak < LIMIT
+    assert "The batch size is lowered from 128" in caplog.text and peak < LIMIT

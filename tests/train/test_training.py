@@ -161,7 +161,9 @@ def test_on_policy_examples_hold_the_drafts_own_samples():
     draft = tiny.model(seed=3)
     draft.lm_head.weight.data *= 1e4  # so sharp that sampling is greedy
     examples = [Example([4, 5, 6, 7, 8, 9], [False, True, False, False, True, True])] * 40
-    rewritten = OnPolicy(trainable(draft).draft, (), 0.5, 3, 512, 0, SINGLE_PROCESS).rewrite(examples, step=0)
+    rewritten = OnPolicy(
+        LanguageModel(draft, tiny.hardware(), frozen=False), (), 0.5, 3, 512, 0, SINGLE_PROCESS
+    ).rewrite(examples, step=0)
     own = Example(
         [4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True]
     )

@@ -120,7 +120,8 @@ def save_checkpoint(
         group.barrier()
         if group.is_main:
             torch.save(scheduler.state_dict(), folder / _SCHEDULER)
-            (folder / _LOG).write_text(json.dumps({"global_step": state.steps, "log_history": state.log}, indent=2))
+            log = {"global_step": state.steps, "log_history": state.log}
+            (folder / _LOG).write_text(json.dumps(log, indent=2, sort_keys=True))
             CheckpointRecord(
                 checksums=_checksums(folder),
                 backend=parallel.backend,

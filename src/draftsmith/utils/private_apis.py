@@ -13,8 +13,6 @@ PRIVATE_NAMES = {
     "unset_hf_deepspeed_config": "transformers:integrations",
     # We swap the attention function for one forward pass at a time, without the checks of `set_attn_implementation`.
     "_attn_implementation_internal": "transformers:PreTrainedConfig",
-    # Some recurrent models declare themselves in no other way.
-    "_is_stateful": "transformers:PreTrainedModel",
     # These arguments carry a layer's sliding window and attention sinks to a custom attention function.
     "local_size": "transformers.masking_utils:sdpa_mask",
     "s_aux": "transformers.integrations.flash_attention:flash_attention_forward",
@@ -27,8 +25,13 @@ PRIVATE_NAMES = {
     "inv_freq": "transformers.models.llama.modeling_llama:LlamaRotaryEmbedding",
     # It marks a module that LoRA has wrapped.
     "base_layer": "peft.tuners.lora:LoraLayer.__init__",
+    # A metric of the `evaluate` library is defined by overriding these.
+    "_compute": "evaluate:Metric",
+    "_info": "evaluate:Metric",
     # Its config raises the recompile limit for our calls alone.
     "_dynamo": "torch",
+    # torch 2.11 leaves its allocator inside a CUDA graph capture that failed.
+    "_cuda_endAllocateToPool": "torch.cuda:memory",
     # torch has no public CPU matmul that keeps a weight packed between calls.
     "linear_prepack_fp16": "torch:ops.quantized",
     "linear_dynamic_fp16": "torch:ops.quantized",
