@@ -32,8 +32,11 @@ class Conversation:
         return _digest(["setting", *texts]) if texts else 0
 
     def _contents(self, role: str) -> list[str]:
-        contents = (message["content"] for message in self.messages if message["role"] == role)
-        return [text if isinstance(text, str) else json.dumps(text, sort_keys=True) for text in contents]
+        return [_as_text(message["content"]) for message in self.messages if message["role"] == role]
+
+
+def _as_text(content: Any) -> str:
+    return content if isinstance(content, str) else json.dumps(content, sort_keys=True)
 
 
 def _digest(texts: list[str]) -> int:

@@ -26,30 +26,25 @@ PAIR_KEYS = {
 
 
 def to_text(value: Any) -> str:
-    if isinstance(value, str):
-        return _checked_text(value)
-    if value is None or is_nan(value):
-        return ""
-    if isinstance(value, int | float):
-        return str(value)
-    raise BadRow("A value is not text", f"It is {value!r:.60}. Name a column of text with --column.")
+    if not isinstance(value, str):
+        if value is None or is_nan(value):
+            return ""
+        if isinstance(value, int | float):
+            return str(value)
+        raise BadRow("A value is not text", f"It is {value!r:.60}. Name a column of text with --column.")
+    if len(value) > MAX_ROW_CHARACTERS:
+        raise too_long()
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:  # Tokenizers fail on undecodable bytes and on half an emoji.
+        excerpt = value[max(0, error.start - 20) : error.start + 20]
+        raise BadRow("A character is broken", f"Retype {excerpt!r}, or pass the file's --encoding.") from None
+    return value
 
 
 def is_nan(value: Any) -> bool:
     """Return whether the value is NaN, which is how pandas writes an empty cell."""
     return isinstance(value, float) and math.isnan(value)
-
-
-def _checked_text(value: str) -> str:
-    if len(value) > MAX_ROW_CHARACTERS:
-        raise too_long()
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:  # Tokenizers fail on undecodable bytes and on half an emoji.
-            excerpt = value[max(0, error.start - 20) : error.start + 20]
-            raise BadRow("A character is broken", f"Retype {excerpt!r}, or pass the file's --encoding.") from None
-    return value
 
 
 def to_messages(turns: list[Any]) -> list[Message]:

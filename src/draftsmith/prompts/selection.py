@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+SPOOL_ENTRY = b"%b\n%b\0"  # The spool is a temporary file with each conversation's JSON and origin.
 
 
 class Selection(Sequence[Conversation]):
@@ -36,7 +37,7 @@ class Selection(Sequence[Conversation]):
     def __init__(self, spool: IO[bytes], offsets: np.ndarray | array[int], counts: dict[str, int], digest: str) -> None:
         spool.write(b"\n")  # An empty file cannot be mapped.
         spool.flush()
-        self._lines = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ)  # The map outlives the file.
+        self._entries = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ)  # The map outlives the file.
         self._offsets = offsets
         self.counts = counts
         self.digest = digest
@@ -51,18 +52,18 @@ class Selection(Sequence[Conversation]):
     def __getitem__(self, index: int | slice) -> Conversation | list[Conversation]:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        return Conversation(**json.loads(self._line(self._offsets[index])))
-
-    def _line(self, offset: int) -> bytes:
-        return self._lines[offset : self._lines.find(b"\n", offset) + 1]
+        start = self._offsets[index]
+        content, origin = self._entries[start : self._entries.find(b"\0", start)].split(b"\n", 1)
+        messages, category, tools = json.loads(content)
+        return Conversation(messages, category, tools, origin.decode())
 
     def save(self, path: Path, count: int) -> None:
         """Write the first `count` conversations atomically as JSON Lines, below a line that describes them."""
-        offsets = self._offsets[:count]
-        header = {"format_version": FORMAT_VERSION, "size": len(offsets), "counts": self.counts, "digest": self.digest}
+        size = min(count, len(self))
+        header = {"format_version": FORMAT_VERSION, "size": size, "counts": self.counts, "digest": self.digest}
         with atomic_write(path) as partial, partial.open("wb") as file:
             file.write(to_json(header) + b"\n")
-            file.writelines(map(self._line, offsets))
+            file.writelines(to_json(vars(self[index])) + b"\n" for index in range(size))
 
     @classmethod
     def load(cls, path: Path) -> Selection:
@@ -82,9 +83,10 @@ class Selection(Sequence[Conversation]):
         offsets = array("q")
         with _spool() as spool:
             for conversation in conversations:
-                digest.update(_content(conversation))
+                content = _content(conversation)
+                digest.update(content)
                 offsets.append(spool.tell())
-                spool.write(_json_line(conversation))
+                spool.write(SPOOL_ENTRY % (content, conversation.origin.encode()))
             return cls(spool, offsets, {}, digest.hexdigest())
 
 
@@ -125,14 +127,15 @@ def select_prompts(
             summary = ReadSummary()
             digest.update(f"weight {source.weight}".encode())
             for conversation in read_prompts(source, summary):
-                digest.update(_content(conversation))
+                content = _content(conversation)
+                digest.update(content)
                 key = conversation.key
                 if key in excluded:
                     counts["evaluation_prompts"] += 1
                     continue
                 offsets.append(position)
                 identities.append(key ^ conversation.system_digest)
-                position += spool.write(_json_line(conversation))
+                position += spool.write(SPOOL_ENTRY % (content, conversation.origin.encode()))
             counts["read"] += summary.read.total()
             counts["skipped"] += summary.skipped.total()
             source_ends.append(len(offsets))
@@ -167,10 +170,6 @@ def select_prompts(
 def _content(conversation: Conversation) -> bytes:
     """Return the bytes that `Selection.digest` covers. Run folders store that digest, so they must not change."""
     return to_json([conversation.messages, conversation.category, conversation.tools])
-
-
-def _json_line(conversation: Conversation) -> bytes:
-    return to_json(vars(conversation)) + b"\n"
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import ENVELOPES, RANKS, Columns, choose_columns, conversation_keys, normalize_name
@@ -16,14 +16,6 @@ from draftsmith.prompts.rows import BadRow, parse_json
 # This is how a list of messages starts when a table's cell holds it as text.
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
 MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes for each character.
-
-
-class ParsedRow(NamedTuple):
-    """The shape's name and the columns are for the summary of what was read."""
-
-    conversation: Conversation
-    shape: str
-    columns: Columns
 
 
 def prompt_as_conversation(prompt: Any, origin: str) -> Conversation:
@@ -41,7 +33,8 @@ def prompt_as_conversation(prompt: Any, origin: str) -> Conversation:
     return Conversation(messages, origin=origin)
 
 
-def parse_row(row: Any, column: str | None, origin: str) -> ParsedRow:
+def parse_row(row: Any, column: str | None, origin: str) -> tuple[Conversation, str, Columns]:
+    """Return the conversation and, for the summary, the name of the row's shape and the columns that were read."""
     row, columns = _unwrap(row, column)
     companions = {part: row[key] for part, key in columns.companions.items() if not is_nan(row[key])}
     if isinstance(companions.get("context"), dict):  # In a log, such a context holds the details of the request.
@@ -50,14 +43,16 @@ def parse_row(row: Any, column: str | None, origin: str) -> ParsedRow:
     prompt = _prompt(row[columns.prompt], columns)
     if isinstance(prompt, list):
         messages = to_messages(prompt)
+        has_prompt = any(message["role"] == "user" and _has_content(message) for message in messages)
         shape = "user turns" if prompt and isinstance(prompt[0], str) else "messages"
     else:
         text = to_text(prompt)
         if "context" in companions and prompt is not None and (context := _context(companions["context"])):
             text = f"{text}\n\n{context}" if text else context
         messages = [{"role": "user", "content": text}]
+        has_prompt = bool(text.strip())
         shape = "text"
-    if not any(message["role"] == "user" and _has_content(message) for message in messages):
+    if not has_prompt:
         raise BadRow("The row has no prompt", f"{columns.prompt!r} holds no text from the user. Fill it in.")
     if history := companions.get("history"):
         history = _parse_list(history) if isinstance(history, str) else history
@@ -69,7 +64,7 @@ def parse_row(row: Any, column: str | None, origin: str) -> ParsedRow:
         messages += _answer(companions["answer"])
     category = _category(companions["category"]) if "category" in companions else None
     tools = to_tools(companions["tools"]) if "tools" in companions else None
-    return ParsedRow(Conversation(messages, category, tools, origin), shape, columns)
+    return Conversation(messages, category, tools, origin), shape, columns
 
 
 def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
@@ -82,16 +77,16 @@ def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
     if column is not None and column not in row and "." in column:
         column, rest = column.split(".", 1)
     keys = tuple(row)
-    # "turns" may be a count, and "conversation" an id.
-    scalars = [key for key in conversation_keys(keys) if not _is_list(row[key])]
-    if scalars and column is None:
-        keys = tuple(key for key in keys if key not in scalars)
-        if not any(normalize_name(key) in RANKS for key in keys):
-            hint = f"Make {scalars[0]!r} one, or name the column of text with --column."
+    for key in conversation_keys(keys):
+        if column is not None or _is_list(row[key]):
+            continue
+        keys = tuple(other for other in keys if other != key)  # "turns" may be a count, and "conversation" an id.
+        if not any(normalize_name(other) in RANKS for other in keys):
+            hint = f"Make {key!r} one, or name the column of text with --column."
             raise BadRow("The conversation is not a list of messages", hint)
     columns = choose_columns(keys, column)
     inner = row[columns.prompt]
-    is_envelope = rest is not None or (isinstance(inner, dict | str) and columns.prompt.lower() in ENVELOPES)
+    is_envelope = rest is not None or columns.prompt.lower() in ENVELOPES
     if is_envelope and isinstance(inner, str) and inner.startswith('{"'):
         inner = parse_json(inner)
     if isinstance(inner, dict) and (is_envelope or column is not None):
@@ -101,7 +96,7 @@ def _unwrap(row: Any, column: str | None) -> tuple[dict[str, Any], Columns]:
 
 def _prompt(value: Any, columns: Columns) -> Any:
     """Parse a list that a cell holds as text. A prompt that only starts like a list stays text."""
-    if isinstance(value, str) and columns.is_conversation and _is_list(value):
+    if columns.is_conversation and isinstance(value, str) and _is_list(value):
         return _parse_list(value)
     if isinstance(value, str) and MESSAGES_AS_TEXT.match(value):
         with suppress(BadRow):
@@ -133,8 +128,8 @@ def _context(value: Any) -> str:
 def _answer(value: Any) -> list[Message]:
     """Return the assistant's message, given as text, as a message or as a logged API response."""
     match value:
-        case str():
-            pass
+        case str(text) if text:
+            return [{"role": "assistant", "content": to_text(text)}]
         case {"body": dict(body)}:
             return _answer(body)
         case {"choices": [{"message": message}, *_]} | [*_, message] if is_message(message):
