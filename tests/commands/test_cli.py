@@ -55,6 +55,7 @@ def test_corpus_train_and_run_each_go_one_stage_further(command, flags, tmp_path
     assert made() == inputs | {"corpus", "stages", "drafter"}
     status, out, err = command("run", *flags)
     assert status == 0 and "report" in made() and "reference: done" in err
+    assert "It has 12 examples" in err and "Responses cut off" in err and "dropped" not in err
     assert "Accepted length" in out and "Output: unchanged" in out and f"--drafter '{tmp_path}/a run/drafter'" in out
 
 

@@ -93,13 +93,15 @@ def test_a_stage_that_the_user_puts_first_runs_first(start, tmp_path):
     assert recipe.stage("first").warmup == 0.05  # It is the default, and still overrides `train`.
 
 
-def test_a_folder_grants_no_permission_to_run_code(start, tmp_path):
-    start("eagle3", **{"runtime.trust_remote_code": True, "runtime.allow_pickle": True})
+def test_a_folder_grants_no_permission_and_names_no_server(start, tmp_path):
+    permissions = {"runtime.trust_remote_code": True, "runtime.allow_pickle": True}
+    start("eagle3", **permissions, **{"corpus.server.url": "http://localhost:8000"})
     path = tmp_path / "run" / RUN_FILE
     path.write_text(json.dumps(json.loads(path.read_text()) | {"stated": {}}))
-    runtime = start("eagle3").runtime
-    assert not runtime.trust_remote_code
-    assert not runtime.allow_pickle
+    recipe = start("eagle3")
+    assert not recipe.runtime.trust_remote_code
+    assert not recipe.runtime.allow_pickle
+    assert recipe.corpus.server is None
 
 
 @pytest.mark.parametrize("name", ["large/medusa", "large/hydra++"])

@@ -15,6 +15,7 @@ from draftsmith.cli.app import app, main
 from draftsmith.commands import plan as planning
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.drafters.families import FAMILIES
+from draftsmith.tuning.policy_search import PolicyChooser
 
 RECIPES = [name for name in built_in_recipes() if not name.startswith("large/")]  # test_memory.py has the others
 COMMANDS = typer.main.get_command(app).commands
@@ -65,8 +66,9 @@ def test_plan_keeps_a_family_whose_longest_sequences_do_not_fit(gpu_job, monkeyp
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(planning, "training_memory", too_large)
-    monkeypatch.setattr(planning.Planning, "_recipes", lambda self: ["medusa"])
-    monkeypatch.setattr(planning, "projected_speedups", lambda *_: {"chain:1": 1.0})
+    monkeypatch.setattr(planning, "FAMILIES", {"medusa": FAMILIES["medusa"]})
+    monkeypatch.setattr(planning, "built_in_recipes", lambda: ["medusa"])
+    monkeypatch.setattr(PolicyChooser, "search", lambda chooser: chooser.choose(["chain:1"]))
     job = gpu_job("medusa")
     plan = draftsmith.plan(job["target"], prompts=job["prompts"], rows=1, max_new_tokens=4, batch_sizes=[1])
     assert "does not fit at 64 tokens" in planning.plan_text(plan)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -37,6 +38,11 @@ from draftsmith.utils.files import file_lock, run_lock
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent.
+_CORPUS_LOSSES = {
+    "truncated_replies": "Responses cut off at their length limit",
+    "too_long": "Prompts dropped as too long",
+    "without_answer": "Prompts dropped for lack of a given response",
+}
 
 
 class Run:
@@ -194,8 +200,10 @@ class Run:
         summary.log_and_check_disk()
 
     def _log_corpus(self, corpus: Corpus) -> None:
-        counts = ", ".join(f"{key.replace('_', ' ')} {count:,}" for key, count in corpus.manifest.counts.items())
-        logger.info("The corpus is in %s: %s.", corpus.folder, counts)
+        counts = Counter(corpus.manifest.counts)
+        sizes = f"{len(corpus):,} examples and {counts['tokens']:,} tokens ({counts['reply_tokens']:,} in responses)"
+        losses = [f" {label}: {counts[key]:,}." for key, label in _CORPUS_LOSSES.items() if counts[key]]
+        logger.info("The corpus is in %s. It has %s.%s", corpus.folder, sizes, "".join(losses))
 
     def _save_inputs(self) -> None:
         # A run that stops at the corpus has not checked its training keys against the stages that are here.

@@ -23,7 +23,8 @@ RECIPE_FILE = "recipe.yaml"
 RUN_FILE = "run.json"
 
 _SINGLE_VALUES = ("objective", "options", "rivals")  # These keys hold mappings, yet are not sections.
-_PERMISSIONS = ("runtime.trust_remote_code", "runtime.allow_pickle")  # A folder must never grant these.
+# A folder may come from someone else, so it must not decide which code runs, or where prompts and keys are sent.
+_NEVER_KEPT = ("runtime.trust_remote_code", "runtime.allow_pickle", "corpus.server")
 _CORPUS_SECTIONS = {"target", "seed", "template", "corpus"}
 _TRAINING_SECTIONS = _CORPUS_SECTIONS | {"draft", "engine", "drafter", "train", "stages"}
 
@@ -86,7 +87,7 @@ def _apply_changes(earlier: RunRecord, latest: RunRecord) -> dict[str, Any]:
     content = deepcopy(earlier.recipe)
     if any(key.startswith("stages.") for key in changed):  # Stages may have been added, removed or reordered.
         content["stages"] = {name: content["stages"].get(name, keys) for name, keys in latest.recipe["stages"].items()}
-    for key in [*changed, *_PERMISSIONS]:
+    for key in [*changed, *_NEVER_KEPT]:
         _copy_key(latest.recipe, content, key.split("."))
     return content
 
