@@ -20,7 +20,7 @@ from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
 from draftsmith.eval.statistics import speed_figures
 from draftsmith.export.loading import load_drafter
 from draftsmith.prompts import PromptSource, read_prompts
-from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tuning.calibration import CalibrationSet
 
 SHAPES = ["chain:1", "tree:3,depth=1", "tree:3,depth=2", "tree:5,depth=3"]
 SWEEP = [*SHAPES, *(f"{shape},lookup=4" for shape in SHAPES), "tree:3,depth=2,lookup=8", "tree:11,depth=3"]

@@ -20,8 +20,8 @@ from draftsmith.engine.request import RequestOutput
 from draftsmith.eval.statistics import speed_figures, summarize
 from draftsmith.eval.timing import PromptBatch, time_engines
 from draftsmith.export.loading import load_drafter
-from draftsmith.tune.calibration import CalibrationSet
-from draftsmith.tune.policy_search import PolicyChooser
+from draftsmith.tuning.calibration import CalibrationSet
+from draftsmith.tuning.policy_search import PolicyChooser
 
 LOOKUP_CHAINS = ["chain:2", "chain:3", "chain:5", "chain:8", "chain:5,confidence=0.3"]
 LOOKUP_TREES = ["tree:5", "tree:5,confidence=0.1"]

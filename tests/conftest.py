@@ -22,7 +22,7 @@ def models(tmp_path_factory):
 def few_timings(monkeypatch):
     """For tests that read no time, so that nothing is timed more than once."""
     for name in ("_PASSES", "_ROUNDS", "_BATCHES"):
-        monkeypatch.setattr(f"draftsmith.tune.cost_model.{name}", 1)
+        monkeypatch.setattr(f"draftsmith.tuning.cost_model.{name}", 1)
     monkeypatch.setattr("draftsmith.commands.plan._TIMED_SEQUENCES", 1)
 
 

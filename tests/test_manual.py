@@ -13,6 +13,7 @@ import pytest
 import tiny
 import typer
 
+from draftsmith import api
 from draftsmith.cli.app import app, main
 from draftsmith.config.loader import load_recipe
 from draftsmith.config.yaml_file import parse_value
@@ -21,6 +22,11 @@ from draftsmith.engine.policy import parse_schedule
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCRIPTS = {"train/distill.py": "run", "data/build.py": "corpus", "eval/benchmark.py": "eval"}
+VERDICTS = {
+    "worth it": "**Worth it: train",
+    "only with long training": "**Worth it only with long training.**",
+    "not worth it": "**Not worth it here.**",
+}
 
 
 def blocks(page, language):
@@ -91,6 +97,8 @@ def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, mon
         "tune": [*short, "--batch-sizes=1", "--timed-rows=2"],
         "compare": short,
     }
+    plans = []
+    monkeypatch.setattr(api, "plan", lambda plan=api.plan, **options: plans.append(plan(**options)) or plans[0])
     printed = {}
     for _, name, *words in (command for command in commands(PAGES[0]) if command[0] == "draftsmith"):
         words = [models["target"] if word == "MODEL" else word for word in words]
@@ -99,7 +107,8 @@ def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, mon
             main()
         printed[name], errors = capsys.readouterr()
         assert ended.value.code == 0, errors
-    assert "orth it" in printed["plan"] and "stored with the drafter" in printed["tune"]
+    assert [name for name, words in VERDICTS.items() if words in printed["plan"]] == [plans[0]["decision"]]
+    assert "stored with the drafter" in printed["tune"]
     assert printed["export"].startswith("vllm serve") and "model.safetensors" in printed["publish"]
     assert (tmp_path / "runs/eagle3/report/report.html").exists()
 

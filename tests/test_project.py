@@ -38,7 +38,7 @@ def imports():
 
 
 def test_every_module_imports_only_from_the_packages_listed_above_its_own():
-    order = [name for name, _ in first_column("architecture.md")]
+    order = [name for name, _ in first_column("architecture.md") if name.islower()]
     packages = {module: module.split(".")[1] for module in imports() if module not in ENTRY_POINTS}
     assert set(order) == set(packages.values())
     upward = [

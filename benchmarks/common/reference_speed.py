@@ -19,7 +19,7 @@ from draftsmith.eval.timing import PromptBatch, time_engines
 from draftsmith.export.loading import load_drafter
 from draftsmith.prompts import PromptSource, read_prompts
 from draftsmith.report.schema import BatchTiming, SpeedFigures
-from draftsmith.tune.cost_model import Acceptance, CostModel
+from draftsmith.tuning.cost_model import Acceptance, CostModel
 from draftsmith.utils.timer import Timer
 
 # The first prompt of each of these categories is timed.

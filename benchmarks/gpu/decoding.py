@@ -20,7 +20,7 @@ from draftsmith.drafters.tree import Tree
 from draftsmith.engine.request import Request
 from draftsmith.models.hardware import Hardware, free_memory
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.tune.tree_search import best_tree, paths_policy
+from draftsmith.tuning.tree_search import best_tree, paths_policy
 from gpu.results import Figure
 from gpu.sizes import Sizes
 

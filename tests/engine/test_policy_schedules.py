@@ -8,7 +8,7 @@ from draftsmith.config.recipe import DecodingSettings
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.engine.request import Request
-from draftsmith.tune.calibration import CalibrationSet
+from draftsmith.tuning.calibration import CalibrationSet
 
 SCHEDULE = "tree:6,depth=2+chain:1@2+none@3"
 # Three sequences run at first, and a fourth takes the first free slot. Then two are left, and then one.

@@ -15,7 +15,7 @@ from draftsmith.report.schema import Report
 from draftsmith.report.text import verdict
 
 WARM = SamplingParams(temperature=1)
-WRONG = {"mismatches": 1, "differences": [{"logit_gap": 2.0}]}
+WRONG = {"mismatches": 1, "differences": [{"reply": 0, "position": 0, "logit_gap": 2.0}]}
 PEAKED = [0.85, 0.1, 0.05] + [0.0] * 7  # entropy 0.52, so the threshold is the cap, 0.09
 FLAT = [0.02, 0.04] + [0.1175] * 8  # entropy 2.22, so it is 0.3 exp(-2.22) = 0.033
 

@@ -1,5 +1,6 @@
 """Every format is written and read back. The tests that run the engines' own code are in tests/oracles."""
 
+import json
 import shlex
 import subprocess
 
@@ -248,3 +249,12 @@ def test_bad_arguments_lose_nothing_and_the_next_try_succeeds(tmp_path, target):
     command = draftsmith.export_drafter(source, format="sglang", out=out)
     seen = subprocess.run(["sh", "-c", f"printf '%s\\n' {command}"], capture_output=True, text=True, check=True)
     assert seen.stdout.splitlines() == shlex.split(command) and str(out) in shlex.split(command)
+
+
+@pytest.mark.parametrize("rope", [{"rope_theta": 100.0}, {"rope_type": "default", "rope_theta": "100"}])
+def test_a_damaged_rope_in_our_own_format_is_named(tmp_path, target, rope):
+    source = exported.drafter(tmp_path / "drafter", target, "eagle3")
+    path = source / "architecture.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rope": rope}))
+    with pytest.raises(DraftsmithError, match="drafter states the RoPE"):
+        exported.export(source, "vllm")

@@ -150,7 +150,7 @@ def test_medusa_gives_the_logits_of_its_formula(tmp_path, target, layout):
             [],
             {},
             {"rope_parameters": {"rope_type": "default", "rope_theta": -1}},
-            "angles that are not finite",
+            "gives no finite angles",
         ),
         ("eagle3", [], {}, {"speculators_model_type": "peagle"}, "peagle speculator"),
         ("dflash", [], {}, {"dflash_config": {"target_layer_ids": [1, 2, 3, 5]}}, "run from 0 to 5"),

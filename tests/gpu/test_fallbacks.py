@@ -16,6 +16,7 @@ from draftsmith.models.execution import Execution, FallbackError
 from draftsmith.report import text as report_text
 from draftsmith.report.schema import Report
 from draftsmith.train import loss
+from draftsmith.tuning.policy_search import PolicyChooser
 
 SMALL = {"rows": 2, "timed_rows": 2, "max_new_tokens": 8, "dtype": "float32"}
 
@@ -129,7 +130,7 @@ def test_a_speedup_of_an_eager_engine_over_a_graphed_one_is_flagged(
 
 def test_tune_stores_nothing_that_it_timed_after_a_fallback(gpu_job, fallbacks_allowed, syncing_lookup, monkeypatch):
     drafter = draftsmith.train_drafter("medusa", **gpu_job("medusa")) / "drafter"
-    monkeypatch.setattr("draftsmith.tune.policy_search.projected_speedups", lambda *_: {"chain:1,lookup=2": 1.5})
+    monkeypatch.setattr(PolicyChooser, "search", lambda chooser: chooser.choose(["chain:1,lookup=2"]))
     tuned = draftsmith.tune(drafter=drafter, prompts=gpu_job("medusa")["eval_prompts"], batch_sizes=[1], **SMALL)
     assert "the table is not stored" in tuned_text(tuned)
     assert json.loads((drafter / "draftsmith.json").read_text())["tuned"] == []

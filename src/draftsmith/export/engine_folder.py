@@ -9,7 +9,6 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from draftsmith.drafters.layers import rotary_cos_sin
 from draftsmith.drafters.weights import WEIGHTS_FILE, DrafterWeights, read_tensors, write_tensors
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.converter import Converter, ExportJob
@@ -33,11 +32,10 @@ def read_engine_folder(converter: Converter, name: str, target_config: Any, allo
     tensors = rename(tensors, {r"model\.": "", "embed_tokens.weight": "embeddings", **converter.import_names})
     try:
         weights = converter.import_weights(config_json, tensors, target_config)
-        if not rotary_cos_sin(weights.config, 2, torch.float32, torch.device("cpu")).isfinite().all():
-            raise ValueError(f"its RoPE, {weights.config.rope_parameters}, gives angles that are not finite")
     except Exception as error:  # transformers can fail in any way on a foreign config
+        family = converter.family.family
         raise DraftsmithError(
-            f"Cannot use {name} as a {converter.family.family} drafter: {_describe(error)}. See its {CONFIG_FILE}."
+            f"Cannot use the {family} drafter {name}: {_describe(error)}. See its {CONFIG_FILE}."
         ) from error
     return weights.replace(weights.tensors, own_embeddings="embeddings" in tensors)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from safetensors.torch import load_file
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import Drafter
+from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
 from draftsmith.drafters.families.draft_model import DraftModel, fit_vocabulary
 from draftsmith.drafters.feature_drafter import FeatureDrafter
+from draftsmith.drafters.layers import rotary_cos_sin
 from draftsmith.drafters.record import (
     ACCEPTANCE_HEAD_FILE,
     ADAPTER_FILES,
@@ -131,6 +134,7 @@ def read_weights(name: str, target_config: Any, allow_pickle: bool) -> DrafterWe
             f"{name} is for a target with hidden size {config.hidden_size} and {config.target_vocab_size} tokens, but "
             f"this one has {target_config.hidden_size} and {target_config.vocab_size}. Use its own target."
         )
+    _check_rope(name, config)
     _check_tensors(name, weights.tensors, family.tensor_shapes(config))
     if weights.confidence:
         shapes = {"proj.weight": (1, config.hidden_size + config.markov_rank), "proj.bias": (1,)}
@@ -175,6 +179,15 @@ def _check_signature(name: str, record: DrafterRecord, target: ModelSpec) -> Non
             f"{name} was trained on the hidden states of {record.target or 'another target'} ({expected}), and cannot "
             f"draft for {target.name} ({found}). Use its own target, or train a drafter for this one."
         )
+
+
+def _check_rope(name: str, config: DrafterConfig) -> None:
+    rope = config.rope_parameters
+    is_complete = {"rope_type", "rope_theta"} <= rope.keys()
+    with suppress(Exception):  # transformers can fail in any way on bad values
+        if is_complete and rotary_cos_sin(config, 2, torch.float32, torch.device("cpu")).isfinite().all():
+            return
+    raise DraftsmithError(f"{name} states the RoPE {rope}, which gives no finite angles. Correct its config.")
 
 
 def _check_tensors(name: str, tensors: dict[str, torch.Tensor], shapes: dict[str, Any]) -> None:

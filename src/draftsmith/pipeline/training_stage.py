@@ -38,7 +38,7 @@ from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.task import Task, require_decoder
 from draftsmith.train.time_budget import steps_within
-from draftsmith.tune.calibration import resolve_policy
+from draftsmith.tuning.calibration import resolve_policy
 from draftsmith.utils.files import Record, digest_files, refuse_if_stale
 
 _NO_EFFECT_ON_WEIGHTS = frozenset({"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"})

@@ -7,14 +7,13 @@ from draftsmith.utils.templates import figure
 
 DEFINITIONS = {
     "rounds": "A round is one verification pass of the target. The prefill, which gives the first token, is not one.",
-    "accepted_length": "It is (new tokens - responses) / rounds. Decoding without a drafter scores 1.",
-    "acceptance_rate": "It is the share of verified draft positions that were accepted. A round's first rejected "
-    "position counts as verified.",
-    "wasted_drafts": "It is the share of drafted tokens that were not accepted.",
-    "tokens_per_second": "It is all new tokens over all time on the timed prompts, the prefill included.",
-    "speedup": "It is tokens per second over those of the same engine without a drafter. The two take turns of a "
-    "tenth of a second.",
-    "intervals": "They are 95% percentile bootstrap intervals over five or more prompts or timed batches. "
+    "accepted_length": "The accepted length is (new tokens - responses) / rounds. It is 1 without a drafter.",
+    "acceptance_rate": "The acceptance rate is the share of verified draft positions that were accepted. A round's "
+    "first rejected position counts as verified.",
+    "wasted_drafts": "Wasted drafts are the share of drafted tokens that were not accepted.",
+    "tokens_per_second": "The speed is all new tokens over all time on the timed prompts, the prefill included.",
+    "speedup": "The speedup is over the same engine without a drafter. The two take turns of a tenth of a second.",
+    "intervals": "Intervals are 95% percentile bootstrap intervals over five or more prompts or timed batches. "
     "Comparisons are paired.",
     "lossless": "Each token of the greedy responses is checked against a forward pass of the unmodified "
     "transformers model.",
@@ -49,8 +48,7 @@ def methodology(report: Report) -> list[str]:
             f"took {report.warm_up_seconds or 0:.1f} s with the drafter and {report.baseline_warm_up_seconds:.1f} s "
             "without it."
         )
-    lines += _execution(report)
-    return lines + [f"{name.replace('_', ' ').capitalize()}: {text}" for name, text in report.definitions.items()]
+    return [*lines, *_execution(report), *report.definitions.values()]
 
 
 def _acceptance(report: Report) -> str:

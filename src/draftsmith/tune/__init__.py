@@ -1,1 +1,0 @@
-"""Models what a round costs, and searches for the fastest policy."""
