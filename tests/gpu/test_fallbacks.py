@@ -5,11 +5,11 @@ import json
 
 import pytest
 import torch
-from draftsmith.commands.tune import tuned_text
 
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.commands.compare import comparison_text
+from draftsmith.commands.tune import tuned_text
 from draftsmith.drafters.families.lookup import LookupState
 from draftsmith.engine.cuda_graphs import CUDAGraphRunner
 from draftsmith.models.execution import Execution, FallbackError
