@@ -28,7 +28,7 @@ from draftsmith.engine.policy import PolicySpec
 from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.eval.prompt_sets import evaluation_prompts
-from draftsmith.export.engines import EngineSupport
+from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import load_drafter
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hardware import choose_hardware

@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Folders with a tiny target and a narrower, shallower draft."""
-    import tiny
+    from helpers import tiny
 
     folder = tmp_path_factory.mktemp("models")
     return {
@@ -29,7 +29,7 @@ def few_timings(monkeypatch):
 @pytest.fixture
 def job(models, tmp_path):
     """The arguments of a run that takes about a second. Keywords with `__` are recipe keys."""
-    import tiny
+    from helpers import tiny
 
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"q{n}" + "?" * (n % 7)} for n in range(20)])
     held_out = tiny.write_rows(

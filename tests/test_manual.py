@@ -10,8 +10,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import tiny
 import typer
+from helpers import tiny
 
 from draftsmith import api
 from draftsmith.cli.app import app, main

@@ -91,8 +91,8 @@ class _FreeDrafter(Drafter, DrafterState):
     def new_state(self, cache_config: CacheConfig) -> DrafterState:
         return self
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
-        token_ids = torch.arange(4, device=tree.token_ids.device).expand(len(tree.token_ids), num_nodes, -1)
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
+        token_ids = torch.arange(4, device=tree.token_ids.device).expand(len(tree.token_ids), num_new_nodes, -1)
         return DraftOutput(-token_ids.float(), token_ids)
 
 

@@ -33,7 +33,7 @@ ACCEPTANCE_METRIC = str(Path(__file__).parent / "eval" / "acceptance_metric.py")
 
 
 def run(recipe: str | Path, **options: Any) -> Path:
-    """Write a corpus, train and export a drafter, and report on it. Return the run's folder."""
+    """Write a corpus, train a drafter, and report on it. Return the run's folder."""
     return start_run(validated(RunOptions, dict(options, recipe=recipe)), "report")
 
 
@@ -49,7 +49,7 @@ def build_corpus(recipe: str | Path, **options: Any) -> Path:
 
 
 def train_drafter(recipe: str | Path, **options: Any) -> Path:
-    """Do the same as `run`, but stop once the drafter is exported."""
+    """Do the same as `run`, but stop once the drafter is saved."""
     return start_run(validated(RunOptions, dict(options, recipe=recipe)), "drafter")
 
 

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from launching import ROOT, command, tiny_job
+from helpers.launching import ROOT, command, tiny_job
 
 # Rank 1 fails, while rank 0 waits for the corpus or for gradients.
 SCRIPT = """

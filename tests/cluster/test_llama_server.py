@@ -2,9 +2,8 @@
 
 import json
 
-import llama_cpp
 import pytest
-import tiny
+from helpers import llama_cpp, tiny
 
 import draftsmith
 from draftsmith.corpus.reader import Corpus

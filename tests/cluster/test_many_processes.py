@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from launching import BACKENDS, drive, needs_deepspeed, observations, tiny_job
+from helpers.launching import BACKENDS, drive, needs_deepspeed, observations, tiny_job
 from safetensors.torch import load_file
 
 from draftsmith.config.loader import load_recipe

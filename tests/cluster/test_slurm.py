@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-import tiny
-from launching import ROOT
+from helpers import tiny
+from helpers.launching import ROOT
 
 pytestmark = [
     pytest.mark.skipif(not (shutil.which("slurmctld") and shutil.which("munged")), reason="SLURM is not installed"),

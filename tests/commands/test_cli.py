@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith.cli import app as cli
@@ -68,7 +68,7 @@ def test_generate_prints_a_line_for_each_prompt_in_order(command, models, tmp_pa
     ]
     for text, line in zip(texts, greedy, strict=True):
         prompt = tiny.tokenizer().apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-        assert line["token_ids"] == tiny.stock_greedy(tiny.model(), prompt["input_ids"], 9, tiny.END)
+        assert line["token_ids"] == tiny.reference_greedy(tiny.model(), prompt["input_ids"], 9, tiny.END)
         assert line["text"] == tiny.tokenizer().decode(line["token_ids"], skip_special_tokens=True)
         assert 0 < line["rounds"] < len(line["token_ids"])
     sampled, again, other = (command(*shared, "--temperature", 1, "--seed", seed)[1].splitlines() for seed in (1, 1, 2))
@@ -190,4 +190,12 @@ def test_a_recipe_may_leave_a_section_empty(command, models, tmp_path):
     (tmp_path / "mine.yaml").write_text("description:\ntrain:\n  # epochs: 2\ndrafter:\n  lora:\nstages:\n  only:\n")
     pair = ["--target", models["target"], "--draft", models["draft"]]
     status, _, err = command("train", "--recipe", tmp_path / "mine.yaml", *pair, "--dry-run")
-    assert status == 0 and "Plan for mine" in err and "only: 124 steps of 8 examples" in err
+    assert status == 0 and "Run of mine" in err and "only: 124 steps of 8 examples" in err
+
+
+def test_generate_ends_a_response_before_any_stop_string(command, models):
+    generate = ["generate", "--target", models["target"], "--prompt", "hi", "--max-new-tokens", 20, *CPU]
+    _, whole, _ = command(*generate)
+    stop = whole[8:11]
+    status, stopped, _ = command(*generate, "--stop", "never said", f"--stop={stop}")
+    assert (status, stopped) == (0, whole.partition(stop)[0] + "\n")

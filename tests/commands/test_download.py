@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith.models.language_model import LanguageModel

@@ -3,10 +3,9 @@
 import json
 import signal
 
-import later_release
 import pytest
-import tiny
-from run_folder import rows_of
+from helpers import later_release, tiny
+from helpers.run_folder import rows_of
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import draftsmith
@@ -18,6 +17,7 @@ SMALL = {"draft": None, "corpus__rows": 12, "corpus__shard_rows": 4, "eval__poli
 
 
 def test_a_cut_off_run_ends_as_it_would_have(job, tmp_path, monkeypatch):
+    draftsmith.build_corpus("medusa", **job(out=tmp_path / "whole", **SMALL))  # so both compute hidden states alike
     whole = draftsmith.train_drafter("medusa", **job(out=tmp_path / "whole", **SMALL))
     draftsmith.build_corpus("medusa", part="0/2", **job(**SMALL))
     later_release.change_recipes(monkeypatch, tmp_path / "recipes")

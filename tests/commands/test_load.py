@@ -1,7 +1,7 @@
 """`draftsmith.load`: a model that stays in memory, for lists of prompts and for streams."""
 
 import pytest
-import tiny
+from helpers import tiny
 from transformers import AutoModelForCausalLM
 
 import draftsmith
@@ -39,7 +39,7 @@ def test_strings_and_chats_get_transformers_responses_and_no_weights_load_again(
     for options, count in (({}, 24), ({"batch_size": 2, "max_new_tokens": 7, "policy": "tree:4"}, 7)):
         generations = model.generate(["hi", CHAT, looks_like_json], **options)
         assert [generation.token_ids for generation in generations] == [
-            tiny.stock_greedy(stock, p, count, tiny.END) for p in prompts
+            tiny.reference_greedy(stock, p, count, tiny.END) for p in prompts
         ]
     assert model.generate([]) == []
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
-from run_folder import rows_of
+from helpers import tiny
+from helpers.run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-import tiny
-from run_folder import rows_of
+from helpers import tiny
+from helpers.run_folder import rows_of
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -43,7 +43,7 @@ def test_ids_are_the_served_prompt_and_the_generated_response_turn_by_turn(job, 
     for text in ("first", "second", "third"):
         history.append(message("user", text))
         prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
-        expected.append((prompt, tiny.stock_greedy(tiny.model(), prompt, 12, tiny.END)))
+        expected.append((prompt, tiny.reference_greedy(tiny.model(), prompt, 12, tiny.END)))
         history.append(message("assistant", tokenizer.decode(expected[-1][1], skip_special_tokens=True)))
     rows = rows_of(run)
     assert [turn for row in rows for turn in turns_of(row)] == expected
@@ -64,7 +64,7 @@ def test_a_base_model_continues_plain_text(job, tmp_path):
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Once"}])
     run = draftsmith.build_corpus("distillspec", **job(target=target, prompts=prompts, corpus__temperature=0))
     prompt = [tiny.BOS, *tiny.tokenizer().convert_tokens_to_ids(list("Once"))]
-    assert turns_of(*rows_of(run)) == [(prompt, tiny.stock_greedy(tiny.model(), prompt, 12, tiny.END))]
+    assert turns_of(*rows_of(run)) == [(prompt, tiny.reference_greedy(tiny.model(), prompt, 12, tiny.END))]
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "base"])

@@ -3,9 +3,9 @@
 import re
 
 import pytest
-import tiny
 import torch
-from run_folder import heldout
+from helpers import tiny
+from helpers.run_folder import heldout
 from safetensors.torch import load_file
 
 import draftsmith

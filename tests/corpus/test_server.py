@@ -7,7 +7,7 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from draftsmith.distributed import placement
 from draftsmith.distributed.process_group import ProcessGroup

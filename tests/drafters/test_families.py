@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
+from helpers import tiny
 
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.shards import Example
@@ -32,9 +32,9 @@ def batch_for(drafter):
 def test_every_family_trains_and_decodes_exactly_on_other_architectures(name):
     model = tiny.architecture(name)
     target, prompts = tiny.wrap(model), tiny.ragged_prompts((3, 9))
-    expected = [tiny.stock_greedy(model, prompt, 8) for prompt in prompts]
+    expected = [tiny.reference_greedy(model, prompt, 8) for prompt in prompts]
     for family in FEATURE_DRAFTERS:
-        drafter = tiny.grown(family, target, vocab_size=60)
+        drafter = tiny.feature_drafter(family, target, vocab_size=60)
         example = Example(prompts[1] + expected[1], [False] * 9 + [True] * 8)
         loss_of(DistillationTask(drafter, target, TrainSettings()), [example]).backward()
         assert all(weight.grad.isfinite().all() for weight in drafter.parameters())
@@ -46,7 +46,7 @@ def test_every_family_trains_and_decodes_exactly_on_other_architectures(name):
 
 def test_medusas_heads_start_as_the_targets_and_share_no_block():
     target = tiny.wrap(tiny.model())
-    drafter = tiny.grown("medusa", target, layers=2, scramble=False)
+    drafter = tiny.feature_drafter("medusa", target, layers=2, scramble=False)
     batch, biases = batch_for(drafter), [block.linear.bias for block in drafter.blocks[1]]
     second = drafter(batch)[1]
     expected = target.model.lm_head(batch.hidden_states.last + F.silu(biases[0]) + F.silu(biases[1]))
@@ -57,7 +57,7 @@ def test_medusas_heads_start_as_the_targets_and_share_no_block():
 
 def test_depths_are_weighted_and_a_token_outside_the_draft_vocabulary_teaches_nothing():
     target = tiny.wrap(tiny.model())
-    drafter = tiny.grown("medusa", target, depth=2, vocab_size=60)
+    drafter = tiny.feature_drafter("medusa", target, depth=2, vocab_size=60)
     batch = batch_for(drafter)
     tokens, log_p = batch.token_ids[0].tolist(), target.model(batch.token_ids).logits[0, :, :60].log_softmax(-1)
     expected = 0
@@ -75,7 +75,7 @@ def test_depths_are_weighted_and_a_token_outside_the_draft_vocabulary_teaches_no
 
 
 def test_hydras_head_reads_the_tokens_on_its_path_and_not_the_one_it_predicts():
-    drafter = tiny.grown("hydra", tiny.wrap(tiny.model()), prefix_attention=True)
+    drafter = tiny.feature_drafter("hydra", tiny.wrap(tiny.model()), prefix_attention=True)
     batch = batch_for(drafter)
 
     def second_head_at_5(changed):
@@ -91,8 +91,8 @@ def test_hydras_head_reads_the_tokens_on_its_path_and_not_the_one_it_predicts():
 def test_kangaroo_verifies_a_chain_without_running_its_shallow_layers_again(policy):
     model = tiny.model(num_hidden_layers=5)
     target, prompt = tiny.wrap(model), tiny.ragged_prompts([6])[0]
-    engine = tiny.engine(target, tiny.grown("kangaroo", target, exit_layer=2).eval(), policy)
-    expected, calls, tokens = tiny.stock_greedy(model, prompt, 12), Counter(), Counter()
+    engine = tiny.engine(target, tiny.feature_drafter("kangaroo", target, exit_layer=2).eval(), policy)
+    expected, calls, tokens = tiny.reference_greedy(model, prompt, 12), Counter(), Counter()
     for index, layer in enumerate(model.model.layers):
         layer.mlp.register_forward_hook(
             lambda _, inputs, output, index=index: calls.update([index]) or tokens.update({index: output.shape[1]})
@@ -106,7 +106,7 @@ def test_kangaroo_verifies_a_chain_without_running_its_shallow_layers_again(poli
 
 @pytest.mark.parametrize("family", ["dflash", "dspark"])
 def test_a_block_sees_neither_its_anchors_hidden_state_nor_another_block(family):
-    drafter = tiny.grown(family, tiny.wrap(tiny.model()), layers=2).eval()
+    drafter = tiny.feature_drafter(family, tiny.wrap(tiny.model()), layers=2).eval()
     batch = batch_for(drafter)
     features = batch.hidden_states.aux.requires_grad_()
     embedded = []
@@ -123,7 +123,7 @@ def test_a_block_sees_neither_its_anchors_hidden_state_nor_another_block(family)
 
 
 def test_anchors_are_drawn_anew_from_each_examples_response():
-    drafter = tiny.grown("dflash", tiny.wrap(tiny.model()), anchors=3)
+    drafter = tiny.feature_drafter("dflash", tiny.wrap(tiny.model()), anchors=3)
     drawn = {
         tuple(drafter(replace(batch_for(drafter), may_sample=True))[0].teacher_positions[0].tolist()) for _ in range(30)
     }
@@ -133,7 +133,7 @@ def test_anchors_are_drawn_anew_from_each_examples_response():
 
 def test_dsparks_loss_is_the_papers():
     target = tiny.wrap(tiny.model())
-    drafter = tiny.grown("dspark", target, depth=2)
+    drafter = tiny.feature_drafter("dspark", target, depth=2)
     batch = batch_for(drafter)
     p, expected = target.model(batch.token_ids).logits[0].softmax(-1), 0
     for slot, prediction in enumerate(drafter(batch)):
@@ -157,7 +157,7 @@ def test_dsparks_loss_is_the_papers():
 @pytest.mark.parametrize("family", FEATURE_DRAFTERS)
 def test_an_example_gives_the_same_gradients_alone_in_a_batch_and_with_activations_recomputed(family):
     target = tiny.wrap(tiny.model())
-    drafter = tiny.grown(family, target, anchors=3)
+    drafter = tiny.feature_drafter(family, target, anchors=3)
     prompts, task = tiny.ragged_prompts((16, 5, 12)), DistillationTask(drafter, target, TrainSettings())
     # The second has a response shorter than the depth, and the first begins late.
     examples = [
@@ -180,7 +180,7 @@ def test_untrained_eagle3_with_induction_heads_copies_what_followed_a_token_befo
     tokens = torch.randperm(tiny.VOCAB, generator=torch.Generator().manual_seed(0))[:30].repeat(1, 2)
 
     def share_copied(wired):
-        drafter = tiny.grown("eagle3", target, scramble=False, wired=wired, feature_layers=[0, 2, 3])
+        drafter = tiny.feature_drafter("eagle3", target, scramble=False, wired=wired, feature_layers=[0, 2, 3])
         batch = TrainingBatch(tokens, tokens >= 0, target.forward(tokens, [0, 2, 3]), tokens)
         first = drafter(batch)[0]
         return (first.lm_head(first.hidden_states).argmax(-1) == batch.shifted(2))[0, 30:58].float().mean()

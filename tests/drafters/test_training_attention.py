@@ -1,9 +1,9 @@
 """The attention of unrolled steps and of blocks, against one softmax under a mask that is written out."""
 
 import pytest
-import tiny
 import torch
-from memory import PeakMemory
+from helpers import tiny
+from helpers.memory import PeakMemory
 from torch._subclasses import FakeTensorMode
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
@@ -48,7 +48,7 @@ def test_memory_of_an_unrolled_step_grows_linearly_with_length():
 @pytest.mark.parametrize("name", ["llama", "llama-linear", "llama-llama3", "llama-yarn"])
 def test_a_drafter_rotates_its_keys_as_the_target_does_past_the_original_length(name):
     model = tiny.architecture(name)
-    drafter, x = tiny.grown("kangaroo", tiny.wrap(model)), torch.randn(1, 60, 32)
+    drafter, x = tiny.feature_drafter("kangaroo", tiny.wrap(model)), torch.randn(1, 60, 32)
     keys, _ = drafter.self_attn.keys_and_values(x, drafter.cos_sin(60))
     unrotated = drafter.self_attn.k_proj(x).view(1, 60, 2, 8).transpose(1, 2)
     expected, _ = apply_rotary_pos_emb(unrotated, unrotated, *model.model.rotary_emb(x, torch.arange(60)[None]))

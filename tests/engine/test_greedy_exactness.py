@@ -3,9 +3,9 @@
 from functools import cache
 
 import pytest
-import tiny
 import torch
 from accelerate import dispatch_model
+from helpers import tiny
 
 from draftsmith.drafters.families.draft_model import DraftModel
 from draftsmith.drafters.families.lookup import Lookup
@@ -21,8 +21,8 @@ LIMITS = (20, 7, 14, 1, 18)
 @cache
 def pair(name):
     model, prompts = tiny.architecture(name), tiny.ragged_prompts()
-    expected = [tiny.stock_greedy(model, prompt, limit) for prompt, limit in zip(prompts, LIMITS, strict=True)]
-    return tiny.wrap(model), tiny.standalone(tiny.noisy_copy(model)), list(map(Request, prompts, LIMITS)), expected
+    expected = [tiny.reference_greedy(model, prompt, limit) for prompt, limit in zip(prompts, LIMITS, strict=True)]
+    return tiny.wrap(model), tiny.draft_model(tiny.noisy_copy(model)), list(map(Request, prompts, LIMITS)), expected
 
 
 def tokens(outputs):
@@ -61,7 +61,7 @@ def test_drafters_without_training(make, policy):
 def test_the_target_as_its_own_draft_is_never_wrong_about_the_next_token(policy):
     """Fails if the draft's cache ever falls out of step, which exact output alone would hide."""
     target, _, requests, _ = pair("gemma3")
-    outputs = tiny.engine(target, tiny.standalone(target.model), policy, batch_size=3).generate(requests)
+    outputs = tiny.engine(target, tiny.draft_model(target.model), policy, batch_size=3).generate(requests)
     assert all(stats.num_accepted for output in outputs for stats in output.rounds)
 
 
@@ -69,7 +69,7 @@ def test_chunked_prefill(monkeypatch):
     for module in (model_runner, scheduler):
         monkeypatch.setattr(module, "MAX_PREFILL_TOKENS", 4)
     target, _, requests, expected = pair("gemma2")
-    outputs = tiny.engine(target, tiny.standalone(target.model), "chain:3", batch_size=4).generate(requests)
+    outputs = tiny.engine(target, tiny.draft_model(target.model), "chain:3", batch_size=4).generate(requests)
     assert tokens(outputs) == expected
     assert all(stats.num_accepted == stats.num_verified for output in outputs for stats in output.rounds)
 
@@ -92,7 +92,7 @@ def test_weights_stored_in_16_bits_take_the_packed_path_and_stay_exact():
     target, prompts = tiny.wrap(model), tiny.ragged_prompts()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         outputs = tiny.engine(target, batch_size=3).generate([Request(prompt, 12) for prompt in prompts])
-    assert tokens(outputs) == [tiny.stock_greedy(model, prompt, 12) for prompt in prompts]
+    assert tokens(outputs) == [tiny.reference_greedy(model, prompt, 12) for prompt in prompts]
     if "fbgemm" in torch.backends.quantized.supported_engines:
         assert "quantized::linear_dynamic_fp16" in {event.key for event in profile.key_averages()}
 
@@ -150,7 +150,7 @@ def test_a_shared_prefix_is_computed_once(monkeypatch):
         return forward(cache, batch, *args, **kwargs)
 
     monkeypatch.setattr(target.backend, "forward", counting)
-    outputs = tiny.engine(target, tiny.standalone(target.model), "chain:3", batch_size=3).generate(requests)
-    assert tokens(outputs) == [tiny.stock_greedy(target.model, one.prompt, one.max_new_tokens) for one in requests]
+    outputs = tiny.engine(target, tiny.draft_model(target.model), "chain:3", batch_size=3).generate(requests)
+    assert tokens(outputs) == [tiny.reference_greedy(target.model, one.prompt, one.max_new_tokens) for one in requests]
     assert all(stats.num_accepted == stats.num_verified for output in outputs for stats in output.rounds)
     assert (starts.count(0), starts.count(29)) == (1, 5)

@@ -1,7 +1,7 @@
 """An engine that changes its policy as the batch grows and shrinks."""
 
 import pytest
-import tiny
+from helpers import tiny
 
 from draftsmith import DraftsmithError
 from draftsmith.config.recipe import DecodingSettings
@@ -24,16 +24,22 @@ def decode(target, drafter, policy):
 @pytest.mark.parametrize("family", ["standalone", "eagle3", "kangaroo", "hydra", "dflash"])
 def test_it_follows_the_schedule_and_the_output_stays_the_targets(family):
     target = tiny.wrap(tiny.model())
-    drafter = tiny.standalone(tiny.noisy_copy(target.model)) if family == "standalone" else tiny.grown(family, target)
+    drafter = (
+        tiny.draft_model(tiny.noisy_copy(target.model))
+        if family == "standalone"
+        else tiny.feature_drafter(family, target)
+    )
     outputs = decode(target, drafter.eval(), SCHEDULE)
     for output in outputs:
-        assert output.token_ids == tiny.stock_greedy(target.model, output.request.prompt, output.request.max_new_tokens)
+        assert output.token_ids == tiny.reference_greedy(
+            target.model, output.request.prompt, output.request.max_new_tokens
+        )
     drafted = [stats.num_drafted for stats in outputs[1].rounds]
     assert drafted == sorted(drafted) and set(drafted) == {0, 1, 6}
 
 
 def test_a_draft_model_is_skipped_while_nothing_is_drafted_and_then_catches_up(monkeypatch):
-    target, drafter, passes = tiny.wrap(tiny.model()), tiny.standalone(tiny.model()), []
+    target, drafter, passes = tiny.wrap(tiny.model()), tiny.draft_model(tiny.model()), []
     backend = drafter.language_model.backend
     forward = backend.forward
     monkeypatch.setattr(backend, "forward", lambda *args, **kwargs: passes.append(1) or forward(*args, **kwargs))

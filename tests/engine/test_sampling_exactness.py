@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from scipy.stats import chisquare, kstest
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -41,7 +41,7 @@ def warped(logits, sampling):
 def models():
     small = {"vocab_size": VOCAB, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     model = tiny.model(initializer_range=0.25, **small)
-    return tiny.wrap(model), tiny.standalone(tiny.noisy_copy(model, 0.15))
+    return tiny.wrap(model), tiny.draft_model(tiny.noisy_copy(model, 0.15))
 
 
 @cache
@@ -117,7 +117,7 @@ def test_the_fit_rejects_a_verifier_that_forgets_the_residual(monkeypatch):
 
 def test_the_fit_rejects_the_standard_rule_on_independent_chains():
     engine = engine_for("chains:3x2", SAMPLINGS[0])
-    engine.config = replace(engine.config, verifier=rejection_sampling.recursive)
+    engine.config = replace(engine.config, verifier=rejection_sampling.rejection_sample)
     assert p_value(decode_many(engine), SAMPLINGS[0]) < PLAUSIBLE**2
 
 
@@ -134,7 +134,7 @@ def test_matching_emits_the_very_tokens_of_plain_sampling_in_any_batch():
     model, sampling = tiny.model(), SamplingParams(temperature=0.9, top_p=0.9)
     target, requests = tiny.wrap(model), [Request(p, 15, seed) for seed, p in enumerate(tiny.ragged_prompts())]
     plain = tiny.engine(target, sampling=sampling).generate(requests)
-    drafted = tiny.engine(target, tiny.standalone(model), "tree:12", sampling, batch_size=3).generate(requests)
+    drafted = tiny.engine(target, tiny.draft_model(model), "tree:12", sampling, batch_size=3).generate(requests)
     assert [output.token_ids for output in drafted] == [output.token_ids for output in plain]
 
 

@@ -1,6 +1,6 @@
 import pytest
-import tiny
-from scripted import Scripted
+from helpers import tiny
+from helpers.scripted import Scripted
 
 from draftsmith.engine.request import Request
 from draftsmith.errors import DraftsmithError
@@ -15,7 +15,7 @@ def target():
 
 @pytest.fixture(scope="module")
 def text(target):
-    return tiny.stock_greedy(target.model, PROMPT, 30)
+    return tiny.reference_greedy(target.model, PROMPT, 30)
 
 
 @pytest.mark.parametrize("policy", ["chain:4", "tree:10"])
@@ -25,7 +25,10 @@ def test_a_stop_token_ends_the_response_at_every_position_in_a_proposal(target, 
         stops = [unused, stop] if position % 2 else [stop, unused]
         drafter = Scripted(PROMPT + text, tiny.VOCAB)
         (output,) = tiny.engine(target, drafter, policy, stop_ids=stops).generate([Request(PROMPT, 30)])
-        assert (output.token_ids, output.finish_reason) == (tiny.stock_greedy(target.model, PROMPT, 30, stops), "stop")
+        assert (output.token_ids, output.finish_reason) == (
+            tiny.reference_greedy(target.model, PROMPT, 30, stops),
+            "stop",
+        )
 
 
 def test_the_length_limit_at_every_position_in_a_proposal(target, text):
@@ -48,9 +51,9 @@ def test_a_rejected_stop_token_ends_nothing(target, text):
 def test_a_response_stops_at_the_end_of_the_context_in_mid_proposal(policy):
     model = tiny.model("gpt2", max_position_embeddings=20)  # its table of positions has no row 20
     prompts = tiny.ragged_prompts(range(10, 20))
-    engine = tiny.engine(tiny.wrap(model), tiny.standalone(model), policy, batch_size=4)
+    engine = tiny.engine(tiny.wrap(model), tiny.draft_model(model), policy, batch_size=4)
     outputs = engine.generate([Request(prompt, 50) for prompt in prompts])
-    assert [r.token_ids for r in outputs] == [tiny.stock_greedy(model, p, 20 - len(p)) for p in prompts]
+    assert [r.token_ids for r in outputs] == [tiny.reference_greedy(model, p, 20 - len(p)) for p in prompts]
     assert {output.finish_reason for output in outputs} == {"context"}
 
 
@@ -69,7 +72,7 @@ def test_a_batch_too_large_for_memory_shrinks_and_says_so(target, text, monkeypa
 def test_a_tree_too_large_for_memory_is_refused(target, monkeypatch):
     monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: 1_000_000)
     with pytest.raises(DraftsmithError, match=r"1000 draft tokens a round, needs .* smaller policy"):
-        tiny.engine(target, tiny.standalone(target.model), "tree:1000").generate([Request(PROMPT, 4)])
+        tiny.engine(target, tiny.draft_model(target.model), "tree:1000").generate([Request(PROMPT, 4)])
 
 
 def test_a_finished_sequence_gives_its_slot_to_a_waiting_one(target):
@@ -81,8 +84,8 @@ def test_a_finished_sequence_gives_its_slot_to_a_waiting_one(target):
 def test_requests_join_and_leave_a_running_batch(target):
     prompts = [[*PROMPT * 3, last] for last in (5, 6, 7, 8)]
     prompts.append([9, *PROMPT * 2])  # this one shares no prefix with those that are running
-    expected = [tiny.stock_greedy(target.model, prompt, 12) for prompt in prompts]
-    engine = tiny.engine(target, tiny.standalone(tiny.noisy_copy(target.model)), "tree:4", batch_size=2)
+    expected = [tiny.reference_greedy(target.model, prompt, 12) for prompt in prompts]
+    engine = tiny.engine(target, tiny.draft_model(tiny.noisy_copy(target.model)), "tree:4", batch_size=2)
     first = engine.add_request(Request(prompts[0], 12))
     assert engine.step() == [first]
     second, unwanted, fourth, fifth = (engine.add_request(Request(prompt, 12)) for prompt in prompts[1:])

@@ -1,6 +1,6 @@
 import pytest
-import tiny
-from scripted import Scripted
+from helpers import tiny
+from helpers.scripted import Scripted
 
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.drafters.families.lookup import Lookup

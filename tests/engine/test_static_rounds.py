@@ -6,8 +6,8 @@ Tracing stands in for a CUDA capture. Like one, it bakes in every Python value a
 from functools import partial
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -82,7 +82,7 @@ CASES = [(None, None), ("lookup", "chain:3"), ("recycling", "tree:5"), *(("draft
 def test_replayed_rounds_emit_what_eager_ones_do(kind, policy, sampling, replays):
     model = tiny.architecture("gemma2")
     target = tiny.wrap(model)
-    drafters = {"lookup": Lookup(), "recycling": Recycling(target), "draft": tiny.standalone(tiny.noisy_copy(model))}
+    drafters = {"lookup": Lookup(), "recycling": Recycling(target), "draft": tiny.draft_model(tiny.noisy_copy(model))}
     prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
     requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
 
@@ -111,7 +111,7 @@ FEATURE_DRAFTERS = [
 @pytest.mark.parametrize(("family", "policy"), FEATURE_DRAFTERS)
 def test_replayed_rounds_of_a_feature_drafter_draft_what_eager_ones_do(family, policy, replays):
     target = tiny.wrap(tiny.model())
-    drafter = tiny.grown(family, target, vocab_size=90, prefix_attention=True, layers=2).eval()
+    drafter = tiny.feature_drafter(family, target, vocab_size=90, prefix_attention=True, layers=2).eval()
     prompts = tiny.ragged_prompts((2, 9, 4, 118, 5, 3, 8))
     requests = [Request(prompt, 9 + 2 * seed, seed) for seed, prompt in enumerate(prompts)]
 

@@ -3,28 +3,30 @@
 import random
 
 import pytest
-import tiny
 import torch
-from scripted import Scripted
+from helpers import tiny
+from helpers.scripted import Scripted
 
 from draftsmith.drafters.base import DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.families.lookup import LookupState
 from draftsmith.drafters.tree import Tree
 from draftsmith.engine.proposal import StepContext
-from draftsmith.engine.proposers import ChainProposer, DynamicTreeProposer, DySpecProposer, LookupGraftProposer
+from draftsmith.engine.proposers import ChainProposer, DynamicTreeProposer, DySpecProposer, LookupMergeProposer
 from draftsmith.models.decode_backend import ForwardBatch
 
 BATCH_SIZE = 3
 
 
 def random_tree(rng):
-    def draw(bound, num_nodes):
-        return torch.tensor([[rng.randrange(bound) for _ in range(num_nodes)] for _ in range(BATCH_SIZE)])
+    def draw(bound, num_new_nodes):
+        return torch.tensor([[rng.randrange(bound) for _ in range(num_new_nodes)] for _ in range(BATCH_SIZE)])
 
     tree = Tree.from_roots(draw(tiny.VOCAB, 1)[:, 0])
-    for num_nodes in rng.choices([1, 2, 3], k=rng.randint(1, 6)):
+    for num_new_nodes in rng.choices([1, 2, 3], k=rng.randint(1, 6)):
         tree = tree.grow(
-            draw(tiny.VOCAB, num_nodes), draw(tree.size, num_nodes), torch.ones(BATCH_SIZE, num_nodes, dtype=torch.bool)
+            draw(tiny.VOCAB, num_new_nodes),
+            draw(tree.size, num_new_nodes),
+            torch.ones(BATCH_SIZE, num_new_nodes, dtype=torch.bool),
         )
     return tree
 
@@ -72,8 +74,8 @@ def test_each_node_reads_as_its_own_path_and_compaction_keeps_one(name, seed):
 
 
 class Constant(DrafterState):
-    def draft(self, batch, tree, num_nodes, depth):
-        return DraftOutput(torch.tensor([0.6, 0.3, 0.1]).log().expand(1, num_nodes, -1))
+    def draft(self, batch, tree, num_new_nodes, depth):
+        return DraftOutput(torch.tensor([0.6, 0.3, 0.1]).log().expand(1, num_new_nodes, -1))
 
 
 def propose(proposer, state, history=(0,)):
@@ -108,13 +110,13 @@ def test_lookup_prefers_the_longest_match_and_proposes_nothing_without_one():
 
 def test_grafted_lookup_shares_the_nodes_that_the_drafter_has():
     history = [8, 1, 2, 3, 4, 8, 1]
-    tree = propose(LookupGraftProposer(ChainProposer(2), 3), Scripted([*history, 2, 9], 10), history)
+    tree = propose(LookupMergeProposer(ChainProposer(2), 3), Scripted([*history, 2, 9], 10), history)
     assert (tree.size, drafted_paths(tree)) == (5, [(2,), (2, 3), (2, 3, 4), (2, 9)])
 
 
 def test_a_grafted_lookup_chain_ends_where_it_becomes_unlikely():
     def grafted(history):
-        return propose(LookupGraftProposer(ChainProposer(0), 4), None, history).token_ids[0, 1:].tolist()
+        return propose(LookupMergeProposer(ChainProposer(0), 4), None, history).token_ids[0, 1:].tolist()
 
     # A match of n tokens is rated 3^n / (3^n + 10): 0.23, 0.47, 0.73, then 0.89.
     assert grafted([1, 2, 3, 4, 5, 6, 7, 1]) == [2]

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-import tiny
+from helpers import tiny
 
 from draftsmith.config.recipe import TemplateSettings
 from draftsmith.models.chat_tokenizer import ChatTokenizer

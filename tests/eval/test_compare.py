@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError

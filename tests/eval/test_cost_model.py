@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-import tiny
+from helpers import tiny
 
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.engine.request import Request, RequestOutput
@@ -19,7 +19,7 @@ def test_a_projection_by_hand():
 def test_the_model_recovers_the_costs_of_a_machine_whose_clock_is_scripted(clock, monkeypatch):
     """A pass of the target takes 9 seconds and one more for each token. A pass of the draft model takes 2."""
     target = tiny.wrap(tiny.model())
-    drafter = tiny.standalone(tiny.model(seed=1))
+    drafter = tiny.draft_model(tiny.model(seed=1))
     target_backend = target.backend
     forward = TreeAttentionBackend.forward
 

@@ -1,6 +1,6 @@
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from draftsmith.engine.request import Request, RequestOutput
 from draftsmith.eval.exactness import check_exactness

@@ -4,9 +4,9 @@ import json
 import time
 
 import pytest
-import tiny
 import torch
-from scripted import Scripted
+from helpers import tiny
+from helpers.scripted import Scripted
 
 import draftsmith
 from draftsmith.config.recipe import EvalSettings
@@ -26,7 +26,7 @@ def measure_scripted(endless_chat):
     def report(rank, drafter_class=Scripted, **settings):
         target = tiny.wrap(tiny.model())
         prompt = endless_chat.encode(HELLO, HELLO.messages)
-        drafter = drafter_class(prompt + tiny.stock_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
+        drafter = drafter_class(prompt + tiny.reference_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
         settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
         evaluation = Evaluation(target, endless_chat, [HELLO] * max(3, settings.timed_rows), settings, seed=0)
         return measure(evaluation, IDENTITY, drafter, rivals={})

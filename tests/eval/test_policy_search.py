@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-import tiny
+from helpers import tiny
 
 from draftsmith.config.recipe import EvalSettings
 from draftsmith.eval.prompt_sets import calibration_prompts, evaluation_prompts
@@ -108,7 +108,7 @@ def test_the_tree_search_goes_deep_for_a_good_drafter_and_wide_for_a_poor_one(en
 
     def search(draft_model):
         calibration = CalibrationSet(target, endless_chat, EvalSettings())
-        return calibration.config(tiny.standalone(draft_model), "searched:4").policy
+        return calibration.config(tiny.draft_model(draft_model), "searched:4").policy
 
     assert search(target.model) == "paths:0/0.0/0.0.0/0.0.0.0"
     assert search(tiny.noisy_copy(target.model, 0.15)) == "paths:0/1/2/3"

@@ -8,7 +8,7 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith import DraftsmithError

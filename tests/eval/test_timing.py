@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith.engine.request import Request, RequestOutput

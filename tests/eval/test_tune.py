@@ -3,8 +3,8 @@ import pkgutil
 import shutil
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 import draftsmith
 from draftsmith.commands.tune import tuned_text
@@ -69,7 +69,9 @@ def test_a_choice_that_loses_when_timed_is_dropped_and_the_engine_follows_the_re
 
     chosen_on.clear()
     draftsmith.tune(drafter=drafter, prompts=job()["prompts"], batch_sizes=[1], **cpu_options)  # all are in its corpus
-    assert chosen_on == {prompt.messages[0]["content"] for prompt in calibration_prompts()}
+    built_in = [prompt.messages[0]["content"] for prompt in calibration_prompts()]
+    # The tiny target reads only ASCII, a character to a token, and its context of 512 holds the chat template too.
+    assert chosen_on == {text.encode("ascii", "ignore").decode() for text in built_in if len(text) < 490}
 
 
 @pytest.mark.parametrize(("draft_seconds", "pays"), [(0.5, True), (20, False)])

@@ -4,11 +4,10 @@ import json
 import shlex
 import subprocess
 
-import exported
 import pytest
-import tiny
 import torch
-from exported import DEPTH, REDUCED
+from helpers import exported, tiny
+from helpers.exported import DEPTH, REDUCED
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -16,7 +15,7 @@ import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.drafters.record import RECORD_FILE, read_record
 from draftsmith.export.converters.dflash import DFlashConverter
-from draftsmith.export.engines import FORMATS
+from draftsmith.export.engine_support import FORMATS
 
 HI = {"prompt": "hi", "max_new_tokens": 8, "dtype": "float32", "threads": 1}
 SERVED_BY = {

@@ -2,12 +2,11 @@
 
 import json
 
-import exported
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
-from exported import REDUCED
+from helpers import exported, tiny
+from helpers.exported import REDUCED
 from safetensors.torch import load_file, save_file
 
 import draftsmith

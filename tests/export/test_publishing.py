@@ -7,12 +7,10 @@ import socket
 from pathlib import Path
 from types import SimpleNamespace
 
-import exported
-import hub_double
 import huggingface_hub
 import pytest
-import tiny
 import torch
+from helpers import exported, hub_double, tiny
 from huggingface_hub import ModelCard, constants
 
 import draftsmith

@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from draftsmith.config.loader import load_recipe
 

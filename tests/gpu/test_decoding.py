@@ -4,10 +4,10 @@ import random
 import warnings
 
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
 from accelerate import dispatch_model
+from helpers import tiny
 from transformers.integrations import moe
 
 from draftsmith.config.recipe import SamplingParams
@@ -29,9 +29,9 @@ def engine_for(model, family, policy, sampling=tiny.GREEDY, batch_size=6, **runt
     elif family in TRAINING_FREE:
         drafter = TRAINING_FREE[family](target)
     elif FAMILIES[family].needs_hidden_states:
-        drafter = tiny.grown(family, target).eval()
+        drafter = tiny.feature_drafter(family, target).eval()
     else:
-        drafter = tiny.standalone(tiny.noisy_copy(model).to(model.dtype), device="cuda", **runtime)
+        drafter = tiny.draft_model(tiny.noisy_copy(model).to(model.dtype), device="cuda", **runtime)
     return tiny.engine(target, drafter, policy, sampling, batch_size)
 
 
@@ -62,7 +62,7 @@ def test_graphed_rounds_emit_the_tokens_of_eager_ones(model, family, policy, sam
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3-moe", "gemma3", "gpt2"])
 def test_compiled_and_graphed_output_is_transformers(name):
     model = tiny.architecture(name).cuda()
-    expected = [tiny.stock_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    expected = [tiny.reference_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
     engine = engine_for(model, "standalone", "tree:12")
     assert tokens(engine) == expected
     assert engine.execution.describe() == {"cuda_graphs": True, "torch_compile": name != "qwen3-moe", "fallbacks": []}
@@ -102,7 +102,7 @@ def test_only_a_policy_that_stops_early_syncs_more(policy):
 
 def test_a_draft_that_was_skipped_at_a_large_batch_catches_up_over_padded_chunks():
     model = tiny.model().cuda()
-    target, draft = tiny.wrap(model, device="cuda"), tiny.standalone(model, device="cuda")
+    target, draft = tiny.wrap(model, device="cuda"), tiny.draft_model(model, device="cuda")
     schedule = {1: tiny.engine(target, draft, "chain:2").config, 3: tiny.engine(target).config}
     outputs = Engine(target, (), SpeculativeConfig.from_schedule(schedule), draft, batch_size=7).generate(REQUESTS)
     drafted = [stats for output in outputs for stats in output.rounds[:-1] if stats.num_drafted]
@@ -136,7 +136,7 @@ def test_prefills_fall_into_few_shapes_and_stay_exact(monkeypatch):
     assert len(set(lengths)) > 180 and len(set(shapes)) <= 40
     assert all(query[0] * query[2] // 2 <= 1024 for query, _ in shapes)  # two query heads share each key head
     for index in (0, 1, 2, lengths.index(max(lengths))):
-        assert outputs[index].token_ids == tiny.stock_greedy(model, prompts[index], 1)
+        assert outputs[index].token_ids == tiny.reference_greedy(model, prompts[index], 1)
 
 
 def test_attention_never_goes_to_cudnn():
@@ -166,8 +166,8 @@ def test_experts_are_copied_only_where_grouped_mm_would_sync(dtype, monkeypatch)
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_target_spread_over_two_gpus():
     model = tiny.model().cuda()
-    expected = [tiny.stock_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
-    drafter = tiny.standalone(tiny.noisy_copy(model), device="spread")
+    expected = [tiny.reference_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    drafter = tiny.draft_model(tiny.noisy_copy(model), device="spread")
     first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], 0)
     dispatch_model(model, first | dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1))
     assert tokens(tiny.engine(tiny.wrap(model, device="spread"), drafter, "tree:6", batch_size=3)) == expected

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from launching import ROOT
+from helpers.launching import ROOT
 
 pytestmark = pytest.mark.simulated_gpu  # on a real GPU, run the script itself
 

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from safetensors.torch import load_file, save_file
 
 from draftsmith import DraftsmithError

@@ -8,8 +8,8 @@ import gc
 import math
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 import draftsmith
 from draftsmith.commands import plan

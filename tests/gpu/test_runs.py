@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 import typer
-from run_folder import result
+from helpers.run_folder import result
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 

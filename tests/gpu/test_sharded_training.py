@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import drive, needs_deepspeed, observations, tiny_job
+from helpers.launching import drive, needs_deepspeed, observations, tiny_job
 
 pytestmark = pytest.mark.real_gpu
 

@@ -1,9 +1,9 @@
 """Training on a GPU: the loss and the padded batches give the CPU's gradients, in few shapes. Random weights."""
 
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
+from helpers import tiny
 
 import draftsmith
 from draftsmith.config.recipe import TrainSettings
@@ -34,9 +34,9 @@ def test_the_compiled_loss_gives_the_cpus_gradients():
 def task_on(device, family, architecture="llama", **settings):
     target = tiny.wrap(tiny.model(architecture, **settings).to(device), device=device)
     if FAMILIES[family].needs_hidden_states:
-        drafter = tiny.grown(family, target, layers=1, prefix_attention=True, wired=False)
+        drafter = tiny.feature_drafter(family, target, layers=1, prefix_attention=True, wired=False)
     else:
-        drafter = tiny.standalone(tiny.model(seed=1).to(device), device=device).requires_grad_()
+        drafter = tiny.draft_model(tiny.model(seed=1).to(device), device=device).requires_grad_()
     return DistillationTask(drafter, target, TrainSettings()).eval()
 
 

@@ -3,8 +3,8 @@
 from functools import partial
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from draftsmith.engine.request import Request
 from draftsmith.models import compilation
@@ -31,7 +31,7 @@ def failing(error):
 def decode(model):
     """Checks the output, and returns what the engine ran with."""
     engine = tiny.engine(tiny.wrap(model, compile=True))
-    assert engine.generate([REQUEST])[0].token_ids == tiny.stock_greedy(model, REQUEST.prompt, 3)
+    assert engine.generate([REQUEST])[0].token_ids == tiny.reference_greedy(model, REQUEST.prompt, 3)
     return engine.execution.describe()
 
 

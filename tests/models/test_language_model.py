@@ -1,6 +1,6 @@
 import pytest
-import tiny
 import torch
+from helpers import tiny
 
 from draftsmith.engine.request import Request
 from draftsmith.errors import DraftsmithError
@@ -45,8 +45,8 @@ def test_longrope_is_clamped_to_its_original_length_and_exact_within_it(caplog):
     model = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=24)
     target = tiny.wrap(model)
     assert "limited to 24 tokens" in caplog.text
-    (output,) = tiny.engine(target, tiny.standalone(model), "chain:5").generate([Request([3, 4, 5], 99)])
-    assert (output.token_ids, output.finish_reason) == (tiny.stock_greedy(model, [3, 4, 5], 21), "context")
+    (output,) = tiny.engine(target, tiny.draft_model(model), "chain:5").generate([Request([3, 4, 5], 99)])
+    assert (output.token_ids, output.finish_reason) == (tiny.reference_greedy(model, [3, 4, 5], 21), "context")
 
 
 def test_hidden_states_are_the_same_when_decoding_and_when_training():
@@ -64,7 +64,7 @@ def test_hidden_states_are_the_same_when_decoding_and_when_training():
 def test_attention_follows_each_sequences_length_and_not_the_kv_caches(monkeypatch):
     model, prompts = tiny.model(), tiny.ragged_prompts((5, 400, 4, 6))
     stream = tiny.engine(tiny.wrap(model), batch_size=4).stream([Request(prompt, 100) for prompt in prompts])
-    expected = [tiny.stock_greedy(model, prompt, 2) for prompt in prompts]
+    expected = [tiny.reference_greedy(model, prompt, 2) for prompt in prompts]
     for _ in prompts:
         next(stream)
     shapes, attention = set(), torch.nn.functional.scaled_dot_product_attention

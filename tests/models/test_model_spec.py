@@ -3,8 +3,8 @@ import shutil
 
 import httpx2
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from huggingface_hub.errors import GatedRepoError
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -100,11 +100,11 @@ def test_the_revision_follows_the_weights_and_not_the_path(models, folder):
 def test_a_target_may_be_a_lora_adapter(models, tmp_path):
     base = open_(models["target"]).load()
     prompt = tiny.tokenizer().apply_chat_template([{"role": "user", "content": "hi"}], add_generation_prompt=True)
-    before = tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END)
+    before = tiny.reference_greedy(base, prompt["input_ids"], 12, tiny.END)
     adapted = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False))
     adapted.save_pretrained(tmp_path)
     (generation,) = draftsmith.generate(tmp_path, prompt="hi", max_new_tokens=12, device="cpu", dtype="float32")
-    assert generation.token_ids == tiny.stock_greedy(base, prompt["input_ids"], 12, tiny.END) != before
+    assert generation.token_ids == tiny.reference_greedy(base, prompt["input_ids"], 12, tiny.END) != before
 
 
 def test_a_penalty_that_we_do_not_apply_is_named(folder, caplog):

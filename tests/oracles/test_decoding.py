@@ -6,10 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import exported
-import llama_cpp
 import pytest
-import tiny
+from helpers import exported, llama_cpp, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -63,7 +61,7 @@ def test_transformers_accepts_as_much_and_the_printed_command_runs(tmp_path, rec
     model = exported.loaded(str(tmp_path / "target")).model
     tokenizer = llama_cpp.tokenizer()
     prompt = tokenizer("The sky is blue because")["input_ids"]
-    assert tokenizer.decode(prompt + tiny.stock_greedy(model, prompt, 64)) in shown.stdout.decode()
+    assert tokenizer.decode(prompt + tiny.reference_greedy(model, prompt, 64)) in shown.stdout.decode()
 
 
 def sentencepiece_tokenizer():

@@ -1,9 +1,9 @@
 """vLLM's speculators library loads our exports, and we load what it saves. `make test-engines` runs this."""
 
-import exported
 import pytest
 import torch
-from exported import DEPTH, REDUCED, SEQ_LEN
+from helpers import exported
+from helpers.exported import DEPTH, REDUCED, SEQ_LEN
 from speculators import SpeculatorModel, SpeculatorModelConfig, SpeculatorsConfig, VerifierConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import AutoConfig

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import exported
 import pytest
 import torch
-from exported import DEPTH, REDUCED
+from helpers import exported
+from helpers.exported import DEPTH, REDUCED
 
 import draftsmith
 

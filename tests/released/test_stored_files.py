@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-import later_release
 import pytest
 import torch
+from helpers import later_release
+from helpers.run_folder import rows_of
 from released.record import CPU, RECORD
-from run_folder import rows_of
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 

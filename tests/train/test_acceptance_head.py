@@ -2,9 +2,9 @@ import json
 import math
 
 import pytest
-import tiny
 import torch
-from scripted import Scripted
+from helpers import tiny
+from helpers.scripted import Scripted
 
 import draftsmith
 from draftsmith.config.recipe import TrainSettings
@@ -35,7 +35,7 @@ def test_the_weighted_loss_by_hand_and_the_probability_that_undoes_its_weight():
 def test_the_state_that_has_read_a_draft_is_labelled_with_that_drafts_acceptance(forecast):
     target = tiny.model()
     draft = tiny.noisy_copy(target)
-    drafter = tiny.standalone(draft)
+    drafter = tiny.draft_model(draft)
     read = []
     drafter.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].token_ids[0]))
     task = AcceptanceHeadTask(drafter, tiny.wrap(target), TrainSettings(forecast=forecast, true_tokens=0.3))
@@ -65,7 +65,7 @@ def test_the_state_that_has_read_a_draft_is_labelled_with_that_drafts_acceptance
 )
 def test_a_chain_stops_once_a_rejection_is_likelier_than_the_threshold(looks_ahead, risk, drafts):
     target = tiny.model()
-    drafter = Scripted([3, *tiny.stock_greedy(target, [3], 30)], tiny.VOCAB)
+    drafter = Scripted([3, *tiny.reference_greedy(target, [3], 30)], tiny.VOCAB)
     drafter.acceptance_head = constant_head(0.8, looks_ahead)
     (output,) = tiny.engine(tiny.wrap(target), drafter, f"chain:6,risk={risk}").generate([Request([3], 20)])
     assert {stats.num_drafted for stats in output.rounds} == {drafts}

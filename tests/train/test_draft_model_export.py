@@ -1,6 +1,6 @@
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftsmith
@@ -29,7 +29,7 @@ def test_transformers_uses_the_export_as_its_assistant(job, tmp_path, target_set
     assert assistant.config.tie_word_embeddings == draft_settings.get("tie_word_embeddings", False)
     prompt = AutoTokenizer.from_pretrained(run / "drafter")("hello", return_tensors="pt")
     assisted = target_model.generate(**prompt, assistant_model=assistant, max_new_tokens=12, do_sample=False)
-    assert assisted[0, 6:].tolist() == tiny.stock_greedy(target_model, prompt["input_ids"][0].tolist(), 12)
+    assert assisted[0, 6:].tolist() == tiny.reference_greedy(target_model, prompt["input_ids"][0].tolist(), 12)
 
 
 def test_the_export_has_the_serving_dtype(job):

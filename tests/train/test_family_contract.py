@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
 from peft import PeftModel
 from safetensors.torch import load_file
 from scipy.stats import chisquare
@@ -167,7 +167,7 @@ def test_greedy_output_is_the_targets_under_every_policy_trained_or_not(trained)
     prompts = [[5] * 12 + [7], [5] * 12 + [8, 9], *tiny.ragged_prompts((1, 19))]
     prompts.append(trained.examples[0][:-21])
     requests = [Request(prompt, 5 + index) for index, prompt in enumerate(prompts)]
-    expected = [tiny.stock_greedy(trained.reference, *request[:2]) for request in requests]
+    expected = [tiny.reference_greedy(trained.reference, *request[:2]) for request in requests]
     for drafter, policies in zip(trained_and_untrained(trained), (tiny.POLICIES, ["chain:2", "tree:5"]), strict=True):
         for policy in policies:
             outputs = tiny.engine(trained.target, drafter, policy, batch_size=3).generate(requests)
@@ -252,7 +252,7 @@ def test_an_acceptance_head_attaches_to_it_or_is_refused_with_the_reason(trained
     drafter = load_drafter(str(folder), trained.target)
     prompt = tiny.ragged_prompts([7])[0]
     (output,) = tiny.engine(trained.target, drafter, drafter.policy).generate([Request(prompt, 20)])
-    assert output.token_ids == tiny.stock_greedy(trained.reference, prompt, 20)
+    assert output.token_ids == tiny.reference_greedy(trained.reference, prompt, 20)
     probabilities = [probability for stats in output.rounds for probability in stats.acceptance_probs]
     assert len(set(probabilities)) > 1
     assert all(0 < probability < 1 for probability in probabilities)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-import tiny
+from helpers import tiny
 
 import draftsmith
 from draftsmith.config.loader import built_in_recipes, load_recipe

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from memory import PeakMemory
+from helpers.memory import PeakMemory
 from torch._subclasses import FakeTensorMode
 
 from draftsmith.models.lm_head import DraftVocab, LMHead

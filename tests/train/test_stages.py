@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-import tiny
 import torch
+from helpers import tiny
+from helpers.run_folder import heldout, result
 from peft import PeftModel
-from run_folder import heldout, result
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -50,7 +50,7 @@ def test_medusa2_says_that_it_changes_the_target_and_by_how_much(job, models, ca
     (output,) = tiny.engine(target, load_drafter(str(run / "drafter"), target), "tree:5").generate(
         [Request(prompt, 30)]
     )
-    assert output.token_ids == tiny.stock_greedy(adapted, prompt, 30) != tiny.stock_greedy(original, prompt, 30)
+    assert output.token_ids == tiny.reference_greedy(adapted, prompt, 30) != tiny.reference_greedy(original, prompt, 30)
 
 
 def test_self_distillation_holds_the_target_near_the_original(job, tmp_path):
@@ -193,7 +193,7 @@ def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job,
     target, draft = (AutoModelForCausalLM.from_pretrained(name) for name in (models["target"], run / "drafter"))
     ids = AutoTokenizer.from_pretrained(run / "drafter")("the cat", return_tensors="pt").input_ids
     assisted = target.generate(ids, assistant_model=draft, max_new_tokens=6, do_sample=False)
-    assert assisted[0, ids.shape[1] :].tolist() == tiny.stock_greedy(target, ids[0].tolist(), 6)
+    assert assisted[0, ids.shape[1] :].tolist() == tiny.reference_greedy(target, ids[0].tolist(), 6)
 
     text.write_text("another book. " * 200)
     with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text was"):

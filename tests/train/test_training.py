@@ -5,9 +5,9 @@ import json
 import shutil
 
 import pytest
-import tiny
 import torch
-from run_folder import heldout, result
+from helpers import tiny
+from helpers.run_folder import heldout, result
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -165,7 +165,7 @@ def test_on_policy_examples_hold_the_drafts_own_samples():
         LanguageModel(draft, tiny.hardware(), frozen=False), (), 0.5, 3, 512, 0, SINGLE_PROCESS
     ).rewrite(examples, step=0)
     own = Example(
-        [4, 5, 6, 7, *tiny.stock_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True]
+        [4, 5, 6, 7, *tiny.reference_greedy(draft, [4, 5, 6, 7], 3)], [False, True, False, False, True, True, True]
     )
     assert 10 < rewritten.count(own) < 30
     assert rewritten.count(own) + rewritten.count(examples[0]) == 40
@@ -243,11 +243,12 @@ def test_a_step_with_infinite_hidden_states_is_skipped_and_counted(job, monkeypa
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 
-def test_a_step_with_an_empty_loss_mask_is_skipped_and_counted(job, monkeypatch):
+def test_a_step_with_an_empty_loss_mask_is_skipped_and_counted(job, monkeypatch, caplog):
     examples = CorpusDataset.examples
     masked = [Example([4, 5], [False, False])]
     monkeypatch.setattr(CorpusDataset, "examples", lambda self, step: examples(self, step) if step else masked)
     run = draftsmith.train_drafter("adaspec", **job())
+    assert "Step 1 has no response tokens to train on" in caplog.text
     assert result(run)["skipped_steps"] == 1
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
@@ -268,7 +269,7 @@ def test_repeated_failure_stops_the_run_and_names_the_examples(job, tmp_path, mo
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run", 2).values())
 
 
-def test_checkpoints_may_be_deleted_once_the_drafter_is_exported(job):
+def test_checkpoints_may_be_deleted_once_the_drafter_is_saved(job):
     run = draftsmith.train_drafter("distillspec", **job())
     shutil.rmtree(run / "stages/draft/checkpoint-3")
     draftsmith.run("distillspec", **job())

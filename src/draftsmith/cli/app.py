@@ -106,8 +106,9 @@ def plan(keywords: Keywords) -> None:
 @app.command("tune", short_help="Find a drafter's fastest policy on this hardware.")
 @with_flags(options.TuneOptions)
 def tune(keywords: Keywords) -> None:
-    """Find the fastest policy for each batch size on this hardware, and store them with the drafter.
+    """Find the fastest policy for each batch size in Draftsmith's engine, on this hardware.
 
+    They are stored with the drafter if it is a local folder that Draftsmith wrote.
     A policy says how many tokens the drafter proposes in each round, and whether as a chain or a tree.
     """
     result = api.tune(**keywords)
@@ -128,7 +129,7 @@ def compare(keywords: Keywords) -> None:
 
 
 @app.command("export", short_help="Convert a drafter for vLLM, SGLang or another engine.")
-@with_flags(options.ExportOptions, argument="drafter")
+@with_flags(options.ExportOptions, argument="drafter", hidden=("device", "dtype"))  # Exports run on the CPU.
 def export(keywords: Keywords) -> None:
     """Write a drafter in a serving engine's format, and print the command that serves it."""
     print(api.export_drafter(**keywords))
@@ -175,7 +176,7 @@ def _print_verdict(folder: Path) -> None:
 
 
 class _StderrHandler(logging.Handler):
-    """This looks up stderr for each message, because a progress bar replaces it with one that keeps the bar whole."""
+    """stderr is looked up for each message, because a progress bar replaces it with one that keeps the bar whole."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""

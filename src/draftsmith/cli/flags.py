@@ -1,7 +1,7 @@
 """Makes a command's flags from its options model, and turns them back into keywords of the Python function."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -17,7 +17,7 @@ from draftsmith.errors import DraftsmithError
 Keywords = dict[str, Any]
 
 _RENAMED = {"overrides": "--set", "keep_text": "--no-text"}
-_REPEATABLE = {"prompts", "eval_prompts", "overrides", "drafters"}
+_REPEATABLE = {"prompts", "eval_prompts", "overrides", "drafters", "stop"}
 _METAVARS = {
     "recipe": "NAME|FILE",
     "target": "MODEL",
@@ -29,14 +29,19 @@ _METAVARS = {
     "part": "INDEX/COUNT",
     "batch_sizes": "N,N,...",
     "repo": "OWNER/NAME",
+    "stop": "TEXT",
+    "format": "FORMAT",
 }
 # These flags say how to read every prompt file of the command.
 _READING_FIELDS = {name: field for name, field in PromptSource.model_fields.items() if name not in ("path", "weight")}
 
 
-def with_flags(schema: type[BaseModel], argument: str | None = None) -> Callable[[Callable[..., None]], Any]:
+def with_flags(
+    schema: type[BaseModel], argument: str | None = None, hidden: Collection[str] = ()
+) -> Callable[[Callable[..., None]], Any]:
     """Give a command a flag for each described field of `schema`. The field named `argument` is positional.
 
+    The flags in `hidden` are accepted, but left out of the help.
     The command's first parameter receives the flags that the user gave, as keywords. Any others are typer's.
     """
 
@@ -50,7 +55,7 @@ def with_flags(schema: type[BaseModel], argument: str | None = None) -> Callable
             function(_keywords(schema, given), *(values[parameter.name] for parameter in own_parameters))
 
         parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
-        parameters += [_parameter(name, field, is_argument=name == argument) for name, field in fields.items()]
+        parameters += [_parameter(name, field, name == argument, name in hidden) for name, field in fields.items()]
         parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own_parameters]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__doc__ = function.__doc__
@@ -67,7 +72,7 @@ def _described_fields(schema: type[BaseModel]) -> dict[str, FieldInfo]:
     return fields | _READING_FIELDS if "prompts" in fields else fields
 
 
-def _parameter(name: str, field: FieldInfo, is_argument: bool) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo, is_argument: bool, is_hidden: bool) -> inspect.Parameter:
     allowed = get_args(field.annotation) or [field.annotation]
     kind: Any = next((kind for kind in (bool, int, float, Path) if kind in allowed), str)
     default = inspect.Parameter.empty if field.is_required() else field.default
@@ -79,10 +84,10 @@ def _parameter(name: str, field: FieldInfo, is_argument: bool) -> inspect.Parame
     elif kind is bool:
         default = False
     if is_argument:
-        flag = typer.Argument(help=field.description)
+        flag = typer.Argument(help=field.description, metavar=name.upper())
     else:
         spelling = _RENAMED.get(name, "--" + name.replace("_", "-"))
-        flag = typer.Option(spelling, help=field.description, metavar=_METAVARS.get(name))
+        flag = typer.Option(spelling, help=field.description, metavar=_METAVARS.get(name), hidden=is_hidden)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
 
 

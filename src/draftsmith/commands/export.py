@@ -10,7 +10,7 @@ from draftsmith.config.recipe import TemplateSettings
 from draftsmith.drafters.families import TRAINING_FREE
 from draftsmith.drafters.record import DrafterRecord, read_record, refuse_run_folder
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.engines import FORMATS
+from draftsmith.export.engine_support import FORMATS
 from draftsmith.export.loading import check_drafter, family_of
 from draftsmith.export.writer import ExportWriter
 from draftsmith.models.hardware import choose_hardware

@@ -106,7 +106,7 @@ class LoadedModel:
 
 
 class _EnginePool:
-    """This holds the weights, and the last call's engine, whose KV cache and CUDA graphs the next call may reuse."""
+    """The pool holds the weights, and the last call's engine, whose KV cache and CUDA graphs the next may reuse."""
 
     @explained_out_of_memory()
     def __init__(self, pair: ModelPair) -> None:

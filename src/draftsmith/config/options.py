@@ -99,12 +99,13 @@ class CorpusOptions(RunOptions):
 
 
 class GenerationSettings(DecodingSettings):
-    """These may change from one call of a loaded model to the next."""
+    """The settings that may change from one call of a loaded model to the next."""
 
     seed: Seed = 0
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ()),
+        Field(description="End a response before this text. Repeat the flag for more."),
     ] = ()
 
 
@@ -185,7 +186,7 @@ class _PolicySearchOptions(MeasureOptions):
 
 class PlanOptions(_PolicySearchOptions):
     target: Name = Field(description=_TARGET)
-    draft: Name | None = Field(default=None, description="Also try this small model of the target's family.")
+    draft: Name | None = Field(default=None, description="Also try this draft model, which has the target's tokenizer.")
     rows: int = Field(default=_EVAL.tuning_rows, ge=1, description="Measure a random sample of this many prompts.")
     batch_size: int = Field(default=1, ge=1, description="The batch size that you will serve at.")
     batch_sizes: BatchSizes = Field(default=_EVAL.batch_sizes, description="Also time the target at these batch sizes.")
@@ -195,10 +196,12 @@ class TuneOptions(_PolicySearchOptions):
     drafter: Name = Field(description=_DRAFTER)
     target: Target = None
     rows: int = Field(
-        default=24, ge=1, description="Choose policies on this many prompts, or on half of all if that is fewer."
+        default=24,
+        ge=1,
+        description="Choose policies on this many prompts. At most half of the prompts are used for that.",
     )
     timed_rows: int = Field(
-        default=6, ge=0, description="Time each chosen policy on this many other prompts, and on two batches at least."
+        default=6, ge=0, description="Time each chosen policy on this many other prompts, raised to fill two batches."
     )
     batch_size: int = 1
     batch_sizes: BatchSizes = Field(

@@ -54,8 +54,8 @@ class RuntimeSettings(Section):
     device: str = Field(
         default="auto",
         pattern=r"^(auto|cpu|cuda(:\d+)?|spread)$",
-        description="cpu, cuda, cuda:N, or spread to split the target's layers over all GPUs. "
-        "auto is a GPU if there is one.",
+        description="cpu, cuda, cuda:N, or spread to split the target's layers over all GPUs, as "
+        "device_map='auto' does. auto is a GPU if there is one.",
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="float32, bfloat16 or float16. auto is bfloat16 where the hardware supports it."
@@ -91,7 +91,7 @@ class DecodingSettings(SamplingParams):
     policy: str | None = Field(
         default=None,
         description="What the drafter proposes in each round: chain:4 is four tokens in a row, and tree:32 a tree of "
-        "32. Default: the policy that is stored with the drafter.",
+        "32; docs/decoding.md has the rest. Default: the policy that is stored with the drafter, or its family's.",
     )
 
 

@@ -11,7 +11,7 @@ from draftsmith.engine.request import EngineClient
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.prompts import Conversation
-from draftsmith.utils.seeds import derive_seed
+from draftsmith.utils.seeds import derive_seed, seeded_choice
 
 _COUNTS = ("rows", "tokens", "reply_tokens", "truncated_replies", "too_long", "without_answer")
 
@@ -42,7 +42,7 @@ class ResponseGenerator:
         answered: dict[int, list[TurnTokens]] = {}
         to_generate: dict[int, Conversation] = {}
         for index, conversation in enumerate(conversations, start):
-            wants_given = derive_seed(self.seed, "given", index) < self.settings.given_answers * 2**63
+            wants_given = seeded_choice(self.settings.given_answers, self.seed, "given", index)
             if self._is_too_long(conversation):
                 counts["too_long"] += 1
             elif wants_given and has_answer(conversation):

@@ -79,6 +79,7 @@ class DataParallel:
         self.params = params
         self.max_grad_norm = max_grad_norm
         self.backend = launched_backend()
+        self.is_sharded = self.backend != "replicas"
         self.is_deepspeed = self.backend in ("zero2", "zero3")
         self.accelerator = self._create_accelerator(device, accumulation_steps)
         self.model, self.optimizer = self.accelerator.prepare(params, optimizer)
@@ -140,7 +141,7 @@ class DataParallel:
         state = PartialState(cpu=device.type == "cpu")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        elif self.backend != "replicas":
+        elif self.is_sharded:
             # Both work over gloo, but Accelerate offers them only on GPUs, and would silently fall back on DDP.
             state.distributed_type = DistributedType.DEEPSPEED if self.is_deepspeed else DistributedType.MULTI_GPU
         return Accelerator(

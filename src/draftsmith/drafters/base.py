@@ -33,7 +33,7 @@ class DecodeBatch:
     """The running sequences, as a round begins."""
 
     slots: slice
-    token_ids: Tensor  # [batch, kv_len]: prompt and reply up to the root, and junk after it
+    token_ids: Tensor  # [batch, kv_len]: prompt and response up to the root, and junk after it
     seq_lens: Tensor  # [batch]: the tokens in the target's KV cache, which is also the root's position
 
     @property
@@ -41,10 +41,10 @@ class DecodeBatch:
         """No sequence, with its tree, grows longer than this in the round."""
         return self.token_ids.shape[1]
 
-    def last_nodes(self, tree: Tree, num_nodes: int) -> ForwardBatch:
+    def last_nodes(self, tree: Tree, num_new_nodes: int) -> ForwardBatch:
         """Return the input with which a model runs the tree's last nodes."""
-        token_ids = tree.token_ids[:, -num_nodes:]
-        return ForwardBatch(self.slots, token_ids, self.seq_lens, tree.mask[:, -num_nodes:], self.kv_len)
+        token_ids = tree.token_ids[:, -num_new_nodes:]
+        return ForwardBatch(self.slots, token_ids, self.seq_lens, tree.mask[:, -num_new_nodes:], self.kv_len)
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ class DrafterState(ABC):
     """A drafter's memory of one batch. It lives in tensors that are updated in place, so a round can be captured."""
 
     @abstractmethod
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
-        """Predict what follows the tree's last `num_nodes` nodes, which all lie at `depth` if that is given.
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
+        """Predict what follows the tree's last `num_new_nodes` nodes, which all lie at `depth` if that is given.
 
         A round calls this for the root alone, and then for the nodes that it adds to the tree.
         """
@@ -129,7 +129,7 @@ class Drafter(nn.Module, ABC):
     aux_layer_ids: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     num_shared_layers: int = 0  # it runs this many of the target's first layers, in the target's KV cache
     cache_bytes_per_token: int = 0
-    policy: str | None = None  # the one that is stored with an exported drafter
+    policy: str | None = None  # the one that is stored with a saved drafter
 
     def __init__(self) -> None:
         super().__init__()
@@ -142,4 +142,4 @@ class Drafter(nn.Module, ABC):
         return f"chain:{DEFAULT_CHAIN}"
 
     def reset(self) -> None:
-        """Drop anything that was learnt from earlier replies, as a fair measurement needs."""
+        """Drop anything that was learnt from earlier responses, as a fair measurement needs."""

@@ -26,7 +26,7 @@ class DraftKVCache:
         self._spec = KVCacheSpec(
             num_kv_heads=config.num_key_value_heads,
             num_queries_per_kv=config.num_attention_heads // config.num_key_value_heads,
-            kv_dim=2 * config.head_dim,
+            kv_head_size=2 * config.head_dim,
             sliding_window=config.layer_window(layer_id),
             dtype=weight.dtype,
             device=weight.device,

@@ -27,7 +27,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class ResidualBlock(nn.Module):
-    """It computes x + SiLU(Ax + b), with A starting at zero."""
+    """The block computes x + SiLU(Ax + b), with A starting at zero."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
-    """It holds only the projections, since training and decoding keep their keys in different ways.
+    """Only the projections are here, since training and decoding keep their keys in different ways.
 
     Inputs are [batch, tokens, input size]. Queries, keys and values are [batch, heads, tokens, head_dim].
     """

@@ -26,7 +26,7 @@ def with_lora(model: Any, lora: LoraSettings) -> Any:
 
 
 class TargetLoRA(nn.Module):
-    """Its parameters are the adapter's alone. The original target stays as it is, to be the teacher."""
+    """The module's only parameters are the adapter's. The original target stays as it is, to be the teacher."""
 
     def __init__(self, target: LanguageModel, lora: LoraSettings) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ class DrafterInitArgs:
     settings: DrafterSettings
     target: ModelSpec
     draft: str | None  # a small model, or a trained drafter of the family, to start from
-    token_counts: Callable[[], Tensor]  # [vocab]: how often each token occurs in the corpus's replies
+    token_counts: Callable[[], Tensor]  # [vocab]: how often each token occurs in the corpus's responses
     weights: DrafterWeights | None = None  # those of `draft`, if it reads the target's hidden states
 
 
@@ -97,7 +97,7 @@ class TrainableDrafter(Drafter):
     @property
     @abstractmethod
     def output_size(self) -> int:
-        """It is the size of the hidden states that the drafter gives its LM head."""
+        """Return the size of the hidden states that the drafter gives its LM head."""
 
     def gradient_checkpointing_enable(self) -> None:
         """Trade compute for memory, where the drafter is deep enough for that to matter."""

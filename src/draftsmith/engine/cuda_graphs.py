@@ -16,7 +16,7 @@ Function = Callable[..., tuple[Tensor, ...]]
 
 
 class CUDAGraphRunner:
-    """It runs a function eagerly when its key is new, captures it the next time, and replays it from then on.
+    """A function runs eagerly when its key is new, is captured the next time, and is replayed from then on.
 
     The function may update tensors that outlive it, but must not sync with the host or change Python state.
     A call made from inside another is part of the outer graph.
@@ -73,7 +73,7 @@ class _CapturedGraph:
 
 
 class _MemoryPool:
-    """It holds the memory of all graphs on a device, whichever engine they belong to, and is freed with the last.
+    """One pool holds the memory of all engines' graphs on a device, and is freed with the last graph.
 
     A pool for each engine would be unsafe. All graphs use one cuBLAS workspace, which lies in the pool of the first,
     and recent versions of torch free it with that pool (pytorch#193402).

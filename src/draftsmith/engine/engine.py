@@ -19,6 +19,9 @@ from draftsmith.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
+_MEMORY_UTILIZATION = 0.8  # the share of the free memory that the running sequences may take
+_DISTRIBUTIONS_PER_NODE = 6  # sampling and verification hold about this many at once
+
 
 class Engine:
     """Each `step` either prefills waiting requests, or runs one round for the running ones.
@@ -47,8 +50,8 @@ class Engine:
         self._hidden_state_layers = hidden_state_layers
         self._scheduler = Scheduler(stop_ids, target.max_model_len)
         self._runner: ModelRunner | None = None
-        self._needed_slots = batch_size
-        self._requested_slots = 0  # the runner has fewer, if memory was short
+        self._needed_slots = batch_size  # `stream` knows all of its requests, and lowers this to their number
+        self._allocated_for = 0  # what `_needed_slots` was when the runner was made, which memory may not have allowed
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -56,7 +59,7 @@ class Engine:
 
     @property
     def num_slots(self) -> int:
-        """It is how many sequences the KV cache holds at present."""
+        """Return how many sequences the KV cache holds at present."""
         return self._runner.num_slots if self._runner else 0
 
     def add_request(self, request: Request) -> RequestOutput:
@@ -87,16 +90,18 @@ class Engine:
         runner = self._runner
         assert runner
         # If a request needs a longer KV cache, none is admitted until the running ones have ended.
-        admitted = scheduler.admit(runner.num_slots) if runner.max_seq_len >= self._needed_seq_len else []
-        if admitted:
-            self._prefill(runner, admitted)
-        else:
+        can_admit = runner.max_seq_len >= self._needed_seq_len
+        prefills = scheduler.admit(runner.num_slots, runner.padded_length, runner.static_shapes) if can_admit else []
+        for prefill in prefills:
+            for output, token in zip(prefill.outputs, runner.prefill(prefill), strict=True):
+                scheduler.append_tokens(output, [token])
+        if not prefills:
             self._run_round(runner)
         if runner.hidden_state_buffer:
             for slot, output in enumerate(scheduler.running):
                 if output.finish_reason:
                     output.hidden_states = runner.hidden_state_buffer.read(slot, output.seq_len)
-        return admitted or list(scheduler.running)
+        return [output for prefill in prefills for output in prefill.outputs] or list(scheduler.running)
 
     def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
         return finished_outputs(self, requests)
@@ -128,11 +133,6 @@ class Engine:
         if self._runner:
             self._runner.clear()
 
-    def _prefill(self, runner: ModelRunner, admitted: list[RequestOutput]) -> None:
-        for prefill in self._scheduler.prefills(admitted, runner.padded_length, runner.static_shapes):
-            for output, token in zip(prefill.outputs, runner.prefill(prefill), strict=True):
-                self._scheduler.append_tokens(output, [token])
-
     def _run_round(self, runner: ModelRunner) -> None:
         running = self._scheduler.running
         longest = max(output.seq_len for output in running)
@@ -148,10 +148,10 @@ class Engine:
     def _allocate(self) -> None:
         """Make a runner for the waiting requests. One that is large enough is kept, and its CUDA graphs with it."""
         max_seq_len = self._needed_seq_len
-        if self._runner and self._runner.max_seq_len >= max_seq_len and self._requested_slots >= self._needed_slots:
+        if self._runner and self._runner.max_seq_len >= max_seq_len and self._allocated_for >= self._needed_slots:
             return
         self._runner = None  # its memory may be needed for the next
-        self._requested_slots = self._needed_slots
+        self._allocated_for = self._needed_slots
         if self.target.hardware.static_shapes:
             max_seq_len = kv_len_bucket(max_seq_len)
         self._runner = self.new_runner(self._slots_that_fit(self._needed_slots, max_seq_len), max_seq_len)
@@ -163,10 +163,10 @@ class Engine:
             token_bytes += self.drafter.cache_bytes_per_token
         if self._hidden_state_layers is not None:
             token_bytes += HiddenStateBuffer.bytes_per_token(self.target, len(self._hidden_state_layers))
-        sampling_bytes = 6 * nodes * self.target.vocab_size * 4  # a few float32 distributions for each node
+        sampling_bytes = _DISTRIBUTIONS_PER_NODE * nodes * self.target.vocab_size * torch.float32.itemsize
         slot_bytes = max_seq_len * token_bytes + self._backend.workspace_bytes(nodes, max_seq_len) + sampling_bytes
         free = free_memory(self.target.device)
-        fitting = int(0.8 * free) // slot_bytes
+        fitting = int(_MEMORY_UTILIZATION * free) // slot_bytes
         if not fitting:
             raise DraftsmithError(
                 f"One sequence of {max_seq_len} tokens, with {nodes - 1} draft tokens a round, needs "

@@ -34,6 +34,8 @@ class RoundResult(NamedTuple):
 
 
 class ModelRunner:
+    """The runner holds the KV cache, the drafter's state and the tokens of each slot. The scheduler assigns slots."""
+
     def __init__(
         self,
         target: LanguageModel,
@@ -57,6 +59,7 @@ class ModelRunner:
             self.hidden_state_buffer = HiddenStateBuffer(target, len(hidden_state_layers), num_slots, max_seq_len)
 
         self._token_ids = torch.zeros(num_slots, max_seq_len, dtype=torch.long, device=target.device)
+        # These count the tokens in the KV cache. A `RequestOutput.seq_len` is one more, since it includes the root.
         self._seq_lens = self._token_ids.new_zeros(num_slots)
         self._seeds = torch.zeros_like(self._seq_lens)
         # Idle slots pad the batch to its bucket. They are decoded like any other, and kept at length 0.
@@ -132,10 +135,10 @@ class ModelRunner:
         state = self._graphed_state if self.graphs.enabled else self.drafter_state
         proposal = proposer.propose(state, new_context(static_shapes=False))
 
-        def verify(*tensors: Tensor) -> tuple[Tensor]:
+        def verify_proposal(*tensors: Tensor) -> tuple[Tensor]:
             return (self._score_and_commit(config, proposal.with_tensors(tensors), new_context(self.static_shapes)),)
 
-        (results,) = self.graphs.run((*graph_key, proposal.depth), verify, *proposal.tensors())
+        (results,) = self.graphs.run((*graph_key, proposal.depth), verify_proposal, *proposal.tensors())
         return _read_results(results, proposal.acceptance_probs)[:num_running]
 
     def free_slot(self, slot: int, last_slot: int, last_seq_len: int) -> None:
@@ -152,7 +155,7 @@ class ModelRunner:
         self._is_running.zero_()
 
     def run_target(self, batch: ForwardBatch, compiled: bool = False, start: LayerInput | None = None) -> HiddenStates:
-        """Replay overrides this method and `verify`, which are all that a round needs of the target."""
+        """Run the target's forward pass. `ReplayEngine`'s runner replaces this and `verify` with a recorded trace."""
         return self.target.backend.forward(self.cache, batch, self.aux_layer_ids, compiled=compiled, start=start)
 
     def verify(
@@ -180,18 +183,23 @@ class ModelRunner:
             path = path[:, : int(path_lens.max())]
         self.cache.commit(batch.slots, batch.seq_lens, path, is_chain)
         bonus_token = verdict.bonus_token[:, None]
+        # The paths are padded to one length. One more column is added, and each bonus token follows its own path.
         token_ids = torch.cat([tree.token_ids.gather(1, path), bonus_token], 1)
         token_ids.scatter_(1, path_lens[:, None], bonus_token)
         positions = batch.seq_lens[:, None] + torch.arange(token_ids.shape[1], device=path.device)
         batch.token_ids.scatter_(1, positions, token_ids)
         self._seq_lens[batch.slots] = (batch.seq_lens + path_lens) * self._is_running[batch.slots]
         if not self._is_drafter_paused:
-            path_states = hidden_states.map(lambda states: batched_index(states, path))
-            self._extend(
-                AcceptedTokens(
-                    batch.slots, batch.kv_len, batch.seq_lens, path_lens, token_ids, path_states, is_own_chain=is_chain
-                )
+            accepted = AcceptedTokens(
+                slots=batch.slots,
+                kv_len=batch.kv_len,
+                seq_lens=batch.seq_lens,
+                counts=path_lens,
+                token_ids=token_ids,
+                hidden_states=hidden_states.map(lambda states: batched_index(states, path)),
+                is_own_chain=is_chain,
             )
+            self._extend(accepted)
 
         is_draft = tree.valid[:, 1:]
         has_rejection = (is_draft & (tree.parents[:, 1:] == verdict.last_node[:, None])).any(-1)
@@ -249,12 +257,13 @@ def _read_results(results: Tensor, acceptance_probs: Tensor | None) -> list[Roun
     for values, probs in zip(results.tolist(), all_probs, strict=True):
         counts = dict(zip(_COUNT_COLUMNS, values, strict=False))
         stats = RoundStats(**counts, acceptance_probs=tuple(probs[: counts["num_verified"]]))
-        by_slot.append(RoundResult(values[len(counts) :][: stats.num_accepted + 1], stats))
+        padded_token_ids = values[len(counts) :]
+        by_slot.append(RoundResult(padded_token_ids[: stats.num_accepted + 1], stats))
     return by_slot
 
 
 class _NoDrafter(DrafterState):
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         raise ValueError("This policy drafts tokens, and the engine has no drafter.")
 
 
@@ -265,13 +274,15 @@ class _GraphedState(DrafterState):
         self._state = state
         self._graphs = graphs
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         def run(seq_lens: Tensor, *tree_tensors: Tensor) -> tuple[Tensor, ...]:
-            # A replay skips this assignment, and loses nothing: a drafter's outputs always have the same fields.
-            self._example = self._state.draft(replace(batch, seq_lens=seq_lens), Tree(*tree_tensors), num_nodes, depth)
+            # A captured graph skips this assignment. That is harmless, as the outputs always have the same fields.
+            self._example = self._state.draft(
+                replace(batch, seq_lens=seq_lens), Tree(*tree_tensors), num_new_nodes, depth
+            )
             return tuple(_tensor_fields(self._example).values())
 
-        graph_key = ("draft", batch.kv_len, num_nodes, depth)
+        graph_key = ("draft", batch.kv_len, num_new_nodes, depth)
         outputs = self._graphs.run(graph_key, run, batch.seq_lens, *vars(tree).values())
         fields: dict[str, Any] = dict(zip(_tensor_fields(self._example), outputs, strict=True))
         return replace(self._example, **fields)

@@ -9,7 +9,7 @@ from draftsmith.models.chat_tokenizer import ChatTokenizer
 
 
 class OutputProcessor:
-    """It wraps an engine for one call."""
+    """A processor wraps an engine for one call."""
 
     def __init__(self, engine: Engine, chat: ChatTokenizer, stops: Sequence[str]) -> None:
         self._engine = engine

@@ -30,7 +30,7 @@ class Proposer(ABC):
     @property
     @abstractmethod
     def max_nodes(self) -> int:
-        """It is the most nodes, with the root, that the target or the drafter runs in a round."""
+        """Return the most nodes, with the root, that the target or the drafter runs in a round."""
 
     @abstractmethod
     def propose(self, state: DrafterState, context: StepContext) -> Proposal: ...
@@ -38,7 +38,7 @@ class Proposer(ABC):
 
 @dataclass
 class ChainProposer(Proposer):
-    """It proposes one chain, or several that are sampled independently (SpecTr)."""
+    """The proposal is one chain, or several that are sampled independently (SpecTr)."""
 
     depth: int
     draft_sampling: DraftSampling = DraftSampling.RANKED
@@ -64,8 +64,8 @@ class ChainProposer(Proposer):
         is_active = tree.valid
         path_logprob: Tensor | float = 0.0
         for depth in range(self.depth):
-            num_nodes = min(self.num_chains, tree.size)
-            output = state.draft(context.batch, tree, num_nodes, depth)
+            num_new_nodes = min(self.num_chains, tree.size)
+            output = state.draft(context.batch, tree, num_new_nodes, depth)
             if self.draft_sampling is DraftSampling.RANKED:
                 best = output.topk(1)
                 token_ids = best.token_ids[..., 0]
@@ -75,9 +75,9 @@ class ChainProposer(Proposer):
                     break
             else:
                 probs = _draft_probs(output, context)
-                draft_probs |= dict(enumerate(probs.unbind(1), tree.size - num_nodes))
+                draft_probs |= dict(enumerate(probs.unbind(1), tree.size - num_new_nodes))
                 token_ids = sample(probs.expand(-1, self.num_chains, -1), context.rng.for_drafts(self.num_chains))
-            parents = torch.arange(tree.size - num_nodes, tree.size, device=token_ids.device)
+            parents = torch.arange(tree.size - num_new_nodes, tree.size, device=token_ids.device)
             tree = tree.grow(token_ids, parents.expand_as(token_ids), is_active.expand_as(token_ids))
             if self.confidence:
                 is_active = is_active & (output.topk(1).logprobs[..., 0] >= math.log(self.confidence))
@@ -240,8 +240,8 @@ class DySpecProposer(Proposer):
         return Proposal(tree, self.depth, self.draft_sampling, draft_probs)
 
 
-class LookupGraftProposer(Proposer):
-    """It adds prompt lookup's chain to a ranked proposal, and shares the nodes that both have (as in RASD)."""
+class LookupMergeProposer(Proposer):
+    """Prompt lookup's chain is added to a ranked proposal, and shares the nodes that both have (as in RASD)."""
 
     def __init__(self, inner: Proposer, length: int) -> None:
         assert inner.draft_sampling is DraftSampling.RANKED

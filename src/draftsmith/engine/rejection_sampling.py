@@ -1,4 +1,8 @@
-"""The verifiers for sampled drafts. Each leaves the target's distribution exactly as it is."""
+"""The verifiers for sampled drafts. Each leaves the target's distribution exactly as it is.
+
+Below, p is the target's distribution and q the drafter's. A node's uniform number decides whether it is accepted.
+The root needs no such decision, so its number samples the bonus token.
+"""
 
 import torch
 from torch import Tensor
@@ -15,10 +19,10 @@ def rejection_distribution(target_probs: Tensor, draft_probs: Tensor) -> Tensor:
     return normalize(torch.where(excess.sum(-1, keepdim=True) > 0, excess, target_probs))
 
 
-def recursive(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
-    """Try siblings in the order in which they were drawn (RSD, arXiv 2402.14160).
+def rejection_sample(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
+    """Accept each draft with probability min(1, p / q), as in standard speculative sampling (arXiv 2211.17192).
 
-    On a chain this is standard rejection sampling (arXiv 2211.17192).
+    In a tree, a rejected draft's siblings are tried in the order in which they were drawn (RSD, arXiv 2402.14160).
     """
     tree = proposal.tree
     uniforms = context.rng.for_verifier(tree.size)
@@ -41,13 +45,17 @@ def recursive(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdi
     return Verdict(node, sample(target_probs, uniforms[:, 0]))
 
 
-def block(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
-    """Verify a chain as a whole, so a likely token can make up for an unlikely one before it (arXiv 2403.10444)."""
+def block_verify(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
+    """Verify a chain as a whole, so a likely token can make up for an unlikely one before it (arXiv 2403.10444).
+
+    The root has the weight w = 1, and a draft the weight min(1, w p / q), where w is its parent's.
+    The prefix up to a node passes with probability S / (S + 1 - w), where the excess S is the sum of max(0, w p - q).
+    """
     tree = proposal.tree
     uniforms = context.rng.for_verifier(tree.size)
     node = torch.zeros_like(tree.parents[:, 0])
     weight = torch.ones_like(logits[:, 0, :1])
-    bonus_probs = logits[:, 0]  # it only lends its shape, since the root always passes
+    bonus_probs = torch.zeros_like(logits[:, 0])
     for index in range(tree.size):
         target_probs = probs_from_logits(logits[:, index], context.sampling)
         pass_prob = weight
@@ -67,7 +75,7 @@ def block(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
     return Verdict(node, sample(bonus_probs, uniforms[:, 0]))
 
 
-def k_seq(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
+def k_seq_verify(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict:
     """SpecTr's rule (arXiv 2310.15141) verifies independent chains, whose nodes are laid out depth by depth."""
     tree = proposal.tree
     num_chains = (tree.size - 1) // proposal.depth
@@ -106,7 +114,7 @@ def _k_seq_terms(target_probs: Tensor, draft_probs: Tensor, num_tries: Tensor) -
         total = pass_probs(damping).sum(-1, keepdim=True).double().clamp(1e-9, 1)
         return ((1 - (1 - total) ** num_tries) / total).float()
 
-    # Any factor at or above the root is exact, so the bisection need not run to the last bit.
+    # Any factor with `expected_tries(factor) <= factor` is exact, so a coarse bisection will do.
     low = torch.ones_like(num_tries, dtype=torch.float32)
     high = num_tries.float()
     for _ in range(8):

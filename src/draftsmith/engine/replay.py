@@ -29,7 +29,7 @@ def can_replay(config: SpeculativeConfig, drafter: Drafter) -> bool:
 
 
 class TargetTrace:
-    """It holds responses with the target's hidden states. One forward pass over each serves every replay."""
+    """A trace holds responses with the target's hidden states. One forward pass over each serves every replay."""
 
     @torch.no_grad()
     def __init__(

@@ -57,7 +57,7 @@ def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class CounterRNG:
-    """It gives the uniform numbers of one round, as hashes of each sequence's seed and position.
+    """The uniform numbers of one round are hashes of each sequence's seed and position.
 
     There is no generator to advance, so a CUDA graph replays with fresh numbers, and a request gets the
     same ones in any batch.

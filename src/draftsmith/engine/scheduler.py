@@ -1,12 +1,13 @@
 """Continuous batching: which requests wait, which run in which slot, and when each one ends. It holds no tensors."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from draftsmith.engine.request import Request, RequestOutput
 
 MAX_PREFILL_TOKENS = 1024  # in one forward pass, over all of its sequences
+_MIN_FREE_FRACTION = 1 / 8  # admission waits for this many slots, as a small prefill costs as much as a round
 _MIN_SHARED_PREFIX = 9  # a shorter one is not worth a copy
 _MAX_CPU_PADDING = 32  # a CPU pays for every padding token of a prefill, and a GPU has room for them
 
@@ -27,8 +28,8 @@ class Scheduler:
         self._max_model_len = max_model_len
         self.waiting: deque[RequestOutput] = deque()
         self.running: list[RequestOutput] = []  # in the order of their slots
-        # These three describe the requests that were added since it was last idle.
-        self.max_seq_len = 0
+        self.max_seq_len = 0  # a KV cache of this length holds any waiting request
+        # These two describe the requests that were added since the scheduler was last idle.
         self._num_requests = 0
         self._common_prefix: list[int] = []
 
@@ -52,7 +53,8 @@ class Scheduler:
         if output.finish_reason:
             return
         output.finish_reason = "abort"
-        if not output.token_ids:
+        is_waiting = not output.token_ids  # the prefill gives a request its first token
+        if is_waiting:
             self.waiting = deque(other for other in self.waiting if other is not output)
             self.max_seq_len = max((self._max_seq_len_of(other.request) for other in self.waiting), default=0)
 
@@ -70,36 +72,36 @@ class Scheduler:
                 self.running[slot] = self.running[-1]
                 self.running.pop()
 
-    def admit(self, num_slots: int) -> list[RequestOutput]:
-        """Take requests off the queue in groups, since a small prefill costs about as much as a round for all."""
-        num_free = num_slots - len(self.running)
-        if num_free < min(len(self.waiting), max(1, num_slots // 8)):
-            return []
-        return [self.waiting.popleft() for _ in range(min(len(self.waiting), num_free))]
-
-    def prefills(
-        self, admitted: list[RequestOutput], padded_length: Callable[[int], int], static_shapes: bool
-    ) -> Iterator[Prefill]:
-        """Give the admitted requests their slots, in groups of similar length.
+    def admit(self, num_slots: int, padded_length: Callable[[int], int], static_shapes: bool) -> list[Prefill]:
+        """Move waiting requests into the free slots, and return their prefills, which must run in that order.
 
         A prefix that all prompts share, such as a system prompt, is computed once and then copied.
         """
+        num_free = num_slots - len(self.running)
+        if num_free < min(len(self.waiting), max(1, int(_MIN_FREE_FRACTION * num_slots))):
+            return []
+        admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), num_free))]
+
         # One token is held back, because a drafter's state may depend on the token that follows.
         common_len = len(self._common_prefix) - 1 if len(self._common_prefix) >= _MIN_SHARED_PREFIX else 0
         queue = deque(sorted(admitted, key=lambda output: -output.seq_len))
-        while queue:
+        prefills = []
+        while queue:  # requests of similar length are prefilled together
             group = [queue.popleft()]
             longest = group[0].seq_len
             prefix_len = common_len if self.running else 0
             max_group_size = MAX_PREFILL_TOKENS // padded_length(longest - prefix_len)
             padding = 0
-            while queue and prefix_len == common_len and len(group) < max_group_size:
+            if prefix_len < common_len:  # the first request goes alone, and puts the prefix into slot 0
+                max_group_size = 1
+            while queue and len(group) < max_group_size:
                 padding += longest - queue[0].seq_len
                 if padding > _MAX_CPU_PADDING and not static_shapes:
                     break
                 group.append(queue.popleft())
-            yield Prefill(len(self.running), group, prefix_len)
+            prefills.append(Prefill(len(self.running), group, prefix_len))
             self.running += group
+        return prefills
 
     def append_tokens(self, output: RequestOutput, token_ids: list[int]) -> int:
         """Append tokens until the response ends, and return how many that was."""

@@ -55,7 +55,7 @@ def speculative_config(
     can_sample = drafter.has_probabilities and not sampling.greedy and not lookup_length
     proposer = _proposer(spec, drafter, sample=can_sample and verifier_name not in ("match", "typical"))
     if lookup_length:
-        proposer = proposers.LookupGraftProposer(proposer, lookup_length)
+        proposer = proposers.LookupMergeProposer(proposer, lookup_length)
     return _with_verifier(sampling, proposer, str(spec), verifier_name)
 
 

@@ -71,10 +71,10 @@ def typical(proposal: Proposal, logits: Tensor, context: StepContext) -> Verdict
 EXACT: dict[DraftSampling, dict[str, Verifier]] = {
     DraftSampling.RANKED: {"match": sample_and_match},
     DraftSampling.CHAIN: {
-        "block": rejection_sampling.block,
-        "standard": rejection_sampling.recursive,
+        "block": rejection_sampling.block_verify,
+        "standard": rejection_sampling.rejection_sample,
         "match": sample_and_match,
     },
-    DraftSampling.DISTINCT: {"rsd": rejection_sampling.recursive, "match": sample_and_match},
-    DraftSampling.INDEPENDENT: {"kseq": rejection_sampling.k_seq, "match": sample_and_match},
+    DraftSampling.DISTINCT: {"rsd": rejection_sampling.rejection_sample, "match": sample_and_match},
+    DraftSampling.INDEPENDENT: {"kseq": rejection_sampling.k_seq_verify, "match": sample_and_match},
 }

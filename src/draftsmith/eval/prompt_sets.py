@@ -21,7 +21,7 @@ def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversa
 
 
 def calibration_prompts() -> list[Conversation]:
-    """Their categories alternate, so the first few are mixed too. Some invite copying, or lookup would never pay."""
+    """The categories alternate, so the first few are mixed too. Some invite copying, or lookup would never pay."""
     return _built_in("calibration")
 
 

@@ -82,7 +82,7 @@ def time_engines(
 
 
 class _TimedJob:
-    """It is one engine's work on one batch. Its timer runs only during its turns."""
+    """A job is one engine's work on one batch. Its timer runs only during its turns."""
 
     def __init__(self, engine: Engine, stream: Iterable[RequestOutput]) -> None:
         self.engine = engine

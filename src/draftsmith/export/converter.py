@@ -24,7 +24,7 @@ class Converter:
     `config` is a `DrafterConfig`, or a draft model's transformers config. `config_json` is an engine's config.json.
     """
 
-    family: ClassVar[type[TrainableDrafter]]
+    drafter_class: ClassVar[type[TrainableDrafter]]
     formats: ClassVar[tuple[ExportFormat, ...]] = ()  # besides `draftsmith`, which holds every family
     drafts_whole_depth = False  # engines draft `config.depth` tokens a round, whatever the policy says
     stores_depth = True  # `config.depth` can be read back from an engine's files
@@ -39,7 +39,7 @@ class Converter:
     import_names: ClassVar[dict[str, str]] = {}  # the rules that `rename` applies before `import_weights`
 
     def converts(self, family: type[TrainableDrafter]) -> bool:
-        return family is self.family  # a subclass may compute something else, which the engine would not
+        return family is self.drafter_class  # a subclass may compute something else, which the engine would not
 
     def unsupported_reason(self, format: ExportFormat, config: Any, target: ModelSpec) -> str | None:
         """Return why one of `formats` cannot hold this particular drafter, or None if it can."""
@@ -73,6 +73,8 @@ class Converter:
     def export_tensors(self, job: ExportJob) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def import_weights(self, config_json: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> DrafterWeights:
+    def import_weights(
+        self, config_json: dict[str, Any], tensors: dict[str, Tensor], target_config: Any
+    ) -> DrafterWeights:
         """Convert any of the family's layouts, given the target's config. A ValueError says what is wrong."""
         raise NotImplementedError

@@ -33,7 +33,7 @@ def read_engine_folder(converter: Converter, name: str, target_config: Any, allo
     try:
         weights = converter.import_weights(config_json, tensors, target_config)
     except Exception as error:  # transformers can fail in any way on a foreign config
-        family = converter.family.family
+        family = converter.drafter_class.family
         raise DraftsmithError(
             f"Cannot use the {family} drafter {name}: {_describe(error)}. See its {CONFIG_FILE}."
         ) from error

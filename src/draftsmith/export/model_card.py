@@ -10,7 +10,7 @@ from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.record import DrafterRecord, Measured, describe_change, read_record
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.engines import EngineSupport
+from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import weights_digest
 from draftsmith.models.model_spec import ModelSpec, find_file
 from draftsmith.report.files import read_report
@@ -133,7 +133,7 @@ def _metadata(record: DrafterRecord, support: EngineSupport, measured: Measured 
         for name, value in measured.figures.items():
             title = f"{_FIGURES[name]} in Draftsmith's engine"
             results.append(EvalResult("text-generation", "draftsmith-report", dataset, name, value, metric_name=title))
-    family = record.family if support.family.needs_hidden_states else support.converter.family.family
+    family = record.family if support.family.needs_hidden_states else support.converter.drafter_class.family
     return ModelCardData(
         base_model=record.target or None,
         library_name=record.format,

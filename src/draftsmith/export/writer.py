@@ -19,7 +19,7 @@ from draftsmith.export.converter import ExportJob
 from draftsmith.export.converters import converter_for
 from draftsmith.export.converters.draft_model import write_draft_model
 from draftsmith.export.engine_folder import write_engine_folder
-from draftsmith.export.engines import EngineSupport
+from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import family_of, read_draft_model, read_weights, required_file, weights_digest
 from draftsmith.export.model_card import find_measured, write_card
 from draftsmith.export.saving import drop_acceptance_head, save_acceptance_head
@@ -34,7 +34,7 @@ _PROBE_LEN = 24
 
 
 class ExportWriter:
-    """This writes the drafter that is stored at `source` to `folder`, and changes `record` into the export's."""
+    """The drafter that is stored at `source` is written to `folder`, and `record` becomes the export's."""
 
     def __init__(
         self, source: str, record: DrafterRecord, format: ExportFormat, target: ModelSpec, folder: Path

@@ -31,13 +31,14 @@ class AttentionMetadata(NamedTuple):
 
 
 def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
-    """Split a batch wherever padding it to one length would cost more than another call."""
+    """Split a batch wherever padding would cost more than another call. If one call is best, return no groups."""
     groups: list[LengthGroup] = []
     for slot, kv_len in enumerate(kv_lens):
         if groups:
             last = groups[-1]
-            added_padding = max(last.kv_len - kv_len, (kv_len - last.kv_len) * (slot - last.slots.start))
-            if added_padding <= _PADDING_WORTH_A_CALL:
+            own_padding = last.kv_len - kv_len  # if this sequence is the shorter one
+            group_padding = (kv_len - last.kv_len) * (slot - last.slots.start)  # if it is the longer one
+            if max(own_padding, group_padding) <= _PADDING_WORTH_A_CALL:
                 groups[-1] = LengthGroup(slice(last.slots.start, slot + 1), max(last.kv_len, kv_len))
                 continue
         groups.append(LengthGroup(slice(slot, slot + 1), kv_len))
@@ -82,10 +83,10 @@ def tree_attention(
     attn_metadata: AttentionMetadata,
     scaling: float | None = None,
     softcap: float | None = None,
-    s_aux: Tensor | None = None,
+    s_aux: Tensor | None = None,  # transformers' name for attention sinks
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Write the new keys and values into `kv_cache` [batch, KV heads, max_seq_len, kv_dim], and attend over it.
+    """Write the new keys and values into `kv_cache` [batch, KV heads, max_seq_len, kv_head_size], and attend over it.
 
     The layer's cache is an argument, so that the same compiled code serves every layer.
     """

@@ -35,12 +35,12 @@ class ChatTokenizer:
 
     @cached_property
     def end_of_turn(self) -> int:
-        """It is the stop token that the template ends an answer with."""
+        """Return the stop token that the template ends an answer with."""
         messages = [{"role": "user", "content": "a"}]
         return self.encode_answer(Conversation(messages), messages, {"role": "assistant", "content": "b"})[-1]
 
     def encode(self, conversation: Conversation, messages: list[Message]) -> list[int]:
-        """Return the prompt for the reply that follows `messages`, which are the conversation so far."""
+        """Return the prompt for the response that follows `messages`, which are the conversation so far."""
         self._warn_of_dropped_content(conversation, messages)
         return self._tokenize(self._render(conversation, messages))
 
@@ -77,7 +77,7 @@ class ChatTokenizer:
         if length >= self.max_model_len:
             raise DraftsmithError(
                 f"{conversation.origin}: the prompt has {length} tokens, and the target's context of "
-                f"{self.max_model_len} must hold the reply too. Shorten or remove it{hint}."
+                f"{self.max_model_len} must hold the response too. Shorten or remove it{hint}."
             )
 
     def _tokenize(self, text: str) -> list[int]:

@@ -12,7 +12,7 @@ _RECOMPILE_LIMIT = 64
 
 
 class Compiler:
-    """It compiles functions that share their code, such as a model's layers. Once one fails, all run eagerly."""
+    """One compiler serves functions that share code, such as a model's layers. Once one fails, all run eagerly."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject

@@ -25,7 +25,7 @@ class FallbackError(RuntimeError):
 
 
 class Execution:
-    """It holds what the code inside its `record` blocks ran with. Blocks may nest, and each then records it all."""
+    """An execution notes what the code in its `record` blocks ran with. Nested blocks each note all of it."""
 
     def __init__(self) -> None:
         self.used: set[Feature] = set()

@@ -36,7 +36,7 @@ def quantization_options(name: str, config: Any) -> dict[str, Any]:
 
 
 def _are_allowed() -> bool:
-    """This also sets transformers' own switch, which covers all but attention and quantizers.
+    """Asking also sets transformers' own switch, which covers all but attention and quantizers.
 
     It stays set for the whole process, because some layers fetch their kernel only when they first run.
     """

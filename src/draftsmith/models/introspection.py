@@ -111,7 +111,7 @@ def _probe_attention(
     spec = KVCacheSpec(
         num_kv_heads=key.shape[1],
         num_queries_per_kv=query.shape[1] // key.shape[1],
-        kv_dim=key.shape[-1] + value.shape[-1],
+        kv_head_size=key.shape[-1] + value.shape[-1],
         sliding_window=int(attention_mask) or None,
         dtype=value.dtype,
         device=key.device,

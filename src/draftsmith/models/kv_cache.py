@@ -14,14 +14,14 @@ class KVCacheSpec:
 
     num_kv_heads: int
     num_queries_per_kv: int
-    kv_dim: int  # a head's key and value are stored side by side
+    kv_head_size: int  # a head's key and value are stored side by side
     sliding_window: int | None
     dtype: torch.dtype
     device: torch.device
 
     @property
     def bytes_per_token(self) -> int:
-        return self.num_kv_heads * self.kv_dim * self.dtype.itemsize
+        return self.num_kv_heads * self.kv_head_size * self.dtype.itemsize
 
 
 class KVCache:
@@ -32,11 +32,11 @@ class KVCache:
         self._groups: list[Tensor] = []
         unassigned = {}
         for spec, num_layers in Counter(specs).items():
-            shape = (num_layers, max_batch_size, spec.num_kv_heads, max_seq_len, spec.kv_dim)
+            shape = (num_layers, max_batch_size, spec.num_kv_heads, max_seq_len, spec.kv_head_size)
             group = torch.zeros(shape, dtype=spec.dtype, device=spec.device)  # a masked NaN would spoil the softmax
             self._groups.append(group)
             unassigned[spec] = iter(group)
-        self.layers = [next(unassigned[spec]) for spec in specs]  # each [batch, KV heads, max_seq_len, kv_dim]
+        self.layers = [next(unassigned[spec]) for spec in specs]  # each [batch, KV heads, max_seq_len, kv_head_size]
 
     def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, is_chain: bool) -> None:
         """Compact the entries of the accepted nodes, so that they follow the sequence's earlier tokens."""

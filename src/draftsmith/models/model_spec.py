@@ -70,7 +70,7 @@ class ModelSpec:
 
     @cached_property
     def revision(self) -> str:
-        """It changes when the weights do. It is the Hub commit, or a digest of a folder's model files."""
+        """Return the Hub commit, or a digest of a folder's model files. Either changes when the weights do."""
         return "+".join(map(revision_of, self._folders))
 
     @cached_property

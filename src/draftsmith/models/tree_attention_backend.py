@@ -6,7 +6,7 @@ A 4D attention mask would be simpler, but transformers then drops sliding window
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,13 @@ from draftsmith.models import introspection
 from draftsmith.models.attention import IMPLEMENTATION, attention_metadata, group_by_length
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
-from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.introspection import Patch
 from draftsmith.models.kv_cache import KVCache
+
+if TYPE_CHECKING:
+    from draftsmith.models.language_model import LanguageModel
 
 
 class EndOfPass(Exception):
@@ -27,7 +29,9 @@ class EndOfPass(Exception):
 
 
 class TreeAttentionBackend(DecodeBackend):
-    def __init__(self, model: EmbeddingsAndHead) -> None:
+    """Each `forward` patches every decoder layer to pass it its KV cache, and undoes the patches when it returns."""
+
+    def __init__(self, model: "LanguageModel") -> None:
         self._decoder = model.model.get_decoder()
         self._hardware = model.hardware
         self._device = model.device
@@ -113,7 +117,8 @@ class TreeAttentionBackend(DecodeBackend):
         return HiddenStates.of_layers(last, [layer_inputs[layer_id] for layer_id in aux_layer_ids])
 
     def _choose_experts_kernel(self, dtype: torch.dtype) -> None:
-        """For a few tokens transformers would copy each one's experts to save launches, which are free in a graph."""
+        """In a small batch transformers copies expert weights to save kernel launches, which a graph makes free."""
         suits_graphs = self._hardware.use_cuda_graphs and has_native_grouped_mm(self._device, dtype)
+        # The empty key is the decoder itself, as opposed to its sub-models.
         if suits_graphs and self._decoder.get_experts_implementation()[""] == "auto":
             self._decoder.set_experts_implementation("grouped_mm")

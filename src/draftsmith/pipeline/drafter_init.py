@@ -14,7 +14,7 @@ from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.engine.policy import PolicySpec
 from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.engines import EngineSupport
+from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import (
     CONFIG_FILE,
     attach_head_and_policy,

@@ -1,4 +1,4 @@
-"""The end of a run: it exports the trained drafter, selects its policy, and writes its model card and report."""
+"""The end of a run: it saves the trained drafter, selects its policy, and writes its model card and report."""
 
 import logging
 import shlex
@@ -39,7 +39,7 @@ _NO_EFFECT_ON_POLICY = {"prompts", "rows", "timed_rows", "batch_sizes", "keep_te
 
 
 class Finalizer:
-    """The constructor refuses an export of other inputs. What is tuned and measured is the export, read back."""
+    """The constructor refuses a drafter of other inputs. What is tuned and measured is the saved one, read back."""
 
     def __init__(
         self,
@@ -57,21 +57,21 @@ class Finalizer:
         self.drafter_init = drafter_init
         self.stages = stages
         self.folder = out / "drafter"
-        self.is_exported = self.folder.exists()
+        self.is_saved = self.folder.exists()
         self._last_stage = list(stages.values())[-1]
         self._fingerprint = fingerprint(self._last_stage.record.inputs)
         self._adapted_target: LanguageModel | None = None
         # These are the candidate policies of the drafter, if the recipe has any for it, and of each rival.
         candidates = {"drafter": recipe.eval.policies, **recipe.eval.rivals}
         self._candidates = {name: policies for name, policies in candidates.items() if policies}
-        if self.is_exported:
+        if self.is_saved:
             refuse_if_stale(self.folder, {"fingerprint": self._record.fingerprint}, {"fingerprint": self._fingerprint})
 
     @property
     def changes_target(self) -> bool:
         return self._record.target_change is not None
 
-    def export(self, inputs: StageInputs) -> None:
+    def train_and_save(self, inputs: StageInputs) -> None:
         """Train whatever is missing, and save the drafter."""
         drafter = self._last_stage.run(inputs)
         record = DrafterRecord(

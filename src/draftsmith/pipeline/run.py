@@ -1,4 +1,4 @@
-"""A run writes a corpus, trains each stage, exports the drafter and reports on it. Finished work is skipped."""
+"""A run writes a corpus, trains each stage, saves the drafter and reports on it. Finished work is skipped."""
 
 import logging
 import time
@@ -124,9 +124,9 @@ class Run:
     def _train_and_report(self) -> None:
         finalizer = self.finalizer
         placement = self.placement
-        if not finalizer.is_exported:
+        if not finalizer.is_saved:
             self._check_target_can_be_decoded()
-            finalizer.export(self._stage_inputs())
+            finalizer.train_and_save(self._stage_inputs())
             placement.end_training()
         if finalizer.changes_target:
             placement.release()  # This makes room for the fine-tuned target.
@@ -190,11 +190,11 @@ class Run:
             summary.add_corpus(data.num_examples, data.corpus_folder, data.is_ready)
         if self.goal != "corpus":
             cache = self._hidden_state_cache()
-            if cache and not self.finalizer.is_exported:
+            if cache and not self.finalizer.is_saved:
                 summary.add_hidden_states(cache, data.num_examples, self.corpus if data.is_ready else None)
             for stage in self.finalizer.stages.values():
                 summary.add_stage(stage, data.num_examples, self.drafter_init.info.num_parameters)
-            summary.add_export(self.drafter_init, self.finalizer.is_exported)
+            summary.add_drafter(self.drafter_init, self.finalizer.is_saved)
         if self.goal == "report":
             summary.add_report(len(self._prompts.evaluation))
         summary.log_and_check_disk()

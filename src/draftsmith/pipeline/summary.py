@@ -25,14 +25,14 @@ _BYTES_PER_TOKEN = 4
 
 
 class RunSummary:
-    """Each `add_` method adds a line, and counts the disk space that its step still needs."""
+    """Each `add_` method adds a line, and counts the disk space that its phase still needs."""
 
     def __init__(self, recipe: Recipe, out: Path, placement: Placement) -> None:
         self._recipe = recipe
         self._out = out
         self._placement = placement
         self._group = placement.group
-        self._lines = [f"Plan for {recipe.name}, in {out}"]
+        self._lines = [f"Run of {recipe.name}, in {out}"]
         self._disk_bytes = 0.0
         hardware = placement.spec.hardware.describe()
         self._add(
@@ -90,12 +90,12 @@ class RunSummary:
         size = new_checkpoints * num_trained * BYTES_PER_PARAMETER[launched_backend()]
         self._add("train", f"stage {stage.folder.name}: {self._describe_training(settings, steps, num_examples)}", size)
 
-    def add_export(self, drafter_init: DrafterInit, is_done: bool) -> None:
+    def add_drafter(self, drafter_init: DrafterInit, is_done: bool) -> None:
         if is_done:
-            self._add("export", "done")
+            self._add("save", "done")
             return
         text = f"the trained {drafter_init.draft or drafter_init.family.family}, to {self._out / 'drafter'}"
-        self._add("export", text, drafter_init.info.num_parameters * self._placement.spec.hardware.dtype.itemsize)
+        self._add("save", text, drafter_init.info.num_parameters * self._placement.spec.hardware.dtype.itemsize)
 
     def add_report(self, num_prompts: int) -> None:
         settings = self._recipe.eval

@@ -92,7 +92,7 @@ class TrainingStage:
         self._check_environment()
 
     def planned_steps(self, num_examples: int) -> int:
-        """This is an upper bound. A time budget or a short text may allow fewer steps."""
+        """Return an upper bound. A time budget or a short text may allow fewer steps."""
         settings = self.settings
         if settings.text:
             num_examples = math.ceil(settings.text_tokens / settings.text_row_tokens)

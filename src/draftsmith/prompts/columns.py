@@ -34,7 +34,7 @@ COMPANIONS = {
 
 @dataclass(frozen=True)
 class Columns:
-    """These are the row's own keys for the prompt and for each companion that it has."""
+    """The fields hold the row's own keys for the prompt and for each companion that it has."""
 
     prompt: str
     companions: dict[str, str]

@@ -25,7 +25,7 @@ class Conversation:
 
     @property
     def system_digest(self) -> int:
-        """This digest covers the system prompt and tools, and is 0 without them. Duplicates share it and `key`."""
+        """The digest covers the system prompt and tools, and is 0 without them. Duplicates share it and `key`."""
         texts = self._contents("system")
         if self.tools:
             texts.append(json.dumps(self.tools, sort_keys=True))

@@ -44,8 +44,7 @@ def read_prompts(source: PromptSource, summary: ReadSummary | None = None) -> It
     """Yield the conversations in order, duplicates included, and log the summary at the end."""
     summary = summary or ReadSummary()
     for path in find_prompt_files(source.path):
-        # A file's name may have bytes that are not UTF-8, which a conversation's origin could not store.
-        name = "standard input" if path == STDIN else path.encode(errors="backslashreplace").decode()
+        name = _display_name(path)
         try:
             with open_prompt_file(path) as file:
                 yield from _read_file(name, read_rows(name, file, source), source, summary)
@@ -56,7 +55,12 @@ def read_prompts(source: PromptSource, summary: ReadSummary | None = None) -> It
             raise DraftsmithError(f"{name}: The file cannot be read ({error.strerror or error}).") from None
     if not summary.read:
         raise DraftsmithError(f"Every row is broken. The first is {next(iter(summary.first_errors.values()))}")
-    summary.log(source.path)
+    summary.log(_display_name(source.path))
+
+
+def _display_name(path: str) -> str:
+    """A file's name may have bytes that are not UTF-8, which neither a log nor a conversation's origin could store."""
+    return "standard input" if path == STDIN else path.encode(errors="backslashreplace").decode()
 
 
 def _read_file(name: str, rows: Rows, source: PromptSource, summary: ReadSummary) -> Iterator[Conversation]:

@@ -166,7 +166,7 @@ class Conditions(Schema):
 
 
 class Measurement(Conditions, DrafterResult, Identity):
-    """This is the part of a report that `compare` needs."""
+    """A measurement is the part of a report that `compare` needs."""
 
     @model_validator(mode="after")
     def _timings_are_paired(self) -> Self:

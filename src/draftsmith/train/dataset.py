@@ -117,7 +117,7 @@ class MicroBatch(NamedTuple):
 
 
 def micro_batch_size(settings: TrainSettings, group: ProcessGroup) -> int:
-    """It shrinks if a rank would be idle, unless tokens are selected in each micro-batch: the loss would change."""
+    """The size shrinks if a rank would be idle, except for AdaSPEC, whose loss depends on it."""
     per_rank = math.ceil(settings.batch_rows / group.world_size)
     return settings.micro_batch_rows if settings.reference else min(settings.micro_batch_rows, per_rank)
 

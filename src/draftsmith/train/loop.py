@@ -40,8 +40,9 @@ def trainable_params(task: Task) -> TrainableParams:
 
 def summed_loss(task: Task, micro_batch: MicroBatch, first_depth_only: bool) -> Tensor:
     batch = task.make_batch(micro_batch.examples, micro_batch.seeds)
+    task.train()
     with task.target.hardware.autocast():
-        return task.train()(batch, first_depth_only)
+        return task(batch, first_depth_only)
 
 
 class TrainingLoop:
@@ -118,18 +119,17 @@ class TrainingLoop:
         torch.manual_seed(derive_seed(self.seed, "step", self.state.steps) + self.group.rank)
         examples = self._next_examples()
         num_tokens = sum(sum(example.loss_mask) for example in examples)
+        grad_norm = 0.0
         if num_tokens:
             loss = self._forward_backward(examples, num_tokens)
             grad_norm = self.parallel.clip_gradients()
-        else:
-            # An empty loss mask is a fault of the corpus, except online, where it means that every draft was accepted.
-            loss = torch.zeros((), device=self.task.target.device)
-            grad_norm = 0.0 if self.settings.online else math.nan
-        if math.isfinite(grad_norm):
-            self._unlogged_losses.append(loss)
-            self._consecutive_skips.clear()
-        else:
-            self._count_skipped_step(examples)
+            if math.isfinite(grad_norm):
+                self._unlogged_losses.append(loss)
+                self._consecutive_skips.clear()
+            else:
+                self._count_skipped_step(examples, "no finite gradient")
+        elif not self.settings.online:  # Online, an empty loss mask means that every draft was accepted.
+            self._count_skipped_step(examples, "no response tokens to train on")
         learning_rate = self.scheduler.get_last_lr()[0]
         self.parallel.optimizer_step()
         self.scheduler.step()
@@ -145,7 +145,7 @@ class TrainingLoop:
         if self._is_due(self.settings.eval_steps):
             self.evaluate()
         self.trackers.notify("on_step_end", self.state.steps)
-        if self.state.steps % self.settings.log_steps == 0:
+        if self._is_due(self.settings.log_steps):
             local_loss = float(sum(self._unlogged_losses)) / max(1, len(self._unlogged_losses))
             self._unlogged_losses.clear()
             self._log({"loss": sum(self.group.all_gather_object(local_loss)), **step_metrics})
@@ -167,12 +167,12 @@ class TrainingLoop:
 
     def _next_examples(self) -> list[Example]:
         step = self.state.steps
-        generator = self.dataset if isinstance(self.dataset, OnlineDataset) else self.on_policy
-        if not generator:
+        rollout = self.dataset if isinstance(self.dataset, OnlineDataset) else self.on_policy
+        if not rollout:
             return self.dataset.examples(step)
         # These examples are decoded with the drafter as it is now, which needs its whole parameters.
-        if self.parallel.backend != "replicas":
-            generator.engine.release()  # Its CUDA graphs hold addresses, and gathered parameters move.
+        if self.parallel.is_sharded:
+            rollout.engine.release()  # Its CUDA graphs hold addresses, and gathered parameters move.
         self.task.eval()
         with self.parallel.gathered():
             examples = self.dataset.examples(step)
@@ -190,8 +190,8 @@ class TrainingLoop:
             losses.append(self.parallel.forward_backward(compute_loss, num_tokens, is_last=count == len(batches)))
         return torch.stack(losses).sum()
 
-    def _count_skipped_step(self, examples: list[Example]) -> None:
-        logger.warning("Step %d has no finite gradient, so it is skipped.", self.state.steps + 1)
+    def _count_skipped_step(self, examples: list[Example], fault: str) -> None:
+        logger.warning("Step %d has %s, so it is skipped.", self.state.steps + 1, fault)
         self.state.skipped_steps += 1
         skips = self._consecutive_skips
         skips.append(examples)
@@ -202,8 +202,9 @@ class TrainingLoop:
         if len(keys) > _MAX_KEYS_NAMED:
             named += " and others"
         raise DraftsmithError(
-            f"{len(skips)} consecutive steps had no finite gradient, on the corpus examples with prompt_key {named}. "
-            "Checkpoints are kept. Look at those examples, lower train.learning_rate, or set runtime.dtype=float32."
+            f"{len(skips)} consecutive steps had {fault}, on the corpus examples with prompt_key {named}. "
+            "Look at those examples. If the gradients overflow, lower train.learning_rate or set "
+            f"runtime.dtype=float32, and delete {self.folder}, since its checkpoints have the old values."
         )
 
     def _log(self, metrics: Mapping[str, float]) -> None:

@@ -50,12 +50,12 @@ def hard_labels(log_probs: LogProbs) -> Tensor:
 
 
 def lk_likelihood(log_probs: LogProbs) -> Tensor:
-    """Its gradient is that of TVD, scaled up where little is accepted (arXiv 2602.23881)."""
+    """The gradient is that of TVD, scaled up where little is accepted (arXiv 2602.23881)."""
     return -log_probs.log_acceptance()
 
 
 def lk_hybrid(log_probs: LogProbs, decay: float) -> Tensor:
-    """It moves from KL to TVD as acceptance rises. Each token has its own blend, whatever else is in the batch."""
+    """The loss moves from KL to TVD as acceptance rises. Each token has its own blend, whatever the batch holds."""
     acceptance = log_probs.log_acceptance().exp()
     blend = (-decay * acceptance.detach()).exp()
     return blend * forward_kl(log_probs) + (1 - blend) * (1 - acceptance)

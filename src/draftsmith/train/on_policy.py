@@ -10,7 +10,7 @@ from draftsmith.engine.engine import Engine
 from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.utils.seeds import derive_seed
+from draftsmith.utils.seeds import derive_seed, seeded_choice
 
 _BATCH_SIZE = 128
 
@@ -33,7 +33,7 @@ class OnPolicy:
     def rewrite(self, examples: list[Example], step: int) -> list[Example]:
         requests = {}
         for index, example in enumerate(examples):
-            is_chosen = derive_seed(self.seed, "on-policy", step, index) < self.fraction * 2**63
+            is_chosen = seeded_choice(self.fraction, self.seed, "on-policy", step, index)
             prompt_len = len(example.loss_mask) - example.loss_mask[::-1].index(False)
             if is_chosen and prompt_len < self.draft.max_model_len:
                 max_new_tokens = min(self.max_new_tokens, self.max_model_len - prompt_len)

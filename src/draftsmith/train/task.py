@@ -36,7 +36,7 @@ class LossInputs(NamedTuple):
 
 
 class Task(nn.Module, ABC):
-    """Its parameters are the drafter's. Hidden states come from `source`, or else from the live target."""
+    """A task's parameters are the drafter's. Hidden states come from `source`, or else from the live target."""
 
     def __init__(
         self,

@@ -98,7 +98,7 @@ def _explain_out_of_memory() -> Iterator[None]:
 
 
 class CostModel:
-    """It models traffic like these finished outputs, and times rounds halfway through those of typical length."""
+    """The traffic is taken to be like `outputs`. Rounds are timed halfway through those of typical length."""
 
     def __init__(self, target: LanguageModel, outputs: Sequence[RequestOutput], sampling: SamplingParams) -> None:
         self.target = target

@@ -21,7 +21,7 @@ _LONGER_LOOKUPS = (7, 11)
 
 
 class PolicyChooser:
-    """It chooses for one drafter and batch size: a run among its recipe's candidates, `tune` and `plan` by a search."""
+    """A chooser serves one drafter and batch size. A run calls `choose`, and `tune` and `plan` call `search`."""
 
     def __init__(self, calibration: CalibrationSet, drafter: Drafter, batch_size: int) -> None:
         self.speeds: dict[str, float] = {}  # the projected tokens a second of each policy that was timed

@@ -123,7 +123,7 @@ class DFlash(FeatureDrafter):
         return f"chain:{self.config.depth}" if on_gpu else "tree:4"
 
     def _choose_anchors(self, batch: TrainingBatch) -> Tensor:
-        """Return all or a sample of the positions that a reply token follows, padded with the last position."""
+        """Return all or a sample of the positions that a response token follows, padded with the last position."""
         eligible = F.pad(batch.loss_mask[:, 1:], (0, 1))
         length = eligible.shape[1]
         count = max(1, int(eligible.sum(1).max()))
@@ -185,20 +185,20 @@ class _State(DrafterState):
         for kv_cache in self.kv_caches:
             kv_cache.write(fused, accepted)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         drafter = self.drafter
         if tree.size == 1:
             self._draft_block(batch, tree.token_ids)
-        num_distinct = num_nodes if depth is None else 1  # nodes at one depth share their part of the block
+        num_distinct = num_new_nodes if depth is None else 1  # nodes at one depth share their part of the block
         depths = tree.depths[:, -num_distinct:].clamp(max=drafter.config.depth - 1)
         hidden_states = batched_index(self.hidden_states[batch.slots], depths)
         projected = batched_index(self.projected[batch.slots], depths)
         if drafter.config.markov_rank:
-            previous = drafter.markov_w1(tree.token_ids[:, -num_nodes:])
-            hidden_states = torch.cat([hidden_states.expand(-1, num_nodes, -1), previous], -1)
+            previous = drafter.markov_w1(tree.token_ids[:, -num_new_nodes:])
+            hidden_states = torch.cat([hidden_states.expand(-1, num_new_nodes, -1), previous], -1)
             projected = projected + drafter.markov_w2(previous)
         lm_head = drafter.lm_head.as_lm_head()
-        logits = lm_head.scale_and_cap(projected).expand(-1, num_nodes, -1)
+        logits = lm_head.scale_and_cap(projected).expand(-1, num_new_nodes, -1)
         return DraftOutput(logits, draft_vocab=lm_head.draft_vocab, hidden_states=hidden_states)
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:

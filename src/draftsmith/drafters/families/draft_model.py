@@ -74,7 +74,7 @@ class DraftModel(TrainableDrafter):
 
 
 class _State(DrafterState):
-    """Its KV cache is one token ahead of the target's, because it holds the root."""
+    """The draft model's KV cache is one token ahead of the target's, because it holds the root."""
 
     def __init__(self, model: LanguageModel, cache_config: CacheConfig) -> None:
         self.model = model
@@ -99,11 +99,11 @@ class _State(DrafterState):
         hidden_states = self.model.backend.forward(self.cache, batch, compiled=not accepted.is_prefill).last
         self.root_states[accepted.slots] = batched_index(hidden_states, new_root)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         if tree.size == 1:
             hidden_states = self.root_states[batch.slots, None]
         else:
-            nodes = batch.last_nodes(tree, num_nodes)
+            nodes = batch.last_nodes(tree, num_new_nodes)
             hidden_states = self.model.backend.forward(self.cache, nodes, compiled=True).last
         return DraftOutput(self.model.logits(hidden_states), hidden_states=hidden_states)
 

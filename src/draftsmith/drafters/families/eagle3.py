@@ -1,6 +1,7 @@
-"""EAGLE-3 (arXiv 2503.01840) is one decoder layer over the target's fused hidden states, fed its own output.
+"""EAGLE-3 (arXiv 2503.01840) is one decoder layer. It reads the target's fused hidden states, and then its own outputs.
 
-Training unrolls it. At step j, index t reads the token x_{t+1+j}, with the fused hidden state g_t if j = 0 and
+Training unrolls it, which the paper calls training-time test.
+At step j, index t reads the token x_{t+1+j}, with the fused hidden state g_t if j = 0 and
 otherwise with its own last output. It stands at position t + j, and is trained on the target's distribution at
 position t + 1 + j. It attends to the step-0 keys up to index t, and to the later keys of its own index.
 
@@ -27,7 +28,7 @@ from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
 
 
-class _Layer(DecoderLayer):
+class Eagle3DecoderLayer(DecoderLayer):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config, 2 * config.hidden_size, config.qk_norm)
         self.hidden_norm = RMSNorm(config)
@@ -54,13 +55,13 @@ class Eagle3(FeatureDrafter):
         self.input_norm = RMSNorm(config, aux_size) if config.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(RMSNorm(config) if config.fc_norm else nn.Identity() for _ in config.aux_layer_ids)
         self.fc = nn.Linear(aux_size, config.hidden_size, bias=False)
-        self.midlayer = _Layer(config)
+        self.midlayer = Eagle3DecoderLayer(config)
         self.norm = RMSNorm(config)
         self.lm_head = DraftLMHead(config)
 
     @staticmethod
     def defaults(num_target_layers: int) -> dict[str, Any]:
-        # The paper reads layers 2, N / 2 and N - 3. These lie later, where more is known of the next tokens.
+        # The paper reads layers 2, N / 2 and N - 3. Later layers know more of the next tokens.
         low = min(2, num_target_layers // 4)
         middle = num_target_layers * 7 // 10
         high = max(num_target_layers - 2, num_target_layers // 2)
@@ -104,8 +105,9 @@ class Eagle3(FeatureDrafter):
         inputs = self.midlayer.attention_input(self.embed(batch.shifted(1)), hidden_states)
         shared_kv = attention.keys_and_values(inputs, cos_sin[:length])
 
-        # The indices before this one predict no reply token at any step, so only their keys are needed.
-        first = max(0, int(batch.loss_mask.any(0).byte().argmax()) - 1 - num_steps)
+        first_response_index = int(batch.loss_mask.any(0).byte().argmax())
+        # The indices before this one predict no response token at any step, so only their keys are needed.
+        first = max(0, first_response_index - 1 - num_steps)
         hidden_states = hidden_states[:, first:]
         inputs = inputs[:, first:]
         positions = batch.positions()[:, first:]
@@ -154,17 +156,17 @@ class _State(DrafterState):
         attn_output = self.kv_cache.write_and_attend(inputs, accepted)
         self.node_states[accepted.slots, :1] = drafter.next_hidden_states(accepted.at_last_token(fused), attn_output)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         drafter = self.drafter
         node_states = self.node_states[batch.slots]
         if tree.size == 1:
             return drafter.lm_head(drafter.lm_head_input(node_states[:, :1]))
         root_positions = (batch.seq_lens - 1).clamp(min=0)  # a slot that only pads the batch has no tokens
-        nodes = batch.last_nodes(tree, num_nodes)._replace(seq_lens=root_positions)
-        parent_states = batched_index(node_states, tree.parents[:, -num_nodes:])
+        nodes = batch.last_nodes(tree, num_new_nodes)._replace(seq_lens=root_positions)
+        parent_states = batched_index(node_states, tree.parents[:, -num_new_nodes:])
         inputs = drafter.midlayer.attention_input(drafter.embed(nodes.token_ids), parent_states)
         hidden_states = drafter.next_hidden_states(parent_states, self.kv_cache.attend(inputs, nodes))
-        node_states[:, tree.size - num_nodes : tree.size] = hidden_states
+        node_states[:, tree.size - num_new_nodes : tree.size] = hidden_states
         return drafter.lm_head(drafter.lm_head_input(hidden_states))
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:

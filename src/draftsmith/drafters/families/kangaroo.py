@@ -58,10 +58,10 @@ class _State(DrafterState):
     def extend(self, accepted: AcceptedTokens) -> None:
         self.kv_cache.write(self.drafter.input_layernorm(accepted.hidden_states.aux), accepted)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         drafter = self.drafter
-        early_states = self._run_shared_layers(batch, tree, num_nodes)
-        attn_output = self.kv_cache.attend(drafter.input_layernorm(early_states), batch.last_nodes(tree, num_nodes))
+        early_states = self._run_shared_layers(batch, tree, num_new_nodes)
+        attn_output = self.kv_cache.attend(drafter.input_layernorm(early_states), batch.last_nodes(tree, num_new_nodes))
         return drafter.lm_head(drafter.norm(early_states + attn_output))
 
     def shared_layers_output(self, batch: DecodeBatch, chain: Tree) -> Tensor:
@@ -71,9 +71,9 @@ class _State(DrafterState):
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self.kv_cache.copy_sequence(source, destination, seq_len)
 
-    def _run_shared_layers(self, batch: DecodeBatch, tree: Tree, num_nodes: int) -> Tensor:
-        nodes = batch.last_nodes(tree, num_nodes)
+    def _run_shared_layers(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int) -> Tensor:
+        nodes = batch.last_nodes(tree, num_new_nodes)
         end_layer = self.drafter.num_shared_layers
         early_states = self.target_backend.forward(self.target_cache, nodes, compiled=True, end_layer=end_layer).last
-        self.early_states[batch.slots, tree.size - num_nodes : tree.size] = early_states
+        self.early_states[batch.slots, tree.size - num_new_nodes : tree.size] = early_states
         return early_states

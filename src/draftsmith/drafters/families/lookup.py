@@ -1,4 +1,4 @@
-"""Prompt lookup, which vLLM calls `ngram`, drafts what followed the same n-gram earlier in the prompt or the reply.
+"""Prompt lookup, which vLLM calls `ngram`, drafts what followed the same n-gram earlier in the sequence.
 
 It needs no training and keeps no state. The usual form copies from the earliest match. Here every match votes, a longer
 one with more weight, which gives the ranked candidates and rough probabilities that trees and confidence stops need.
@@ -29,12 +29,12 @@ class Lookup(Drafter):
 
 
 class LookupState(DrafterState):
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         history = batch.token_ids
         match_ends = torch.arange(batch.kv_len, device=history.device)
         padded_history = F.pad(history, (_MAX_NGRAM, 0), value=-1)[:, None]
         # Walk back from each node, first up the tree and then through the history.
-        node = torch.arange(tree.size - num_nodes, tree.size, device=history.device).expand(len(history), -1)
+        node = torch.arange(tree.size - num_new_nodes, tree.size, device=history.device).expand(len(history), -1)
         position = batch.seq_lens[:, None].expand_as(node)
         still_matches = match_ends < position[..., None]  # [batch, nodes, kv_len]
         match_lengths = torch.zeros_like(still_matches, dtype=torch.float32)

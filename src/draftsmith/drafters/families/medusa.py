@@ -53,7 +53,7 @@ class Medusa(FeatureDrafter):
 
 
 class MedusaState(DrafterState):
-    """It keeps one hidden state for each sequence, and suits any drafter with a head for each depth."""
+    """One hidden state is kept for each sequence, which suits any drafter with a head for each depth."""
 
     def __init__(self, drafter: Any, cache_config: CacheConfig) -> None:
         self.drafter = drafter
@@ -62,20 +62,20 @@ class MedusaState(DrafterState):
     def extend(self, accepted: AcceptedTokens) -> None:
         self.hidden_states[accepted.slots] = accepted.at_last_token(accepted.hidden_states.last)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
         hidden_states = self.hidden_states[batch.slots]
         if depth is not None:
-            return self.run_head(depth, hidden_states, tree, num_nodes)
+            return self.run_head(depth, hidden_states, tree, num_new_nodes)
         # The nodes lie at different depths, so every head runs and each node takes the output of its own.
         num_heads = min(self.drafter.config.depth, tree.size)
-        outputs = [self.run_head(depth, hidden_states, tree, num_nodes) for depth in range(num_heads)]
-        depths = tree.depths[:, -num_nodes:, None, None].clamp(max=num_heads - 1)
+        outputs = [self.run_head(depth, hidden_states, tree, num_new_nodes) for depth in range(num_heads)]
+        depths = tree.depths[:, -num_new_nodes:, None, None].clamp(max=num_heads - 1)
         logits = torch.stack([output.scores for output in outputs], 2).take_along_dim(depths, 2)[:, :, 0]
         return DraftOutput(logits, draft_vocab=outputs[0].draft_vocab)
 
-    def run_head(self, depth: int, hidden_states: Tensor, tree: Tree, num_nodes: int) -> DraftOutput:
+    def run_head(self, depth: int, hidden_states: Tensor, tree: Tree, num_new_nodes: int) -> DraftOutput:
         output = self.drafter.lm_heads[depth](self.drafter.blocks[depth](hidden_states))
-        return replace(output, scores=output.scores.expand(-1, num_nodes, -1))
+        return replace(output, scores=output.scores.expand(-1, num_new_nodes, -1))
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self.hidden_states[destination] = self.hidden_states[source]

@@ -1,7 +1,7 @@
 """Token Recycling (arXiv 2408.08696) drafts, after each token, the target's top tokens from when it last saw it.
 
 The paper fills a fixed tree from ranks alone. We keep the probabilities too, so the tree can be dynamic.
-The table starts empty and carries over from reply to reply, so acceptance depends on what came before.
+The table starts empty and carries over from one response to the next, so acceptance depends on what came before.
 """
 
 import torch
@@ -15,7 +15,7 @@ _NUM_SUCCESSORS = 8
 
 
 class Recycling(Drafter, DrafterState):
-    """It is its own state, because the table belongs to no sequence and outlives any batch."""
+    """The drafter is its own state, because the table belongs to no sequence and outlives any batch."""
 
     family = "recycling"
     has_probabilities = False
@@ -34,8 +34,8 @@ class Recycling(Drafter, DrafterState):
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:63" if on_gpu else "tree:5"
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_nodes: int, depth: int | None) -> DraftOutput:
-        token_ids = tree.token_ids[:, -num_nodes:]
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
+        token_ids = tree.token_ids[:, -num_new_nodes:]
         return DraftOutput(self.logprobs[token_ids], self.successors[token_ids])
 
     def observe(self, tree: Tree, target_logits: Tensor) -> None:

@@ -28,7 +28,7 @@ def recognize_family(name: str, config_json: dict[str, Any]) -> type[TrainableDr
     """Return the family of the drafter `name`, which another tool wrote."""
     if "speculators_model_type" in config_json:
         stated = str(config_json["speculators_model_type"]).lower()
-        known = sorted(converter.family.family for converter in CONVERTERS if "speculators" in converter.formats)
+        known = sorted(converter.drafter_class.family for converter in CONVERTERS if "speculators" in converter.formats)
         if stated not in known:
             raise DraftsmithError(f"{name} is a {stated} speculator. Draftsmith reads only these: {', '.join(known)}.")
-    return next(converter.family for converter in CONVERTERS if converter.recognizes(config_json))
+    return next(converter.drafter_class for converter in CONVERTERS if converter.recognizes(config_json))

@@ -8,8 +8,8 @@ from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.families.dflash import DFlash, DSpark
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.export import decoder
 from draftsmith.export.converter import Converter, ExportJob
+from draftsmith.export.converters import decoder_config
 from draftsmith.export.tensors import engine_tensors, import_vocabulary, rename
 from draftsmith.models.model_spec import ModelSpec
 
@@ -18,11 +18,11 @@ _TRANSFORMERS_NAMES = {"fc": "encoder.fc", "hidden_norm": "encoder.output_norm_e
 _CONFIDENCE_HEAD = "confidence_head."
 
 
-class _Options(decoder.Options):
-    block_size: int | None = decoder.nested_or_top("dflash_config", "block_size")
-    mask_token_id: int | None = decoder.nested_or_top("dflash_config", "mask_token_id")
-    sample_from_anchor: bool | None = decoder.nested_or_top("dflash_config", "sample_from_anchor")
-    causal: bool | None = decoder.nested_or_top("dflash_config", "causal", "is_causal")
+class _Options(decoder_config.Options):
+    block_size: int | None = decoder_config.nested_or_top("dflash_config", "block_size")
+    mask_token_id: int | None = decoder_config.nested_or_top("dflash_config", "mask_token_id")
+    sample_from_anchor: bool | None = decoder_config.nested_or_top("dflash_config", "sample_from_anchor")
+    causal: bool | None = decoder_config.nested_or_top("dflash_config", "causal", "is_causal")
     sliding_window_non_causal: bool = False
     markov_rank: int = 0
     markov_head_type: Literal["vanilla"] = "vanilla"
@@ -36,7 +36,7 @@ class _Options(decoder.Options):
 
 
 class DFlashConverter(Converter):
-    family: ClassVar[type[DFlash]] = DFlash
+    drafter_class: ClassVar[type[DFlash]] = DFlash
     formats: ClassVar[tuple[ExportFormat, ...]] = ("transformers", "vllm", "sglang", "speculators")
     drafts_whole_depth = True
     vllm_method = "dflash"
@@ -55,7 +55,7 @@ class DFlashConverter(Converter):
             return "the engine would use the target's LM head in place of the drafter's own (drafter.train_head)"
         if config.own_embeddings and format != "vllm":
             return "the engine would use the target's embeddings in place of the drafter's own"
-        return super().unsupported_reason(format, config, target) or decoder.unsupported_reason(format, config)
+        return super().unsupported_reason(format, config, target) or decoder_config.unsupported_reason(format, config)
 
     def caveat(self, format: ExportFormat, config: DrafterConfig) -> str | None:
         if format == "transformers" and config.has_draft_vocab:
@@ -76,14 +76,14 @@ class DFlashConverter(Converter):
 
     def export_config(self, job: ExportJob) -> dict[str, Any]:
         config = job.weights.config
-        layer_config = decoder.layer_config(config, "qwen3")
-        layer_ids = decoder.output_layer_ids(config)
+        layer_config = decoder_config.layer_config(config, "qwen3")
+        layer_ids = decoder_config.output_layer_ids(config)
         options = self._export_options(job.weights)
         if job.format == "speculators":
             options["aux_hidden_state_layer_ids"] = config.aux_layer_ids
             # Where this is false, vLLM makes even the layers without a sliding window causal.
             options["sliding_window_non_causal"] = not config.causal_layers
-            return decoder.speculators_config(job, self.speculators_architecture, layer_config) | options
+            return decoder_config.speculators_config(job, self.speculators_architecture, layer_config) | options
         if job.format == "transformers":
             options["model_type"] = _TRANSFORMERS_MODEL_TYPE
             options["architectures"] = ["MuseGlimmerAssistantModel"]
@@ -96,9 +96,9 @@ class DFlashConverter(Converter):
         return layer_config | options
 
     def _export_options(self, weights: DrafterWeights) -> dict[str, Any]:
-        block_size = self.family.first_draft_offset + weights.config.depth
+        block_size = self.drafter_class.first_draft_offset + weights.config.depth
         return {
-            **decoder.common_options(weights),
+            **decoder_config.common_options(weights),
             "block_size": block_size,
             "mask_token_id": weights.config.mask_token_id,
         }
@@ -113,42 +113,44 @@ class DFlashConverter(Converter):
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
         is_for_transformers = config_json.get("model_type") == _TRANSFORMERS_MODEL_TYPE
-        return is_for_transformers or "dflash" in decoder.stated_architecture(config_json)
+        return is_for_transformers or "dflash" in decoder_config.stated_architecture(config_json)
 
-    def import_weights(self, config_json: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> DrafterWeights:
-        config = self._import_config(config_json, target)
+    def import_weights(
+        self, config_json: dict[str, Any], tensors: dict[str, Tensor], target_config: Any
+    ) -> DrafterWeights:
+        config = self._import_config(config_json, target_config)
         confidence_names = [name for name in tensors if name.startswith(_CONFIDENCE_HEAD)]
         confidence = {name.removeprefix(_CONFIDENCE_HEAD): tensors.pop(name) for name in confidence_names}
         if config_json.get("enable_confidence_head") and "proj.weight" not in confidence:
             raise ValueError(f"it lacks the tensor {_CONFIDENCE_HEAD}proj.weight")
-        weights = DrafterWeights(self.family.family, config, tensors, confidence or None)
+        weights = DrafterWeights(self.drafter_class.family, config, tensors, confidence or None)
         weights = import_vocabulary(weights, output_layers=("lm_head", "markov_w2"))
         needs_own_lm_head = weights.config.has_draft_vocab or "lm_head.weight" in tensors
         return weights.replace(weights.tensors, train_head=needs_own_lm_head)
 
-    def _import_config(self, config_json: dict[str, Any], target: Any) -> DrafterConfig:
+    def _import_config(self, config_json: dict[str, Any], target_config: Any) -> DrafterConfig:
         options = _Options.read(config_json)
-        fields = decoder.import_fields(config_json, options, target)
-        aux_layer_ids = options.aux_layer_ids(target.num_hidden_layers, default=[])
+        fields = decoder_config.import_fields(config_json, options, target_config)
+        aux_layer_ids = options.aux_layer_ids(target_config.num_hidden_layers, default=[])
         if options.block_size is None or options.mask_token_id is None:
             raise ValueError("it lacks block_size or mask_token_id")
         if options.mask_token_id >= fields["target_vocab_size"]:
             raise ValueError(f"its mask_token_id is {options.mask_token_id}, which is past the vocabulary")
-        if options.sample_from_anchor not in (None, self.family.first_draft_offset == 0):
+        if options.sample_from_anchor not in (None, self.drafter_class.first_draft_offset == 0):
             raise ValueError(f"sample_from_anchor is {options.sample_from_anchor}, which this family does not support")
         return DrafterConfig(
             **fields,
             aux_layer_ids=aux_layer_ids,
-            depth=options.block_size - self.family.first_draft_offset,
+            depth=options.block_size - self.drafter_class.first_draft_offset,
             mask_token_id=options.mask_token_id,
             markov_rank=options.markov_rank,
-            anchors=self.family.defaults(target.num_hidden_layers)["anchors"],
+            anchors=self.drafter_class.defaults(target_config.num_hidden_layers)["anchors"],
             causal_layers=options.causal_layers(fields["num_hidden_layers"], fields["sliding_layers"]),
         )
 
 
 class DSparkConverter(DFlashConverter):
-    family = DSpark
+    drafter_class = DSpark
     formats = ("vllm", "speculators")
     vllm_method = "dspark"
     architecture = "Qwen3DSparkModel"
@@ -164,4 +166,4 @@ class DSparkConverter(DFlashConverter):
         }
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
-        return "dspark" in decoder.stated_architecture(config_json)
+        return "dspark" in decoder_config.stated_architecture(config_json)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class DraftModelConverter(Converter):
-    family = DraftModel
+    drafter_class = DraftModel
     formats = ("transformers", "vllm", "sglang", "gguf")
     vllm_method = "draft_model"
     sglang_algorithm = "STANDALONE"

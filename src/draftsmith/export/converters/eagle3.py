@@ -9,23 +9,23 @@ from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.families.eagle3 import Eagle3
 from draftsmith.drafters.weights import DrafterWeights
-from draftsmith.export import decoder
 from draftsmith.export.converter import Converter, ExportJob
+from draftsmith.export.converters import decoder_config
 from draftsmith.export.tensors import engine_tensors, import_vocabulary, rename
 from draftsmith.models.model_spec import ModelSpec
 
 _NORM_OPTIONS = {"fc_norm", "norm_before_fc", "norm_before_residual", "norm_output"}
 
 
-class _Options(decoder.Options):
+class _Options(decoder_config.Options):
     fc_norm: bool = False
-    norm_before_fc: bool = decoder.nested_or_top("eagle_config", "norm_before_fc", default=False)
+    norm_before_fc: bool = decoder_config.nested_or_top("eagle_config", "norm_before_fc", default=False)
     norm_before_residual: bool
     norm_output: bool = False
 
 
 class Eagle3Converter(Converter):
-    family = Eagle3
+    drafter_class = Eagle3
     formats = ("vllm", "sglang", "speculators")
     stores_depth = False  # it is only the number of steps that training unrolls
     vllm_method = "eagle3"
@@ -42,24 +42,24 @@ class Eagle3Converter(Converter):
                 return "SGLang does not support norm_before_residual"
             if config.qk_norm:
                 return "SGLang's EAGLE-3 has no Qwen3 layer"
-        return super().unsupported_reason(format, config, target) or decoder.unsupported_reason(format, config)
+        return super().unsupported_reason(format, config, target) or decoder_config.unsupported_reason(format, config)
 
     def export_config(self, job: ExportJob) -> dict[str, Any]:
         config = job.weights.config
-        layer_config = decoder.layer_config(config, "qwen3" if config.qk_norm else "llama")
-        options = decoder.common_options(job.weights) | config.model_dump(include=_NORM_OPTIONS)
+        layer_config = decoder_config.layer_config(config, "qwen3" if config.qk_norm else "llama")
+        options = decoder_config.common_options(job.weights) | config.model_dump(include=_NORM_OPTIONS)
         if job.format == "speculators":
             layer_config["num_aux_hidden_states"] = len(config.aux_layer_ids)  # or vLLM assumes three
             options["eagle_aux_hidden_state_layer_ids"] = config.aux_layer_ids
-            return decoder.speculators_config(job, "Eagle3Speculator", layer_config) | options
+            return decoder_config.speculators_config(job, "Eagle3Speculator", layer_config) | options
         return {
             **layer_config,
             **options,
             "architectures": ["Eagle3Qwen3ForCausalLM" if config.qk_norm else "LlamaForCausalLMEagle3"],
             # vLLM captures the layers in the top-level list, and takes their number from the nested one.
-            # SGLang reads only the nested list, and adds one to each id.
+            # SGLang reads only the nested list, and adds one to each id: [1, 14, 26] there means [2, 15, 27].
             "eagle_aux_hidden_state_layer_ids": config.aux_layer_ids,
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": decoder.output_layer_ids(config)},
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": decoder_config.output_layer_ids(config)},
         }
 
     def export_tensors(self, job: ExportJob) -> dict[str, Tensor]:
@@ -73,21 +73,23 @@ class Eagle3Converter(Converter):
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
         # The authors' own checkpoints call themselves plain Llamas.
-        return "eagle3" in decoder.stated_architecture(config_json) or "draft_vocab_size" in config_json
+        return "eagle3" in decoder_config.stated_architecture(config_json) or "draft_vocab_size" in config_json
 
-    def import_weights(self, config_json: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> DrafterWeights:
+    def import_weights(
+        self, config_json: dict[str, Any], tensors: dict[str, Tensor], target_config: Any
+    ) -> DrafterWeights:
         # Where this key is missing, vLLM takes it to be true in a speculators file and false in any other.
         options = _Options.read({"norm_before_residual": "transformer_layer_config" in config_json} | config_json)
-        num_layers = target.num_hidden_layers
+        num_layers = target_config.num_hidden_layers
         config = DrafterConfig(
-            **decoder.import_fields(config_json, options, target),
+            **decoder_config.import_fields(config_json, options, target_config),
             **options.model_dump(include=_NORM_OPTIONS),
             aux_layer_ids=options.aux_layer_ids(num_layers, default=[2, num_layers // 2, num_layers - 3]),
             qk_norm=options.model_type == "qwen3",
             train_head=True,  # so that a file without an LM head is refused as incomplete
             mask_token_id=0,  # unused
-            depth=3,
+            depth=3,  # the steps that further training unrolls; no file states them
         )
         if config.num_hidden_layers != 1:
             raise ValueError(f"it has {config.num_hidden_layers} layers, and engines agree only on an EAGLE-3 with one")
-        return import_vocabulary(DrafterWeights(self.family.family, config, tensors))
+        return import_vocabulary(DrafterWeights(self.drafter_class.family, config, tensors))

@@ -21,7 +21,7 @@ class _Options(BaseModel):
 
 
 class MedusaConverter(Converter):
-    family = Medusa
+    drafter_class = Medusa
     formats = ("vllm",)
     drafts_whole_depth = True
     vllm_method = "medusa"
@@ -58,7 +58,9 @@ class MedusaConverter(Converter):
     def recognizes(self, config_json: dict[str, Any]) -> bool:
         return config_json.get("model_type") == "medusa" or "medusa_num_heads" in config_json
 
-    def import_weights(self, config_json: dict[str, Any], tensors: dict[str, Tensor], target: Any) -> DrafterWeights:
+    def import_weights(
+        self, config_json: dict[str, Any], tensors: dict[str, Tensor], target_config: Any
+    ) -> DrafterWeights:
         # The authors' blocks always have biases. vLLM's have none by default.
         options = _Options.model_validate({"medusa_fc_bias": "medusa_num_heads" in config_json, **config_json})
         # The authors' published configs state fewer heads than their files hold.
@@ -73,5 +75,5 @@ class MedusaConverter(Converter):
                 if name.endswith(".linear.weight"):
                     tensors[name.replace(".weight", ".bias")] = weight.new_zeros(len(weight))
         settings = DrafterSettings(depth=num_heads, layers=options.num_layers, train_head=True)
-        config = DrafterConfig.resolve(settings, {}, target, None)
-        return import_vocabulary(DrafterWeights(self.family.family, config, tensors))
+        config = DrafterConfig.resolve(settings, {}, target_config, None)
+        return import_vocabulary(DrafterWeights(self.drafter_class.family, config, tensors))

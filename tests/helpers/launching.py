@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 
 from draftsmith.config.loader import load_recipe
 from draftsmith.drafters.families import FAMILIES
+from helpers import tiny
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DRIVER = ROOT / "tests/cluster/driver.py"
 
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="deepspeed is not installed")

@@ -32,7 +32,7 @@ END"""
 
 @dataclass(frozen=True)
 class EngineSupport:
-    """These fields need no weights, so a recipe can be checked against its engine before training."""
+    """The fields need no weights, so a recipe can be checked against its engine before training."""
 
     family: type[TrainableDrafter]
     config: Any  # a `DrafterConfig`, or a draft model's transformers config

@@ -10,9 +10,10 @@ from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
-import tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from helpers import tiny
 
 needs_llama_server = pytest.mark.skipif(
     not shutil.which("llama-server"), reason="llama-server is not on PATH, and make installs it only with micromamba"

@@ -2,8 +2,6 @@
 
 import json
 
-import llama_cpp
-import tiny
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +13,7 @@ from draftsmith.export.loading import load_drafter
 from draftsmith.export.saving import save_drafter
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
+from helpers import llama_cpp, tiny
 
 LAYERS = [4, 1, 2, 5]  # they are no engine's default, and are out of order
 DEPTH = 3
@@ -41,9 +40,9 @@ def drafter(folder, target, family, foreign=None, **settings):
     spec = ModelSpec(target, tiny.hardware())
     model = LanguageModel.load(spec)
     if family == "standalone":
-        made = tiny.standalone(tiny.noisy_copy(model.model))
+        made = tiny.draft_model(tiny.noisy_copy(model.model))
     else:
-        made = tiny.grown(family, model, **{"depth": DEPTH, "feature_layers": LAYERS} | settings)
+        made = tiny.feature_drafter(family, model, **{"depth": DEPTH, "feature_layers": LAYERS} | settings)
     if foreign:
         made = type(made)(made.config.model_copy(update=foreign))
         for weight in made.parameters():

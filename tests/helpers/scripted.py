@@ -20,7 +20,7 @@ class Scripted(Drafter, DrafterState):
     def new_state(self, cache_config):
         return self
 
-    def draft(self, batch, tree, num_nodes, depth):
-        right = self.text[batch.seq_lens[:, None] + tree.depths[:, -num_nodes:] + 1]
+    def draft(self, batch, tree, num_new_nodes, depth):
+        right = self.text[batch.seq_lens[:, None] + tree.depths[:, -num_new_nodes:] + 1]
         ranks = (torch.arange(self.vocab) - right[..., None] + self.rank) % self.vocab
         return DraftOutput(-ranks.float(), hidden_states=right[..., None])

@@ -82,11 +82,11 @@ def wrap(transformers_model, **settings):
     return LanguageModel(transformers_model, hardware(**settings))
 
 
-def standalone(transformers_model, **settings):
+def draft_model(transformers_model, **settings):
     return DraftModel(wrap(transformers_model, **settings))
 
 
-def grown(family, target, scramble=True, **sizes):
+def feature_drafter(family, target, scramble=True, **sizes):
     """Untrained, with the first `vocab_size` tokens. Scrambled, no weight is zero and every path matters."""
     spec = SimpleNamespace(config=target.model.config, tokenizer=SimpleNamespace(mask_token_id=None))
     sizes = {
@@ -109,7 +109,7 @@ def engine(target, drafter=None, policy=None, sampling=GREEDY, batch_size=1, sto
     return Engine(target, stop_ids, config, drafter, batch_size)
 
 
-def stock_greedy(transformers_model, prompt, count, stop_ids=None):
+def reference_greedy(transformers_model, prompt, count, stop_ids=None):
     ids = torch.tensor([prompt], device=transformers_model.device)
     output = transformers_model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=stop_ids
