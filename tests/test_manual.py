@@ -51,7 +51,7 @@ def check_draftsmith(name, *words):
 def check_flags_of(script, words):
     declaration = r'add_argument\(\s*"(--[\w-]+)"' if script.endswith(".py") else r"(?<![\w-])(--[\w-]+)(?=\s*[|)])"
     declared = set(re.findall(declaration, (ROOT / script).read_text()))
-    assert {word for word in words if word.startswith("--")} <= declared, script
+    assert {word for word in words if re.fullmatch(r"--[\w-]+", word)} <= declared, script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -97,7 +97,7 @@ def test_two_processes_train_and_report_as_one_does(alone, launched, name):
         for metric in ("loss", "grad_norm", "eval_loss", "stream_rounds"):
             expected = logged(result, metric)
             found = logged(mine, metric)
-            if name == "not-finite" and metric in ("loss", "grad_norm"):
+            if name == "not-finite" and metric == "grad_norm":
                 del expected[1], found[1]
             assert found == pytest.approx(expected, rel=2e-4), metric
     trained = "stages/*/checkpoint-4/model.safetensors"

@@ -243,7 +243,7 @@ def test_an_acceptance_head_attaches_to_it_or_is_refused_with_the_reason(trained
     settings = {"train.max_steps": 4, "runtime": CPU, "eval": {"policy": "chain:3,risk=0.6"}}
     options = {"target": models["target"], "draft": trained.folder, "corpus": trained.run.out, "overrides": settings}
     if not trained.drafter.is_autoregressive or isinstance(trained.reference, PeftModel):
-        with pytest.raises(draftsmith.DraftsmithError, match=r"no state for each draft|comes with an adapter"):
+        with pytest.raises(draftsmith.DraftsmithError, match=r"no hidden state for each draft|comes with an adapter"):
             draftsmith.train_drafter("specdec++", out=tmp_path, **options)
         return
     folder = draftsmith.train_drafter("specdec++", out=tmp_path, **options) / "drafter"

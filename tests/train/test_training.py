@@ -238,8 +238,9 @@ def poison(monkeypatch, calls):
 
 def test_a_step_with_infinite_hidden_states_is_skipped_and_counted(job, monkeypatch):
     poison(monkeypatch, {1})
-    run = draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0))
+    run = draftsmith.train_drafter("distillspec", **job(train__heldout_rows=0, train__log_steps=1))
     assert result(run)["skipped_steps"] == 1
+    assert [entry["step"] for entry in result(run)["log"] if "loss" in entry] == [1, 3]
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
 
 

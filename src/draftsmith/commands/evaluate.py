@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from draftsmith.commands.model_pair import ModelPair
+from draftsmith.commands.shell import draftsmith_command, prompt_flags
 from draftsmith.config.options import EvalOptions
 from draftsmith.distributed.placement import Placement
 from draftsmith.distributed.process_group import launched_process_group
@@ -17,7 +18,6 @@ from draftsmith.pipeline.measurement import measure
 from draftsmith.report.files import write_report
 from draftsmith.report.schema import Report
 from draftsmith.utils.files import run_lock
-from draftsmith.utils.shell import draftsmith_command, prompt_flags
 
 logger = logging.getLogger(__name__)
 

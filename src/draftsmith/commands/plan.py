@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from draftsmith.commands.model_pair import ModelPair
+from draftsmith.commands.shell import draftsmith_command, prompt_flags
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.config.options import PlanOptions
 from draftsmith.config.recipe import Recipe, TemplateSettings
@@ -46,7 +47,6 @@ from draftsmith.tuning.calibration import CalibrationSet
 from draftsmith.tuning.cost_model import Acceptance
 from draftsmith.tuning.policy_search import PolicyChooser
 from draftsmith.utils.progress import progress
-from draftsmith.utils.shell import draftsmith_command, prompt_flags
 from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)

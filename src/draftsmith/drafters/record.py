@@ -90,7 +90,7 @@ def read_record(name: str) -> DrafterRecord | None:
     record = DrafterRecord.read(path)
     if record.family not in FAMILIES:
         raise DraftsmithError(
-            f"{name} is a {record.family} drafter, which this version of Draftsmith does not support. Upgrade it."
+            f"{name} is of the family {record.family}, which this version of Draftsmith does not support. Upgrade it."
         )
     return record
 

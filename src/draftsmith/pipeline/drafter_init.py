@@ -74,7 +74,7 @@ class DrafterInit:
         family = FAMILIES[stated] if stated else given
         if self.draft and family is not given and (family.needs_hidden_states or given.needs_hidden_states):
             raise DraftsmithError(
-                f"--draft {self.draft} is a {given.family} drafter, and this recipe trains a {family.family} one. "
+                f"--draft {self.draft} is of the family {given.family}, and this recipe trains {family.family}. "
                 f"Leave out --draft, or give a trained {family.family} drafter to start from."
             )
         return family
@@ -131,7 +131,7 @@ class DrafterInit:
             stated -= {"lora"}  # It sizes the target's adapter.
         if unsupported := stated - self.family.options:
             raise DraftsmithError(
-                f"drafter.{min(unsupported)} does not apply to a {self.family.family} drafter, which takes "
+                f"drafter.{min(unsupported)} does not apply to the family {self.family.family}, which takes "
                 f"{', '.join(sorted(self.family.options))}. Remove it."
             )
         if self.draft and stated - {"lora"}:
@@ -141,7 +141,7 @@ class DrafterInit:
         family = self.family
 
         def refusal(key: str, reason: str) -> DraftsmithError:
-            return DraftsmithError(f"train.{key}: a {family.family} drafter {reason}. Remove that key.")
+            return DraftsmithError(f"train.{key}: the family {family.family} {reason}. Remove that key.")
 
         for stage in self.recipe.stage_settings.values():
             if stage.part == "drafter_and_target" and self.recipe.runtime.device == "spread":

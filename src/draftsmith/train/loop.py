@@ -146,9 +146,11 @@ class TrainingLoop:
             self.evaluate()
         self.trackers.notify("on_step_end", self.state.steps)
         if self._is_due(self.settings.log_steps):
-            local_loss = float(sum(self._unlogged_losses)) / max(1, len(self._unlogged_losses))
-            self._unlogged_losses.clear()
-            self._log({"loss": sum(self.group.all_gather_object(local_loss)), **step_metrics})
+            if self._unlogged_losses:  # A step that was skipped has no loss.
+                local_loss = float(torch.stack(self._unlogged_losses).mean())
+                step_metrics = {"loss": sum(self.group.all_gather_object(local_loss)), **step_metrics}
+                self._unlogged_losses.clear()
+            self._log(step_metrics)
 
     def evaluate(self) -> None:
         """Every rank scores all held-out examples, because a sharded target needs all ranks in each forward pass."""
