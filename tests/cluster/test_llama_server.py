@@ -49,5 +49,5 @@ def test_another_tokenizer_and_a_missing_key_are_refused(served, job, monkeypatc
     with pytest.raises(draftsmith.DraftsmithError, match="DRAFTSMITH_SERVER_KEY"):
         draftsmith.build_corpus("medusa", **job(target=served[0], corpus__server={"url": served[1]}))
     monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
-    with pytest.raises(draftsmith.DraftsmithError, match="tokenizes otherwise"):
+    with pytest.raises(draftsmith.DraftsmithError, match="whose tokenizer is not the target's"):
         draftsmith.build_corpus("medusa", **job(corpus__server={"url": served[1]}))

@@ -132,7 +132,7 @@ def test_tune_stores_nothing_that_it_timed_after_a_fallback(gpu_job, fallbacks_a
     drafter = draftsmith.train_drafter("medusa", **gpu_job("medusa")) / "drafter"
     monkeypatch.setattr(PolicyChooser, "search", lambda chooser: chooser.choose(["chain:1,lookup=2"]))
     tuned = draftsmith.tune(drafter=drafter, prompts=gpu_job("medusa")["eval_prompts"], batch_sizes=[1], **SMALL)
-    assert "the table is not stored" in tuned_text(tuned)
+    assert "the schedule is not stored" in tuned_text(tuned)
     assert json.loads((drafter / "draftsmith.json").read_text())["tuned"] == []
 
 
