@@ -6,7 +6,7 @@ A 4D attention mask would be simpler, but transformers then drops sliding window
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,11 @@ from draftsmith.models import introspection
 from draftsmith.models.attention import IMPLEMENTATION, attention_metadata, group_by_length
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.introspection import Patch
 from draftsmith.models.kv_cache import KVCache
-
-if TYPE_CHECKING:
-    from draftsmith.models.language_model import LanguageModel
 
 
 class EndOfPass(Exception):
@@ -31,7 +29,7 @@ class EndOfPass(Exception):
 class TreeAttentionBackend(DecodeBackend):
     """Each `forward` patches every decoder layer to pass it its KV cache, and undoes the patches when it returns."""
 
-    def __init__(self, model: "LanguageModel") -> None:
+    def __init__(self, model: EmbeddingsAndHead) -> None:
         self._decoder = model.model.get_decoder()
         self._hardware = model.hardware
         self._device = model.device
