@@ -60,7 +60,7 @@ def main() -> None:
     best = max(SWEEP, key=lambda policy: speeds[policy].speedup)
     for kind, policy in tuned.items():
         share = with_interval(speed_figures(timings[policy], timings[best]), "speedup")
-        print(f"Tuned on {kind}, {policy} has {share} of the speed of the sweep's best, {best}.")
+        print(f"Tuned on {kind}, the policy {policy} has {share} of the speed of the sweep's best, {best}.")
 
 
 if __name__ == "__main__":
