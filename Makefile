@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-page test-cluster test-engines lint
+.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-hybrid test-page test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -22,6 +22,9 @@ test-cuda-sim: SELECTION = -m 'not slow'
 test-cuda-sim test-cuda-sim-all: install
 	tests/install_programs.sh g++
 	tests/cuda_sim/run $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(SELECTION) tests/gpu
+
+test-hybrid: install
+	DRAFTSMITH_TEST_TARGET=qwen3.5 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 tests/train/test_family_contract.py
 
 test-page: install
 	tests/install_programs.sh chromium

@@ -29,7 +29,8 @@ def random_llama(shape: str, hardware: Hardware, dtype: torch.dtype | None = Non
 def random_drafter(family_name: str, target: LanguageModel, dtype: torch.dtype, **recipe_keys: Any) -> Any:
     family = FAMILIES[family_name]
     settings = DrafterSettings(**{"vocab_size": 32000} | recipe_keys)
-    config = DrafterConfig.resolve(settings, family.defaults(target.config.num_hidden_layers), target.config, None)
+    num_layers = target.config.num_hidden_layers
+    config = DrafterConfig.resolve(settings, family.defaults(num_layers), target.config, num_layers, None)
     with target.device:
         drafter = family(config)
     return drafter.bind(target, dtype, is_new=True)

@@ -81,8 +81,7 @@ def test_a_mistake_is_refused_before_any_work(job, drafter, tmp_path, monkeypatc
 
 def test_a_target_that_cannot_be_decoded_is_trained_against_unless_decoding_follows(job, tmp_path):
     corpus = draftsmith.build_corpus("medusa", **job(draft=None, out=tmp_path / "other"))
-    layers = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}
-    arguments = {"target": tiny.save(tmp_path / "hybrid", family="lfm2", **layers), "draft": None, "corpus": corpus}
+    arguments = {"target": tiny.save(tmp_path / "target", **tiny.UNDECODABLE), "draft": None, "corpus": corpus}
     fixed_policy = {"eval__policy": "chain:2", **arguments}
     for function, keywords in ((draftsmith.run, fixed_policy), (draftsmith.train_drafter, arguments)):
         with pytest.raises(draftsmith.DraftsmithError, match=r"Cannot decode with .*`draftsmith train`"):

@@ -101,14 +101,14 @@ def test_cached_states_are_padded_to_the_batch_and_a_miss_runs_the_target(monkey
     torch.testing.assert_close(cached.map(lambda states: states[0, :3]), expected.map(lambda states: states[0, :3]))
 
 
-def test_a_target_that_our_attention_cannot_decode_is_trained_against(job, tmp_path):
-    target = tiny.save(tmp_path / "hybrid", family="lfm2", layer_types=["conv", "full_attention"])
+def test_a_target_that_cannot_be_decoded_is_trained_against(job, tmp_path):
+    target = tiny.save(tmp_path / "target", **tiny.UNDECODABLE)
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [{"question": f"q{n}", "answer": "yes"} for n in range(20)])
     settings = {"corpus__given_answers": 1, "eval__policy": "chain:2", "train__learning_rate": 0.01}
     run = draftsmith.train_drafter("medusa", **job(target=target, draft=None, prompts=prompts, **settings))
     before, after = heldout(run)
     assert after < before
-    with pytest.raises(draftsmith.DraftsmithError, match=r"Cannot decode.*recurrent layers"):
+    with pytest.raises(draftsmith.DraftsmithError, match=r"Cannot decode.*attention interface"):
         draftsmith.generate(drafter=run / "drafter", prompt="q", device="cpu")
 
 

@@ -127,8 +127,13 @@ def _rms_norm_backward(grad, x, shape, scale, weight, wanted):
     return x_grad.to(x.dtype), weight_grad
 
 
+def _depthwise_conv(x, weight, kernel_size, bias, stride, padding, dilation):
+    return aten.conv2d(x, weight, bias, stride, padding, dilation, x.shape[1])
+
+
 # The CPU has no kernel for these, or none for the dtypes that CUDA takes.
 _CUDA_ONLY = {
+    "_conv_depthwise2d": _depthwise_conv,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "addmm.dtype_out": lambda total, a, b, dtype, out, **_: out.copy_(total + a.float() @ b.float()),

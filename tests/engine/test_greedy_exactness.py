@@ -29,11 +29,13 @@ def tokens(outputs):
     return [output.token_ids for output in outputs]
 
 
-@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES | tiny.RECURRENT)
 def test_every_policy_on_every_architecture_in_ragged_batches(name):
     target, drafter, requests, expected = pair(name)
+    assert not target.backend.slow_reason
     assert tokens(tiny.engine(target, batch_size=3).generate(requests)) == expected
-    for policy in tiny.POLICIES:
+    # Recurrent layers are slow to test, and these cover a chain, a tree that is pruned and one that grows by a node.
+    for policy in ("chain:4", "tree:8,confidence=0.02", "dyspec:6") if name in tiny.RECURRENT else tiny.POLICIES:
         outputs = tiny.engine(target, drafter, policy, batch_size=3).generate(requests)
         assert tokens(outputs) == expected, policy
         assert any(stats.num_accepted for output in outputs for stats in output.rounds), policy
@@ -58,17 +60,19 @@ def test_drafters_without_training(make, policy):
 
 
 @pytest.mark.parametrize("policy", ["chain:3", "tree:9", "dyspec:4", "fixed:2x2x1", "chain:2,lookup=2"])
-def test_the_target_as_its_own_draft_is_never_wrong_about_the_next_token(policy):
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_the_target_as_its_own_draft_is_never_wrong_about_the_next_token(name, policy):
     """Fails if the draft's cache ever falls out of step, which exact output alone would hide."""
-    target, _, requests, _ = pair("gemma3")
+    target, _, requests, _ = pair(name)
     outputs = tiny.engine(target, tiny.draft_model(target.model), policy, batch_size=3).generate(requests)
     assert all(stats.num_accepted for output in outputs for stats in output.rounds)
 
 
-def test_chunked_prefill(monkeypatch):
+@pytest.mark.parametrize("name", ["gemma2", "qwen3.5", "falcon-h1"])
+def test_chunked_prefill(name, monkeypatch):
     for module in (model_runner, scheduler):
         monkeypatch.setattr(module, "MAX_PREFILL_TOKENS", 4)
-    target, _, requests, expected = pair("gemma2")
+    target, _, requests, expected = pair(name)
     outputs = tiny.engine(target, tiny.draft_model(target.model), "chain:3", batch_size=4).generate(requests)
     assert tokens(outputs) == expected
     assert all(stats.num_accepted == stats.num_verified for output in outputs for stats in output.rounds)

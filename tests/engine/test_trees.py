@@ -1,5 +1,6 @@
 """Seeded properties of trees: masks, positions and cache compaction, against walking the parents by hand."""
 
+import itertools
 import random
 
 import pytest
@@ -51,15 +52,18 @@ def test_ancestors_and_paths_follow_the_parents(seed):
             assert path[slot, : count[slot]].tolist() == expected
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "seed"), [*itertools.product(["gemma2", "gpt2"], range(8)), *zip(tiny.RECURRENT, range(4), strict=True)]
+)
 def test_each_node_reads_as_its_own_path_and_compaction_keeps_one(name, seed):
     rng, model = random.Random(seed), tiny.wrap(tiny.architecture(name))
     texts = [[rng.randrange(tiny.VOCAB) for _ in range(rng.randint(1, 9))] for _ in range(BATCH_SIZE)]
-    cache = model.backend.new_cache(BATCH_SIZE, 64)
+    assert not model.backend.slow_reason
+    cache = model.backend.new_cache(BATCH_SIZE, 64, 32)
     slots = slice(0, BATCH_SIZE)
     padded = torch.tensor([text + [0] * (9 - len(text)) for text in texts])
-    model.backend.forward(cache, ForwardBatch.causal(slots, padded, torch.zeros(BATCH_SIZE, dtype=torch.long), 9))
+    lengths = torch.tensor([len(text) for text in texts])
+    model.backend.forward(cache, ForwardBatch.causal(slots, padded, torch.zeros_like(lengths), 9, lengths))
     for _ in range(3):
         tree = random_tree(rng)
         batch = ForwardBatch(slots, tree.token_ids, torch.tensor([len(text) for text in texts]), tree.mask, 64)
@@ -69,7 +73,7 @@ def test_each_node_reads_as_its_own_path_and_compaction_keeps_one(name, seed):
                 reference = model.reference_logits(text + tree.token_ids[slot, walk(tree, slot, node)].tolist(), 1)
                 torch.testing.assert_close(logits[slot, node], reference[0], atol=1e-4, rtol=1e-4)
         ends = [rng.randrange(tree.size) for _ in texts]
-        cache.commit(slots, batch.seq_lens, tree.path_to(torch.tensor(ends), tree.size)[0], is_chain=False)
+        cache.commit(slots, batch.seq_lens, *tree.path_to(torch.tensor(ends), tree.size), is_chain=False)
         texts = [text + tree.token_ids[slot, walk(tree, slot, ends[slot])].tolist() for slot, text in enumerate(texts)]
 
 

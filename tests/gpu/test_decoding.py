@@ -68,6 +68,25 @@ def test_compiled_and_graphed_output_is_transformers(name):
     assert engine.execution.describe() == {"cuda_graphs": True, "torch_compile": name != "qwen3-moe", "fallbacks": []}
 
 
+@pytest.mark.parametrize(
+    ("name", "policy"), [("qwen3.5", "chain:3"), ("qwen3.5", "tree:6,confidence=0.02"), ("falcon-h1", "fixed:2x2")]
+)
+def test_recurrent_targets_and_drafts_are_exact_under_graphs(name, policy):
+    model = tiny.architecture(name).cuda()
+    expected = [tiny.reference_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]
+    engine = engine_for(model, "standalone", policy)
+    assert tokens(engine) == expected
+    assert "cuda_graphs" in engine.execution.used and not engine.execution.fallbacks
+
+
+def test_transformers_own_cache_runs_without_graphs():
+    model = tiny.architecture("llama4").cuda()
+    expected = [tiny.reference_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS[:3]]
+    engine = engine_for(model, "lookup", "chain:2")
+    assert [output.token_ids for output in engine.generate(REQUESTS[:3])] == expected
+    assert not engine.execution.used
+
+
 def syncs_in_each_round(engine):
     for seed, prompt in enumerate(PROMPTS[:2]):
         engine.add_request(Request(prompt, 100, seed))

@@ -88,7 +88,9 @@ def draft_model(transformers_model, **settings):
 
 def feature_drafter(family, target, scramble=True, **sizes):
     """Untrained, with the first `vocab_size` tokens. Scrambled, no weight is zero and every path matters."""
-    spec = SimpleNamespace(config=target.model.config, tokenizer=SimpleNamespace(mask_token_id=None))
+    spec = SimpleNamespace(
+        config=target.config, num_layers=target.config.num_hidden_layers, tokenizer=SimpleNamespace(mask_token_id=None)
+    )
     sizes = {
         key: value for key, value in ({"depth": 3, "markov_rank": 4} | sizes).items() if key in FAMILIES[family].options
     }
@@ -164,6 +166,37 @@ ARCHITECTURES = {
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2}),
 }
 
+_HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
+_LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 3}
+_MROPE = _rope("default", mrope_section=[2, 1, 1], partial_rotary_factor=0.5)
+
+# One of each kind of recurrent layer.
+RECURRENT = {
+    "qwen3.5": ("qwen3_5_text", {"head_dim": 16, **_HYBRID, **_DELTA, **_MROPE}),
+    "kimi-linear": (
+        "kimi_linear",
+        {"linear_head_dim": 8, "linear_num_heads": 4, **_HYBRID, **_LATENT, "mlp_layer_types": ["dense"] * 3},
+    ),
+    "falcon-h1": ("falcon_h1", {"mamba_d_ssm": 32, "mamba_d_head": 8, **_MAMBA}),  # Each layer also attends.
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}),
+}
+
+# Chunks and sparse budgets are short too.
+ON_TRANSFORMERS_CACHE = {
+    "llama4": (
+        "llama4_text",
+        {"attention_chunk_size": 6, "moe_layers": [], "intermediate_size_mlp": 64, "head_dim": 8},
+    ),
+    "deepseek-v3.2": ("deepseek_v32", {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 16, **_LATENT}),
+    "mamba": ("mamba", {}),
+    "gpt-neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 6}),
+}
+
+UNDECODABLE = {"family": "openai-gpt"}  # It has no cache at all.
+
 POLICIES = [
     "chain:1",
     "chain:4",
@@ -179,9 +212,17 @@ POLICIES = [
 ]
 
 
-def architecture(name):
-    family, settings = ARCHITECTURES[name]
-    return model(family, **settings)
+def architecture(name, **changes):
+    family, settings = (ARCHITECTURES | RECURRENT | ON_TRANSFORMERS_CACHE)[name]
+    built = model(family, **settings | changes)
+    for key, weight in built.named_parameters():  # As initialized, a recurrent state forgets within a few tokens.
+        if key.endswith("A_log"):
+            weight.data.uniform_(-4, -2)
+        elif key.endswith("dt_bias"):
+            weight.data.uniform_(-1, 0)
+        elif "conv" in key or key.endswith("in_proj.weight"):
+            weight.data.normal_(0, 0.3)
+    return built
 
 
 def ragged_prompts(lengths=(1, 3, 19, 8, 12)):

@@ -5,23 +5,25 @@ from helpers import tiny
 from draftsmith.engine.request import Request
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.decode_backend import ForwardBatch
+from draftsmith.models.recurrent_cache import RecurrentCache
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("mamba", {}, "recurrent layers"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
-        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "attention interface"),
-    ],
-)
-def test_a_model_that_we_cannot_decode_gives_its_hidden_states_and_the_engine_says_why_not(family, settings, reason):
-    model = tiny.model(family, **settings)
+def test_a_model_that_we_cannot_decode_gives_its_hidden_states_and_the_engine_says_why_not():
+    model = tiny.model(**tiny.UNDECODABLE)
     target = tiny.wrap(model)
     token_ids = torch.tensor(tiny.ragged_prompts([7]))
-    with pytest.raises(DraftsmithError, match=reason):
+    with pytest.raises(DraftsmithError, match=r"Cannot decode.*attention interface.*On transformers' own cache"):
         tiny.engine(target)
     torch.testing.assert_close(target.logits(target.forward(token_ids).last), model(token_ids).logits)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_self_check_notices_a_state_that_keeps_rejected_drafts(monkeypatch, dtype):
+    model = tiny.architecture("qwen3.5").to(getattr(torch, dtype))
+    assert not tiny.wrap(model, dtype=dtype).backend.slow_reason
+    commit = RecurrentCache.commit
+    monkeypatch.setattr(RecurrentCache, "commit", lambda cache, slots, path, lens: commit(cache, slots, path, lens + 1))
+    assert "in the self-check" in tiny.wrap(model, dtype=dtype).backend.slow_reason
 
 
 def test_the_self_check_notices_logits_that_differ_by_a_percent():
@@ -31,13 +33,13 @@ def test_the_self_check_notices_logits_that_differ_by_a_percent():
         tiny.engine(tiny.wrap(model))
 
 
-def test_an_attention_term_that_we_lack_is_refused_even_in_half_precision():
+def test_an_attention_term_that_we_lack_is_noticed_even_in_half_precision():
     model = tiny.model().bfloat16()
     model.model.layers[0].self_attn.register_forward_pre_hook(
-        lambda module, args, kwargs: (args, kwargs | {"position_bias": torch.zeros(1)}), with_kwargs=True
+        lambda module, args, kwargs: (args, kwargs | {"position_bias": torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16)}),
+        with_kwargs=True,
     )
-    with pytest.raises(DraftsmithError, match="takes position_bias"):
-        tiny.engine(tiny.wrap(model))
+    assert "takes position_bias" in tiny.wrap(model).backend.slow_reason
 
 
 def test_longrope_is_clamped_to_its_original_length_and_exact_within_it(caplog):
@@ -55,7 +57,7 @@ def test_hidden_states_are_the_same_when_decoding_and_when_training():
     tokens = torch.tensor(tiny.ragged_prompts([7]))
     states = model(tokens, output_hidden_states=True).hidden_states
     batch = ForwardBatch.causal(slice(0, 1), tokens, seq_lens=torch.tensor([0]), kv_len=7)
-    decoded = target.backend.forward(target.backend.new_cache(1, 7), batch, (0, 3))
+    decoded = target.backend.forward(target.backend.new_cache(1, 7, 7), batch, (0, 3))
     for last, aux in (decoded, target.forward(tokens, (0, 3))):
         torch.testing.assert_close(last, states[-1], atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(aux, torch.cat([states[0], states[3]], -1), atol=1e-4, rtol=1e-4)

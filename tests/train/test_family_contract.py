@@ -1,5 +1,6 @@
 """What every trained family must do. It runs over the table of families, with no code for any one of them."""
 
+import os
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -70,6 +71,18 @@ class Trained(NamedTuple):
     @property
     def examples(self):
         return self.run.corpus.shard(0)["token_ids"].to_pylist()
+
+
+@pytest.fixture(scope="module")
+def models(models, tmp_path_factory):
+    """DRAFTSMITH_TEST_TARGET names another architecture of helpers/tiny.py, for both the target and the draft."""
+    if not (name := os.environ.get("DRAFTSMITH_TEST_TARGET")):
+        return models
+    folders = {role: str(tmp_path_factory.mktemp(role)) for role in models}
+    for seed, folder in enumerate(folders.values()):
+        tiny.architecture(name, seed=seed).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+    return folders
 
 
 @pytest.fixture(scope="module", params=first_recipe_of_each_kind())

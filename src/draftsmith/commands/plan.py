@@ -102,6 +102,7 @@ class _Planner:
         pair.check_prompts_fit(self.prompts)
 
         self.target = pair.load_target()
+        self.target.check_can_be_timed()
         encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in self.prompts]
         self.calibration = CalibrationSet(self.target, pair.chat, options, encoded, len(encoded))
         self.costs = self.calibration.costs

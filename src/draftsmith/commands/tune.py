@@ -43,6 +43,7 @@ def tune(options: TuneOptions) -> dict[str, Any]:
     pair.check_prompts_fit([*choosing_prompts, *checking_prompts])
 
     target = pair.load_target()
+    target.check_can_be_timed()
     encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in choosing_prompts]
     calibration = CalibrationSet(target, pair.chat, options, encoded, len(encoded) or options.rows)
     check = Evaluation(target, pair.chat, checking_prompts, options, options.seed)

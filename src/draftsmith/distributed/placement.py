@@ -82,7 +82,7 @@ class Placement:
         # Weights in their stored dtype are memory-mapped, so the ranks on a machine share one copy while they load.
         on_cpu = _on_hardware(self.spec, replace(self._hardware, device=torch.device("cpu")))
         model = on_cpu.load().requires_grad_(False)
-        decoder = model.get_decoder()
+        decoder = introspection.find_decoder(model)
         layers = introspection.find_layers(decoder)
         sharded = {parameter for layer in layers for parameter in layer.parameters()}
         replicated = set(model.parameters()) - sharded

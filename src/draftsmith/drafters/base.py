@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.lm_head import DraftVocab
+from draftsmith.models.tensors import batched_index
 
 DEFAULT_CHAIN = 4  # the number of speculative tokens, where nothing says otherwise
 
@@ -26,6 +27,9 @@ class CacheConfig:
     # These two are for a drafter that runs the target's first layers itself.
     target_backend: DecodeBackend
     target_cache: DecodeCache
+
+    def new_cache(self, backend: DecodeBackend) -> DecodeCache:
+        return backend.new_cache(self.max_batch_size, self.max_seq_len, self.max_tree_nodes)
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,7 @@ class Drafter(nn.Module, ABC):
     aux_layer_ids: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     num_shared_layers: int = 0  # it runs this many of the target's first layers, in the target's KV cache
     cache_bytes_per_token: int = 0
+    backend: DecodeBackend | None = None  # set if it is a whole language model
     policy: str | None = None  # the one that is stored with a saved drafter
 
     def __init__(self) -> None:

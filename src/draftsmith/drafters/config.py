@@ -11,6 +11,7 @@ from draftsmith.models.introspection import UNLIMITED_LENGTH
 
 # The other types rescale with the sequence length, or need a config class of their model's own.
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
+_TARGET_ONLY_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
 
 _RECIPE_KEYS = {
     "layers": "num_hidden_layers",
@@ -71,9 +72,16 @@ class DrafterConfig(Section):
 
     @classmethod
     def resolve(
-        cls, settings: DrafterSettings, defaults: Mapping[str, Any], target_config: Any, mask_token_id: int | None
+        cls,
+        settings: DrafterSettings,
+        defaults: Mapping[str, Any],
+        target_config: Any,
+        num_target_layers: int,
+        mask_token_id: int | None,
     ) -> Self:
         """Take each size from the recipe, or else from the family's `defaults`, or else from the target."""
+        if target_config.is_heterogeneous:  # its layers differ in size
+            target_config = target_config.per_layer_config[0]
         num_heads = target_config.num_attention_heads
         vocab_size = target_config.vocab_size
         stated = settings.model_dump(exclude={"family", "lora", "wired"}, exclude_none=True)
@@ -91,7 +99,7 @@ class DrafterConfig(Section):
             **defaults,
             **{_RECIPE_KEYS.get(key, key): value for key, value in stated.items()},
         }
-        last_layer = target_config.num_hidden_layers - 1
+        last_layer = num_target_layers - 1
         exit_layer = fields.pop("exit_layer", None)
         if exit_layer is not None:
             if not 1 <= exit_layer <= last_layer:
@@ -117,5 +125,5 @@ def _portable_rope(target_config: Any) -> dict[str, Any]:
     rope = getattr(target_config, "rope_parameters", None) or {}
     rope = rope.get("full_attention") or rope
     if rope.get("rope_type") in PORTABLE_ROPE:
-        return {key: value for key, value in rope.items() if key != "partial_rotary_factor"}
+        return {key: value for key, value in rope.items() if key not in _TARGET_ONLY_ROPE_KEYS}
     return {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}

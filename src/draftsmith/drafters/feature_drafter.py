@@ -15,6 +15,7 @@ from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs, Trainabl
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.introspection import unsupported_layers
 from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import Linear, prepack, prepack_linears, round_for_serving
@@ -78,6 +79,11 @@ class FeatureDrafter(TrainableDrafter):
     def info(cls, args: DrafterInitArgs) -> DrafterInfo:
         with torch.device("meta"):
             drafter = cls(cls._resolve_config(args))
+        if drafter.num_shared_layers and (reason := unsupported_layers(args.target.config)):
+            raise DraftsmithError(
+                f"{cls.family} runs the first layers of {args.target.name} by themselves, which is not possible, as "
+                f"{reason}. Use another family, such as eagle3."
+            )
         num_parameters = sum(weight.numel() for weight in drafter.parameters())
         return DrafterInfo(num_parameters, drafter.config, drafter.aux_layer_ids)
 
@@ -167,5 +173,8 @@ class FeatureDrafter(TrainableDrafter):
     def _resolve_config(cls, args: DrafterInitArgs) -> DrafterConfig:
         if args.weights:
             return args.weights.config
-        defaults = cls.defaults(args.target.config.num_hidden_layers)
-        return DrafterConfig.resolve(args.settings, defaults, args.target.config, args.target.tokenizer.mask_token_id)
+        target = args.target
+        defaults = cls.defaults(target.num_layers)
+        return DrafterConfig.resolve(
+            args.settings, defaults, target.config, target.num_layers, target.tokenizer.mask_token_id
+        )

@@ -31,7 +31,7 @@ class DraftKVCache:
             dtype=weight.dtype,
             device=weight.device,
         )
-        self._cache = KVCache([self._spec], cache_config.max_batch_size, max_seq_len)
+        self._cache = KVCache({0: self._spec}, cache_config.max_batch_size, max_seq_len)
         self._cos_sin = rotary_cos_sin(config, max_seq_len, weight.dtype, weight.device)
         self.copy_sequence = self._cache.copy_sequence
 

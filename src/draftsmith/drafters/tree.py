@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftsmith.models.tensors import argsort_true_first, batched_index
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -57,14 +59,3 @@ class Tree:
         """Return the nodes from the root to `node` [batch], padded to [batch, max_length], and each path's length."""
         on_path = batched_index(self.mask, node)
         return argsort_true_first(on_path)[:, :max_length], on_path.sum(-1)
-
-
-def batched_index(values: Tensor, index: Tensor) -> Tensor:
-    """Return `values[b, index[b]]` for every b."""
-    batch = torch.arange(len(index), device=index.device)
-    return values[batch if index.ndim == 1 else batch[:, None], index]
-
-
-def argsort_true_first(mask: Tensor) -> Tensor:
-    """Return the indices at which `mask` is true, in order, and then the others."""
-    return (~mask).byte().argsort(dim=-1, stable=True)

@@ -47,8 +47,12 @@ class Engine:
         self.execution = Execution()
         self.was_short_of_memory = False
         self._backend = target.backend  # a target that cannot be decoded is refused here
+        self._backends = [self._backend, drafter.backend] if drafter and drafter.backend else [self._backend]
+        if drafter and drafter.num_shared_layers and self._backend.slow_reason:
+            raise DraftsmithError(f"{self._backend.slow_reason} So {drafter.family} cannot run its first layers alone.")
         self._hidden_state_layers = hidden_state_layers
-        self._scheduler = Scheduler(stop_ids, target.max_model_len)
+        prefix_caching = all(backend.can_truncate for backend in self._backends)
+        self._scheduler = Scheduler(stop_ids, target.max_model_len, prefix_caching)
         self._runner: ModelRunner | None = None
         self._needed_slots = batch_size  # `stream` knows all of its requests, and lowers this to their number
         self._allocated_for = 0  # what `_needed_slots` was when the runner was made, which memory may not have allowed
@@ -165,6 +169,7 @@ class Engine:
             token_bytes += HiddenStateBuffer.bytes_per_token(self.target, len(self._hidden_state_layers))
         sampling_bytes = _DISTRIBUTIONS_PER_NODE * nodes * self.target.vocab_size * torch.float32.itemsize
         slot_bytes = max_seq_len * token_bytes + self._backend.workspace_bytes(nodes, max_seq_len) + sampling_bytes
+        slot_bytes += sum(backend.state_bytes(nodes) for backend in self._backends)
         free = free_memory(self.target.device)
         fitting = int(_MEMORY_UTILIZATION * free) // slot_bytes
         if not fitting:

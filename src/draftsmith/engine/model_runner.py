@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.engine.cuda_graphs import CUDAGraphRunner
 from draftsmith.engine.hidden_state_buffer import HiddenStateBuffer
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext, Verdict, Verifier
@@ -23,6 +23,7 @@ from draftsmith.models.buckets import batch_size_bucket, kv_len_bucket, length_b
 from draftsmith.models.decode_backend import ForwardBatch, LayerInput
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.tensors import batched_index
 
 # A round's results go to the host in one tensor: a column for each of these counts, and then the new tokens.
 _COUNT_COLUMNS = ("num_accepted", "num_verified", "num_drafted", "last_node")
@@ -50,8 +51,8 @@ class ModelRunner:
         self.num_slots = num_slots
         self.max_seq_len = max_seq_len
         self.static_shapes = target.hardware.static_shapes
-        self.graphs = CUDAGraphRunner(target.hardware.use_cuda_graphs)
-        self.cache = target.backend.new_cache(num_slots, max_seq_len)
+        self.graphs = CUDAGraphRunner(target.hardware.use_cuda_graphs and not target.backend.slow_reason)
+        self.cache = target.backend.new_cache(num_slots, max_seq_len, config.max_nodes)
         self.aux_layer_ids = drafter.aux_layer_ids if drafter else tuple(hidden_state_layers or ())
         self.num_shared_layers = drafter.num_shared_layers if drafter else 0
         self.hidden_state_buffer = None
@@ -92,9 +93,10 @@ class ModelRunner:
                 self._copy_sequence(0, slot, prefill.prefix_len)
 
         for begin, end, kv_len in self._chunks(prefill.prefix_len, longest):
-            batch = ForwardBatch.causal(slots, token_ids[:, begin:end], torch.full_like(prompt_lens, begin), kv_len)
-            hidden_states = self.run_target(batch)
             counts = prompt_lens.clamp(max=end) - begin
+            seq_lens = torch.full_like(prompt_lens, begin)
+            batch = ForwardBatch.causal(slots, token_ids[:, begin:end], seq_lens, kv_len, prefill_lens=counts)
+            hidden_states = self.run_target(batch)
             if end >= longest:
                 context = self._context(slots, end, prompt_lens - 1, self.static_shapes)
                 no_drafts = Proposal(context.root(), 0, DraftSampling.RANKED)
@@ -181,7 +183,7 @@ class ModelRunner:
         path, path_lens = tree.path_to(verdict.last_node, proposal.depth + 1)
         if not context.static_shapes:
             path = path[:, : int(path_lens.max())]
-        self.cache.commit(batch.slots, batch.seq_lens, path, is_chain)
+        self.cache.commit(batch.slots, batch.seq_lens, path, path_lens, is_chain)
         bonus_token = verdict.bonus_token[:, None]
         # The paths are padded to one length. One more column is added, and each bonus token follows its own path.
         token_ids = torch.cat([tree.token_ids.gather(1, path), bonus_token], 1)

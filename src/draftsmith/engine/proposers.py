@@ -12,10 +12,11 @@ from torch import Tensor
 from draftsmith.drafters.acceptance_head import AcceptanceHead
 from draftsmith.drafters.base import DrafterState, DraftOutput
 from draftsmith.drafters.families.lookup import LookupState
-from draftsmith.drafters.tree import Tree, argsort_true_first, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.engine.policy import TreePath
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext
 from draftsmith.engine.sampling import normalize, probs_from_logits, sample
+from draftsmith.models.tensors import argsort_true_first, batched_index
 
 # Beside a drafter's own tokens, a lookup draft less likely than this seldom pays for its place in the target's pass.
 _MIN_LOOKUP_PROB = 0.15

@@ -7,9 +7,9 @@ The root needs no such decision, so its number samples the bonus token.
 import torch
 from torch import Tensor
 
-from draftsmith.drafters.tree import batched_index
 from draftsmith.engine.proposal import Proposal, StepContext, Verdict
 from draftsmith.engine.sampling import normalize, probs_from_logits, sample
+from draftsmith.models.tensors import batched_index
 
 
 def rejection_distribution(target_probs: Tensor, draft_probs: Tensor) -> Tensor:

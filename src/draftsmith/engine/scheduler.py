@@ -23,9 +23,10 @@ class Prefill(NamedTuple):
 class Scheduler:
     """Running requests always hold the first slots, so every forward pass works on a view of the KV cache."""
 
-    def __init__(self, stop_ids: Collection[int], max_model_len: int) -> None:
+    def __init__(self, stop_ids: Collection[int], max_model_len: int, prefix_caching: bool = True) -> None:
         self._stop_ids = stop_ids
         self._max_model_len = max_model_len
+        self._prefix_caching = prefix_caching
         self.waiting: deque[RequestOutput] = deque()
         self.running: list[RequestOutput] = []  # in the order of their slots
         self.max_seq_len = 0  # a KV cache of this length holds any waiting request
@@ -41,7 +42,7 @@ class Scheduler:
         if not self.has_unfinished_requests:
             self.max_seq_len = 0
             self._num_requests = 0
-            self._common_prefix = request.prompt
+            self._common_prefix = request.prompt if self._prefix_caching else []
         self.max_seq_len = max(self.max_seq_len, self._max_seq_len_of(request))
         self._common_prefix = _common_prefix(self._common_prefix, request.prompt)
         output = RequestOutput(self._num_requests, request)

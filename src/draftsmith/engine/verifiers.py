@@ -6,10 +6,11 @@ Those for ranked drafts are here, and those for sampled drafts are in `rejection
 import torch
 from torch import Tensor
 
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.engine import rejection_sampling
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext, Verdict, Verifier
 from draftsmith.engine.sampling import probs_from_logits, sample
+from draftsmith.models.tensors import batched_index
 
 # These two are the Medusa paper's.
 _TYPICAL_EPSILON = 0.09

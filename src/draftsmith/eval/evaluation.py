@@ -48,13 +48,18 @@ class Evaluation:
     seed: int
     group: ProcessGroup = SINGLE_PROCESS  # each rank decodes a shard of the prompts
 
+    @property
+    def timed_rows(self) -> int:
+        """Timings on a slow backend would say nothing about a serving engine, so none is taken."""
+        return 0 if self.target.backend.slow_reason else self.settings.timed_rows
+
     def time(self, candidates: Mapping[str, Candidate]) -> dict[str, EngineTiming]:
         """Time the candidates and `BASELINE`. Rank 0 does it while the rest are idle, so no figure mixes devices."""
         settings = self.settings
         new_engine = partial(Engine, self.target, self.chat.stop_ids, batch_size=settings.batch_size)
         engines = {BASELINE: new_engine(autoregressive_config(settings))}
         engines |= {name: new_engine(config, drafter) for name, (config, drafter) in candidates.items()}
-        batches = timed_batches(self._categories, settings.timed_rows, settings.batch_size)
+        batches = timed_batches(self._categories, self.timed_rows, settings.batch_size)
 
         def decode(engine: Engine, indices: Sequence[int], max_new_tokens: int) -> Iterator[RequestOutput]:
             return (update.output for update in self._stream(engine, indices, max_new_tokens))
@@ -133,6 +138,7 @@ class Evaluation:
                 "baseline_timings": baseline.timings,
                 "baseline_warm_up_seconds": baseline.warm_up_seconds,
                 "baseline_execution": baseline.execution,
+                "untimed_reason": self.target.backend.slow_reason,
                 "settings": stored_settings | {"seed": self.seed},
                 "hardware": self.target.hardware.describe(),
                 "processes": self.group.world_size,

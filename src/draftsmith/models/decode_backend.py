@@ -18,12 +18,18 @@ class ForwardBatch(NamedTuple):
     seq_lens: Tensor  # [batch]: the tokens that are cached before the tree
     tree_mask: Tensor  # [batch, query_len, nodes]: each new token's ancestors, itself included
     kv_len: int  # no sequence, with its tree, is longer than this
+    # [batch]: in a prefill, the tokens that are not padding. They are kept at once, while a tree waits for `commit`.
+    prefill_lens: Tensor | None = None
 
     @classmethod
-    def causal(cls, slots: slice, token_ids: Tensor, seq_lens: Tensor, kv_len: int) -> "ForwardBatch":
-        """Return the batch in which each new token follows the one before it, as in a prefill."""
+    def causal(
+        cls, slots: slice, token_ids: Tensor, seq_lens: Tensor, kv_len: int, prefill_lens: Tensor | None = None
+    ) -> "ForwardBatch":
+        """Return the batch in which each new token follows the one before it."""
         batch_size, query_len = token_ids.shape
-        return cls(slots, token_ids, seq_lens, causal_mask(batch_size, query_len, token_ids.device), kv_len)
+        return cls(
+            slots, token_ids, seq_lens, causal_mask(batch_size, query_len, token_ids.device), kv_len, prefill_lens
+        )
 
     @property
     def positions(self) -> Tensor:
@@ -38,18 +44,28 @@ class LayerInput(NamedTuple):
 class DecodeCache(Protocol):
     """A backend's memory of each sequence. It is updated in place, so that a CUDA graph can hold its addresses."""
 
-    def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, is_chain: bool) -> None:
-        """Keep the nodes `path` [batch, depth] of the tree that was last run after `seq_lens`, and drop the rest."""
+    def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
+        """Of the tree that was last run after `seq_lens`, keep the first `path_lens` nodes of `path` [batch, depth]."""
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
-        """Give the slot `destination` the first `seq_len` tokens of the slot `source`."""
+        """Give the slot `destination` the first `seq_len` tokens of the slot `source`.
+
+        Unless the backend `can_truncate`, those must be all of its tokens.
+        """
 
 
 class DecodeBackend(ABC):
     cache_bytes_per_token: int
+    # A KV cache holds any prefix of a sequence, so prefixes can be shared. A recurrent state holds only the whole.
+    can_truncate: bool
+    slow_reason: str | None = None  # set if it runs without batching, CUDA graphs or a pass that is split at a layer
 
     @abstractmethod
-    def new_cache(self, max_batch_size: int, max_seq_len: int) -> DecodeCache: ...
+    def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> DecodeCache: ...
+
+    def state_bytes(self, max_tree_nodes: int) -> int:
+        """Return the memory that each sequence takes in the cache, whatever its length."""
+        return 0
 
     @abstractmethod
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:

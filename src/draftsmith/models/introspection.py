@@ -1,7 +1,7 @@
 """Finds a transformers decoder's layers, attention shapes and context length, with no code for any architecture."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from draftsmith.models.kv_cache import KVCacheSpec
 
 UNLIMITED_LENGTH = 2**20  # stands for the context length of a model that states none
+RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid"}
 
 _PROBE = "draftsmith_probe"
 _KNOWN_TENSOR_ARGUMENTS = {"position_ids", "cache_position", "s_aux"}
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "hybrid"}
+_KNOWN_LAYER_TYPES = {*_ATTENTION_LAYER_TYPES, *RECURRENT_LAYER_TYPES, "moe", "mlp"}
 _ABSENT = object()
 
 
@@ -49,28 +52,49 @@ def attention_patch(decoder: Any, implementation: str) -> Patch:
     return Patch(decoder.config, "_attn_implementation_internal", implementation)
 
 
-def find_layers(decoder: Any) -> list[nn.Module]:
+def find_decoder(model: Any) -> Any:
+    decoder = model.get_decoder()
+    return decoder.model if hasattr(decoder, "lm_head") else decoder  # Llama 4 returns its whole language model
+
+
+def find_layers(decoder: Any) -> nn.ModuleList:
+    if isinstance(getattr(decoder, "layers", None), nn.ModuleList):
+        return decoder.layers
     for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == decoder.config.num_hidden_layers:
-            return list(module)
+            return module
     raise UnsupportedModelError("it has no plain list of decoder layers")
 
 
-def check_has_only_attention(decoder: Any) -> None:
-    layer_types = set(getattr(decoder.config, "layer_types", None) or ())
-    if layer_types & {"linear_attention", "mamba", "conv"}:
-        raise UnsupportedModelError("it has recurrent layers, whose state cannot be rolled back after a rejected draft")
-    if others := layer_types - {"full_attention", "sliding_attention"}:
-        raise UnsupportedModelError(f"it has layers of the type {min(others)}")
+def unsupported_layers(config: Any) -> str | None:
+    """Say why our attention would be wrong for a model, even if it passed a check on a few tokens."""
+    if others := set(getattr(config, "layer_types", None) or ()) - _KNOWN_LAYER_TYPES:
+        return f"it has layers of the type {min(others)}"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales its queries by the length of transformers' cache"
+    return None
 
 
-def observe_attention(decoder: Any, token_ids: Tensor) -> list[KVCacheSpec]:
-    """Run the decoder once, and return what each layer's attention needs from a KV cache."""
-    specs: list[KVCacheSpec] = []
-    with patched([attention_patch(decoder, _PROBE)]):
-        decoder(input_ids=token_ids, use_cache=False, observe=specs.append)
-    if len(specs) != decoder.config.num_hidden_layers:
-        raise UnsupportedModelError("its layers do not each call transformers' attention interface once")
+def observe_attention(decoder: Any, token_ids: Tensor) -> dict[int, KVCacheSpec]:
+    """Run the decoder once, and return what each layer that attends needs from a KV cache."""
+    specs: dict[int, KVCacheSpec] = {}
+    layers_begun: list[nn.Module] = []
+
+    def observe(spec: KVCacheSpec) -> None:
+        layer_id = len(layers_begun) - 1
+        if layer_id in specs:
+            raise UnsupportedModelError("a layer of it attends twice")
+        specs[layer_id] = spec
+
+    with patched([attention_patch(decoder, _PROBE)]), ExitStack() as hooks:
+        for layer in find_layers(decoder):
+            hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: layers_begun.append(layer)))
+        decoder(input_ids=token_ids, use_cache=False, observe=observe)
+    if len(layers_begun) != len(find_layers(decoder)):
+        raise UnsupportedModelError("it does not run each of its layers once")
+    layer_types = getattr(decoder.config, "layer_types", None) or ["full_attention"] * len(layers_begun)
+    if any(kind in _ATTENTION_LAYER_TYPES and layer_id not in specs for layer_id, kind in enumerate(layer_types)):
+        raise UnsupportedModelError("its layers do not call transformers' attention interface")
     return specs
 
 

@@ -1,7 +1,7 @@
 """The KV cache: one slot for each sequence of the batch, all of the same length."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -27,16 +27,17 @@ class KVCacheSpec:
 class KVCache:
     """The caller keeps the sequence lengths. Whatever lies past a sequence's length is masked, then overwritten."""
 
-    def __init__(self, specs: Sequence[KVCacheSpec], max_batch_size: int, max_seq_len: int) -> None:
+    def __init__(self, specs: Mapping[int, KVCacheSpec], max_batch_size: int, max_seq_len: int) -> None:
         # Layers of one spec share a tensor, so that one kernel moves the entries of them all.
         self._groups: list[Tensor] = []
         unassigned = {}
-        for spec, num_layers in Counter(specs).items():
+        for spec, num_layers in Counter(specs.values()).items():
             shape = (num_layers, max_batch_size, spec.num_kv_heads, max_seq_len, spec.kv_head_size)
             group = torch.zeros(shape, dtype=spec.dtype, device=spec.device)  # a masked NaN would spoil the softmax
             self._groups.append(group)
             unassigned[spec] = iter(group)
-        self.layers = [next(unassigned[spec]) for spec in specs]  # each [batch, KV heads, max_seq_len, kv_head_size]
+        # Each is [batch, KV heads, max_seq_len, kv_head_size].
+        self.layers = {layer_id: next(unassigned[spec]) for layer_id, spec in specs.items()}
 
     def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, is_chain: bool) -> None:
         """Compact the entries of the accepted nodes, so that they follow the sequence's earlier tokens."""

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_NEVER = -1e4  # a logit whose probability is zero, and which unlike -inf keeps a divergence finite
+
 
 class DraftVocab(NamedTuple):
     """The subset of the target's vocabulary that a drafter predicts."""
@@ -34,13 +36,17 @@ class LMHead:
     scale: float = 1.0
     softcap: float | None = None
     draft_vocab: DraftVocab | None = None  # set if it covers only a part of the target's vocabulary
+    unpadded_vocab_size: int | None = None  # the model never emits a token from here on
 
     @classmethod
     def of(cls, model: Any) -> "LMHead":
         config = model.config.get_text_config()
         linear = model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return cls(linear.weight, linear.bias, scale, getattr(config, "final_logit_softcapping", None))
+        scale /= getattr(config, "logits_mup_width_multiplier", None) or 1
+        softcap = getattr(config, "final_logit_softcapping", None)
+        unpadded_vocab_size = getattr(config, "unpadded_vocab_size", None)
+        return cls(linear.weight, linear.bias, scale, softcap, unpadded_vocab_size=unpadded_vocab_size)
 
     def select_vocab(self, draft_vocab: DraftVocab | None, device: torch.device) -> "LMHead":
         tokens = draft_vocab.token_ids.to(self.weight.device) if draft_vocab else slice(None)
@@ -53,7 +59,12 @@ class LMHead:
     def scale_and_cap(self, projected: Tensor) -> Tensor:
         """Return the logits, in float32."""
         logits = projected.float() if self.scale == 1 else projected.float() * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        if self.unpadded_vocab_size and not self.draft_vocab:
+            is_padding = torch.arange(logits.shape[-1], device=logits.device) >= self.unpadded_vocab_size
+            logits = logits.masked_fill(is_padding, _NEVER)
+        return logits
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         return self.scale_and_cap(self.project(hidden_states))

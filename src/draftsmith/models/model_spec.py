@@ -1,5 +1,6 @@
 """A model in a folder or on the Hub: all that is known without its weights, and how to load them."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -12,18 +13,27 @@ from typing import Any
 import torch
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models import hub_kernels
 from draftsmith.models.hardware import Hardware
-from draftsmith.models.introspection import Patch, patched
+from draftsmith.models.introspection import Patch, UnsupportedModelError, find_decoder, find_layers, patched
 from draftsmith.utils.files import fingerprint
 
 
 class ModelSpec:
-    """The name may be that of a causal language model, or of a LoRA adapter on one."""
+    """The name may be that of a causal language model, of a multimodal one, or of a LoRA adapter on one."""
 
     def __init__(self, name: str, hardware: Hardware) -> None:
         self.name = name
@@ -40,12 +50,19 @@ class ModelSpec:
             )
         self._folders = [file.parent for file in (config_file, adapter_file) if file]
         with _explain_loading_errors(name):
-            self._whole_config = self._read_config()
+            self._whole_config = AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
             self.config = self._whole_config.get_text_config()
             tokenizer_name = name if find_file(name, "tokenizer_config.json") else self.base
             self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer_name, **self._options)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
+        config_class = type(self._whole_config)
+        is_multimodal = config_class in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        # Where both classes exist, the causal one may leave out the vision tower.
+        has_causal_class = config_class in MODEL_FOR_CAUSAL_LM_MAPPING
+        self._auto_class: Any = (
+            AutoModelForImageTextToText if is_multimodal and not has_causal_class else AutoModelForCausalLM
+        )
 
     @property
     def location(self) -> str:
@@ -88,7 +105,19 @@ class ModelSpec:
     @cached_property
     def meta_model(self) -> Any:
         with _explain_loading_errors(self.name), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config, **self._options)
+            return self._auto_class.from_config(copy.deepcopy(self._whole_config), **self._options)
+
+    @property
+    def num_layers(self) -> int:
+        """A config may count otherwise. LongCat's counts each layer twice, since each attends twice."""
+        try:
+            return len(find_layers(find_decoder(self.meta_model)))
+        except UnsupportedModelError as error:
+            raise DraftsmithError(f"Cannot read the hidden states of {self.name}: {error}.") from error
+
+    @property
+    def architectures(self) -> list[str]:
+        return self._whole_config.architectures or []
 
     @property
     def parameter_count(self) -> int:
@@ -102,24 +131,44 @@ class ModelSpec:
         extra_tokens = larger_vocab.keys() - smaller_vocab.keys()
         return smaller_vocab.items() <= larger_vocab.items() and extra_tokens <= larger.get_added_vocab().keys()
 
-    def load_embeddings_and_head(self) -> Any:
-        """Return the transformers model in its stored dtype, cut down to a single layer to save memory."""
-        config = self._read_config()
-        text_config = config.get_text_config()
-        text_config.num_hidden_layers = 1
-        if vars(text_config).get("layer_types"):
-            text_config.layer_types = text_config.layer_types[:1]
-        # transformers would list each weight of the other layers as unexpected.
-        with patched([Patch(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
-            return self.load("auto", config=config)
+    def check_quantization(self) -> None:
+        """transformers loads the weights of a method that it does not know without their scales, and only warns."""
+        method = (getattr(self._whole_config, "quantization_config", None) or {}).get("quant_method")
+        # bitsandbytes is listed once for each of its precisions.
+        if method and method not in (*AUTO_QUANTIZER_MAPPING, "bitsandbytes"):
+            raise DraftsmithError(
+                f"{self.name} is quantized with {method}, which transformers cannot load. "
+                "Give the unquantized model. A drafter that is trained for it also fits the quantized one."
+            )
 
-    def load(
-        self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None, **options: Any
-    ) -> Any:
+    def load_embeddings_and_head(self) -> Any:
+        """Return the transformers model in its stored dtype, without its decoder layers, to save memory."""
+        whole_class = type(self.meta_model)
+
+        def init_without_layers(model: Any, *args: Any, **kwargs: Any) -> None:
+            whole_class.__init__(model, *args, **kwargs)
+            layers = find_layers(find_decoder(model))
+            # peft refuses an adapter whose modules it cannot find, so for one we keep a layer of each kind.
+            kinds = [dict(layer.named_modules()).keys() for layer in layers]
+            del layers[1 + max(map(kinds.index, kinds)) if self.base != self.name else 0 :]
+
+        # transformers finds a class's rules for renaming weights by its name and its module.
+        attributes = {"__init__": init_without_layers, "__module__": whole_class.__module__}
+        # It would list each weight of the missing layers as unexpected.
+        with patched([Patch(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
+            return self._load(type(whole_class.__name__, (whole_class,), attributes), "auto")
+
+    def load(self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None) -> Any:
         """Return the unmodified transformers model, with its own adapter and then `adapter` merged in."""
-        options |= hub_kernels.config_options() | hub_kernels.quantization_options(self.name, self._whole_config)
+        self.check_quantization()
+        return self._load(self._auto_class, dtype, spread, adapter)
+
+    def _load(
+        self, model_class: Any, dtype: torch.dtype | str | None, spread: bool = False, adapter: Path | None = None
+    ) -> Any:
+        options = hub_kernels.config_options() | hub_kernels.quantization_options(self.name, self._whole_config)
         with _explain_loading_errors(self.name):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = model_class.from_pretrained(
                 self.base,
                 dtype=dtype or self.hardware.dtype,
                 device_map="auto" if spread else self.hardware.device,
@@ -147,9 +196,6 @@ class ModelSpec:
         if not (self.hardware.runtime.allow_pickle or find_file(name, "adapter_model.safetensors")):
             raise OSError("no adapter_model.safetensors")
         return PeftModel.from_pretrained(model, name).merge_and_unload()
-
-    def _read_config(self) -> Any:
-        return AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
 
 
 def revision_of(folder: Path) -> str:
@@ -183,7 +229,7 @@ def find_file(name: str, filename: str) -> Path | None:
 def _explain_loading_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError, UnsupportedModelError) as error:
         causes = (error, error.__cause__, error.__context__)
         text = str(error).strip()
         if any(isinstance(cause, GatedRepoError) for cause in causes):

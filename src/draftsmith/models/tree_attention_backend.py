@@ -1,4 +1,4 @@
-"""The decode backend that runs an unmodified transformers decoder with our KV cache and our attention function.
+"""The decode backend that runs an unmodified transformers decoder with our caches and our attention functions.
 
 A 4D attention mask would be simpler, but transformers then drops sliding windows in silence.
 """
@@ -6,46 +6,81 @@ A 4D attention mask would be simpler, but transformers then drops sliding window
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from draftsmith.models import introspection
+from draftsmith.models import introspection, linear_attention
 from draftsmith.models.attention import IMPLEMENTATION, attention_metadata, group_by_length
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
-from draftsmith.models.introspection import Patch
+from draftsmith.models.introspection import Patch, UnsupportedModelError
 from draftsmith.models.kv_cache import KVCache
+from draftsmith.models.linear_attention import LayerCache, ProbeCache, TreeMetadata
+from draftsmith.models.recurrent_cache import RecurrentCache, StateKey, StateSpec
 
 
 class EndOfPass(Exception):
     """Raised inside a transformers model's forward, to skip its remaining layers."""
 
 
+class HybridCache(NamedTuple):
+    kv: KVCache
+    recurrent: RecurrentCache  # empty if every layer attends
+
+    def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
+        self.kv.commit(slots, seq_lens, path, is_chain)
+        self.recurrent.commit(slots, path, path_lens)
+
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.kv.copy_sequence(source, destination, seq_len)
+        self.recurrent.copy_sequence(source, destination)
+
+
 class TreeAttentionBackend(DecodeBackend):
-    """Each `forward` patches every decoder layer to pass it its KV cache, and undoes the patches when it returns."""
+    """Each `forward` patches every decoder layer to pass it its cache, and undoes the patches when it returns."""
 
     def __init__(self, model: EmbeddingsAndHead) -> None:
-        self._decoder = model.model.get_decoder()
+        self._decoder = introspection.find_decoder(model.model)
         self._hardware = model.hardware
         self._device = model.device
         self._max_model_len = model.max_model_len
-        introspection.check_has_only_attention(self._decoder)
-        self._layers = introspection.find_layers(self._decoder)
+        if reason := introspection.unsupported_layers(self._decoder.config):
+            raise UnsupportedModelError(reason)
+        self._layers = list(introspection.find_layers(self._decoder))
+        self._mixers = {
+            mixer: layer_id
+            for layer_id, layer in enumerate(self._layers)
+            for mixer in linear_attention.find_mixers(layer)
+        }
+        for layer_id, layer_type in enumerate(getattr(self._decoder.config, "layer_types", None) or ()):
+            if layer_type in introspection.RECURRENT_LAYER_TYPES and layer_id not in self._mixers.values():
+                raise UnsupportedModelError("it has recurrent layers of an unknown kind")
+        self._mixer_devices = {mixer: next(mixer.parameters()).device for mixer in self._mixers}
+        one_of_each_class = {type(mixer): mixer for mixer in self._mixers}.values()
+        self._patches = [patch for mixer in one_of_each_class for patch in linear_attention.function_patches(mixer)]
+        self.can_truncate = not self._mixers
 
+        self.state_specs: dict[StateKey, StateSpec] = {}
+        token_ids = torch.zeros(1, 2, dtype=torch.long, device=self._device)
+        probe = ForwardBatch.causal(slice(0, 1), token_ids, token_ids[:, 0], kv_len=2)
+        probe_patches = self._mixer_patches(probe, lambda layer_id, tree: ProbeCache(layer_id, self.state_specs, tree))
         layer_outputs: list[object] = []
-        with self._layers[0].register_forward_hook(lambda layer, inputs, output: layer_outputs.append(output)):
-            probe = torch.zeros(1, 2, dtype=torch.long, device=self._device)
-            self.specs = introspection.observe_attention(self._decoder, probe)
+        with (
+            introspection.patched(self._patches + probe_patches),
+            self._layers[0].register_forward_hook(lambda layer, inputs, output: layer_outputs.append(output)),
+        ):
+            self.specs = introspection.observe_attention(self._decoder, token_ids)
         self._layers_return_tuples = isinstance(layer_outputs[0], tuple)
-        self._distinct_specs = set(self.specs)
+        self._distinct_specs = set(self.specs.values())
         # Where the model is spread over several GPUs, the others hold about as much as the first.
-        first_device = self.specs[0].device
-        self.cache_bytes_per_token = sum(spec.bytes_per_token for spec in self.specs if spec.device == first_device)
+        self._first_device = next(self._layers[0].parameters()).device
+        first_specs = [spec for spec in self.specs.values() if spec.device == self._first_device]
+        self.cache_bytes_per_token = sum(spec.bytes_per_token for spec in first_specs)
 
         self._forwards = [layer.forward for layer in self._layers]
         self._compiled_forwards = self._forwards
@@ -54,9 +89,13 @@ class TreeAttentionBackend(DecodeBackend):
             self._choose_experts_kernel(model.model.dtype)
         elif model.is_frozen and self._hardware.use_compile:
             compiler = Compiler(f"the layers of {model.name}")
-            self._compiled_forwards = [compiler.compile(forward) for forward in self._forwards]
+            self._compiled_forwards = [
+                # A mixer's cache is not an argument of its layer, so each such layer would be compiled by itself.
+                forward if layer_id in self._mixers.values() else compiler.compile(forward)
+                for layer_id, forward in enumerate(self._forwards)
+            ]
 
-        self._patches = [introspection.attention_patch(self._decoder, IMPLEMENTATION)]
+        self._patches.append(introspection.attention_patch(self._decoder, IMPLEMENTATION))
         for module in self._decoder.modules():
             if module in model.prepacked_linears:
                 self._patches.append(Patch(module, "forward", model.prepacked_linears[module]))
@@ -64,11 +103,17 @@ class TreeAttentionBackend(DecodeBackend):
             if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
                 self._patches.append(Patch(module, "rope_type", "default"))
 
-    def new_cache(self, max_batch_size: int, max_seq_len: int) -> KVCache:
-        return KVCache(self.specs, max_batch_size, max_seq_len)
+    def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> HybridCache:
+        kv_cache = KVCache(self.specs, max_batch_size, max_seq_len)
+        return HybridCache(kv_cache, RecurrentCache(self.state_specs, max_batch_size, max_tree_nodes))
+
+    def state_bytes(self, max_tree_nodes: int) -> int:
+        specs = [spec for spec in self.state_specs.values() if spec.device == self._first_device]
+        return sum(spec.num_bytes(max_tree_nodes) for spec in specs)
 
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:
-        return 4 * self.specs[0].num_queries_per_kv * query_len * kv_len  # the attention mask
+        num_queries_per_kv = max((spec.num_queries_per_kv for spec in self._distinct_specs), default=0)
+        return 4 * num_queries_per_kv * query_len * kv_len  # the attention mask
 
     def forward(
         self,
@@ -80,7 +125,7 @@ class TreeAttentionBackend(DecodeBackend):
         start: LayerInput | None = None,
         end_layer: int | None = None,
     ) -> HiddenStates:
-        assert isinstance(cache, KVCache)
+        assert isinstance(cache, HybridCache)
         # A node past the context is never emitted, but must not index past a table of learnt positions.
         positions = batch.positions.clamp(max=self._max_model_len - 1)
         length_groups = []
@@ -101,18 +146,31 @@ class TreeAttentionBackend(DecodeBackend):
                 layer_inputs[layer_id] = hidden.to(self._device)
             if layer_id == end_layer:
                 raise EndOfPass
-            kv_cache = cache.layers[layer_id][batch.slots]
-            return forward(hidden, *args, kv_cache=kv_cache, attn_metadata=metadata[self.specs[layer_id]], **kwargs)
+            if layer_id in self.specs:
+                kwargs["kv_cache"] = cache.kv.layers[layer_id][batch.slots]
+                kwargs["attn_metadata"] = metadata[self.specs[layer_id]]
+            return forward(hidden, *args, **kwargs)
 
         forwards = self._compiled_forwards if compiled else self._forwards
         layer_patches = [
             Patch(layer, "forward", partial(run_layer, layer_id, forwards[layer_id]))
             for layer_id, layer in enumerate(self._layers)
         ]
+        layer_patches += self._mixer_patches(batch, lambda layer_id, tree: LayerCache(layer_id, cache.recurrent, tree))
         with introspection.patched(self._patches + layer_patches), suppress(EndOfPass):
             output = self._decoder(input_ids=batch.token_ids, position_ids=positions, use_cache=False)
         last = output.last_hidden_state.to(self._device) if end_layer is None else layer_inputs[end_layer]
         return HiddenStates.of_layers(last, [layer_inputs[layer_id] for layer_id in aux_layer_ids])
+
+    def _mixer_patches(
+        self, batch: ForwardBatch, layer_cache: Callable[[int, TreeMetadata], LayerCache]
+    ) -> list[Patch]:
+        metadata = {device: TreeMetadata(batch, device) for device in set(self._mixer_devices.values())}
+
+        def run_mixer(mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, **_: Any) -> Tensor:
+            return forward(hidden_states, cache=layer_cache(self._mixers[mixer], metadata[self._mixer_devices[mixer]]))
+
+        return [Patch(mixer, "forward", partial(run_mixer, mixer, mixer.forward)) for mixer in self._mixers]
 
     def _choose_experts_kernel(self, dtype: torch.dtype) -> None:
         """In a small batch transformers copies expert weights to save kernel launches, which a graph makes free."""

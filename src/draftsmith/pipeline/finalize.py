@@ -175,7 +175,8 @@ class Finalizer:
         with Execution().record() as execution:
             for name, candidates in self._candidates.items():
                 policies = [calibration.config(drafter, candidate).policy for candidate in candidates]
-                chosen[name] = chooser.choose(policies) if len(policies) > 1 else policies[0]
+                is_timed = len(policies) > 1 and not target.backend.slow_reason
+                chosen[name] = chooser.choose(policies) if is_timed else policies[0]
         fallbacks = list(execution.fallbacks)
         return Tuning(fingerprint=digest, chosen=chosen, tokens_per_second=chooser.speeds, fallbacks=fallbacks)
 

@@ -122,7 +122,7 @@ def _as_candidate(rival: Rival, default_policy: str, settings: DecodingSettings)
 def _project(evaluation: Evaluation, candidate: Candidate, outputs: Sequence[RequestOutput]) -> _Projections:
     """Ask the cost model where a round's time goes, and for the speed at each batch size that fits in memory."""
     settings = evaluation.settings
-    if not (settings.timed_rows and settings.batch_sizes):
+    if not (evaluation.timed_rows and settings.batch_sizes):
         return _Projections([], None)
     costs = CostModel(evaluation.target, outputs, settings)
     acceptance = Acceptance.of(outputs)

@@ -71,6 +71,8 @@ class Run:
         self.placement = Placement(ModelSpec(recipe.target, choose_hardware(recipe.runtime)), group)
         self.spec = self.placement.spec
         self.chat = ChatTokenizer(self.spec, recipe.template)
+        if goal in ("drafter", "report"):  # A server may write the corpus long before the target is loaded.
+            self.spec.check_quantization()
         if goal != "corpus":  # A corpus serves any drafter, so a run that stops there checks none.
             self._check_target_can_be_sharded()
             self.drafter_init = DrafterInit(recipe, self.spec, self._count_tokens)

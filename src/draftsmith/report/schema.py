@@ -158,6 +158,7 @@ class Conditions(Schema):
     baseline_timings: list[BatchTiming]
     baseline_warm_up_seconds: float
     baseline_execution: EngineExecution | None = None
+    untimed_reason: str | None = None
     settings: Settings
     hardware: HardwareInfo
     processes: int

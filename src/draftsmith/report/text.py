@@ -62,7 +62,7 @@ def _acceptance(report: Report) -> str:
 def _speed(report: Report) -> str:
     overall = report.overall
     if overall.speedup is None:
-        return "Speed: not timed."
+        return " ".join(filter(None, ["Speed: not timed.", report.untimed_reason]))
     timed = f"{_count(overall.timed_prompts, 'prompt')} timed"
     if overall.speedup_ci:
         low, high = overall.speedup_ci

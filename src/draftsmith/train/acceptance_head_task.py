@@ -12,8 +12,8 @@ from torch import Tensor
 
 from draftsmith.corpus.shards import Example
 from draftsmith.drafters.trainable import TrainingBatch
-from draftsmith.drafters.tree import batched_index
 from draftsmith.engine.sampling import CounterRNG, sample
+from draftsmith.models.tensors import batched_index
 from draftsmith.train.loss import chunks
 from draftsmith.train.task import LossInputs, Task, require_decoder
 

@@ -13,13 +13,13 @@ from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.hidden_states import HiddenStateSource, LiveSource
 from draftsmith.corpus.shards import Example
 from draftsmith.drafters.trainable import Prediction, TrainableDrafter, TrainingBatch
-from draftsmith.drafters.tree import batched_index
 from draftsmith.engine.sampling import CounterRNG
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.buckets import length_bucket
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.tensors import batched_index
 from draftsmith.train.loss import HiddenAndHead
 
 

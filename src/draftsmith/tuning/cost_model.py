@@ -235,7 +235,7 @@ class CostModel:
         kv_len = max(map(len, sequences)) + query_len
         if target.hardware.static_shapes:
             kv_len = kv_len_bucket(kv_len)
-        cache = target.backend.new_cache(batch_size, kv_len)
+        cache = target.backend.new_cache(batch_size, kv_len, query_len)
         seq_lens = torch.tensor(list(map(len, sequences)), device=target.device)
 
         def verify(token_ids: torch.Tensor) -> tuple[torch.Tensor]:

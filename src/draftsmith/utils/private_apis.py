@@ -16,6 +16,15 @@ PRIVATE_NAMES = {
     # These arguments carry a layer's sliding window and attention sinks to a custom attention function.
     "local_size": "transformers.masking_utils:sdpa_mask",
     "s_aux": "transformers.integrations.flash_attention:flash_attention_forward",
+    # Recurrent layers call these functions of their own module, and we replace them for one forward pass at a time.
+    "causal_conv1d_forward": "transformers.models.qwen3_5:modeling_qwen3_5",
+    "causal_conv1d_fn": "transformers.models.qwen3_5:modeling_qwen3_5",
+    "torch_chunk_gated_delta_rule": "transformers.models.qwen3_5:modeling_qwen3_5",
+    "torch_recurrent_gated_delta_rule": "transformers.models.qwen3_5:modeling_qwen3_5",
+    "chunk_kimi_delta_attention": "transformers.models.kimi_linear:modeling_kimi_linear",
+    "recurrent_kimi_delta_attention": "transformers.models.kimi_linear:modeling_kimi_linear",
+    "mamba2_scan_forward": "transformers.models.nemotron_h:modeling_nemotron_h",
+    "mamba2_chunk_scan": "transformers.models.nemotron_h:modeling_nemotron_h",
     # An optional file of a model must be found offline too, and its absence is no error.
     "_raise_exceptions_for_missing_entries": "transformers.utils.hub:cached_files",
     "_raise_exceptions_for_connection_errors": "transformers.utils.hub:cached_files",

@@ -22,11 +22,12 @@ from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.kv_cache import DraftKVCache
 from draftsmith.drafters.layers import DecoderLayer, KeysAndValues, RMSNorm, training_attention
 from draftsmith.drafters.trainable import DrafterInitArgs, Prediction, TrainingBatch
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.models.buckets import length_bucket
 from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.tensors import batched_index
 
 
 class DFlash(FeatureDrafter):

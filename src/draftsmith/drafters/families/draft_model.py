@@ -13,13 +13,17 @@ from transformers import GenerationConfig
 from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
 from draftsmith.drafters.target_lora import with_lora
 from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs, Prediction, TrainableDrafter, TrainingBatch
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.introspection import unsupported_layers
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import round_for_serving
+from draftsmith.models.tensors import batched_index
+
+_OTHER_DRAFTERS = "Give a model of another architecture, or use another family, such as eagle3."
 
 
 class DraftModel(TrainableDrafter):
@@ -31,13 +35,18 @@ class DraftModel(TrainableDrafter):
         super().__init__()
         self.language_model = language_model
         self.model = peft_model or language_model.model
-        self.cache_bytes_per_token = language_model.backend.cache_bytes_per_token
+        self.backend = language_model.backend
+        if self.backend.slow_reason:
+            raise DraftsmithError(f"{self.backend.slow_reason} That is too slow for a draft model. {_OTHER_DRAFTERS}")
+        self.cache_bytes_per_token = self.backend.cache_bytes_per_token
 
     @classmethod
     def info(cls, args: DrafterInitArgs) -> DrafterInfo:
         if not args.draft:
             raise DraftsmithError("This recipe starts from a small model, and names none. Pass --draft MODEL.")
         spec = ModelSpec(args.draft, args.target.hardware)
+        if reason := unsupported_layers(spec.config):
+            raise DraftsmithError(f"{spec.name} cannot be a draft model, as {reason}. {_OTHER_DRAFTERS}")
         return DrafterInfo(spec.parameter_count, spec.config)
 
     @classmethod
@@ -70,7 +79,8 @@ class DraftModel(TrainableDrafter):
         self.language_model.model.activation_checkpointing_enable()
 
     def new_state(self, cache_config: CacheConfig) -> DrafterState:
-        return _State(self.language_model, cache_config)
+        state_class = _State if self.language_model.backend.can_truncate else _RecurrentState
+        return state_class(self.language_model, cache_config)
 
 
 class _State(DrafterState):
@@ -78,7 +88,7 @@ class _State(DrafterState):
 
     def __init__(self, model: LanguageModel, cache_config: CacheConfig) -> None:
         self.model = model
-        self.cache = model.backend.new_cache(cache_config.max_batch_size, cache_config.max_seq_len)
+        self.cache = cache_config.new_cache(model.backend)
         shape = (cache_config.max_batch_size, model.hidden_size)
         self.root_states = torch.zeros(shape, dtype=model.lm_head.weight.dtype, device=model.device)
 
@@ -110,6 +120,31 @@ class _State(DrafterState):
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self.cache.copy_sequence(source, destination, seq_len)
         self.root_states[destination] = self.root_states[source]
+
+
+class _RecurrentState(DrafterState):
+    """This cache cannot be cut back, so it holds only what the target has accepted. The root is run with the tree."""
+
+    def __init__(self, model: LanguageModel, cache_config: CacheConfig) -> None:
+        self.model = model
+        self.cache = cache_config.new_cache(model.backend)
+
+    def extend(self, accepted: AcceptedTokens) -> None:
+        token_ids = accepted.token_ids[:, :-1]
+        prefill_lens = accepted.counts if accepted.is_prefill else None
+        batch = ForwardBatch.causal(accepted.slots, token_ids, accepted.seq_lens, accepted.kv_len, prefill_lens)
+        self.model.backend.forward(self.cache, batch, compiled=not accepted.is_prefill)
+        if not accepted.is_prefill:
+            path = torch.arange(token_ids.shape[1], device=token_ids.device).expand_as(token_ids)
+            self.cache.commit(accepted.slots, accepted.seq_lens, path, accepted.counts, is_chain=True)
+
+    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
+        nodes = batch.last_nodes(tree, num_new_nodes)
+        hidden_states = self.model.backend.forward(self.cache, nodes, compiled=True).last
+        return DraftOutput(self.model.logits(hidden_states), hidden_states=hidden_states)
+
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self.cache.copy_sequence(source, destination, seq_len)
 
 
 def save_assistant(model: Any, folder: Path, target: ModelSpec, num_speculative_tokens: int) -> None:

@@ -22,10 +22,11 @@ from draftsmith.drafters.induction_heads import init_induction_heads
 from draftsmith.drafters.kv_cache import DraftKVCache
 from draftsmith.drafters.layers import DecoderLayer, KeysAndValues, RMSNorm, training_attention
 from draftsmith.drafters.trainable import DrafterInitArgs, Prediction, TrainingBatch
-from draftsmith.drafters.tree import Tree, batched_index
+from draftsmith.drafters.tree import Tree
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.tensors import batched_index
 
 
 class Eagle3DecoderLayer(DecoderLayer):

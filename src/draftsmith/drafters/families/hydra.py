@@ -21,7 +21,8 @@ from draftsmith.drafters.feature_drafter import DraftLMHead, FeatureDrafter
 from draftsmith.drafters.kv_cache import DraftKVCache
 from draftsmith.drafters.layers import DecoderLayer, ResidualBlock
 from draftsmith.drafters.trainable import Prediction, TrainingBatch
-from draftsmith.drafters.tree import Tree, argsort_true_first, batched_index
+from draftsmith.drafters.tree import Tree
+from draftsmith.models.tensors import argsort_true_first, batched_index
 
 
 class _HydraHead(nn.Module):

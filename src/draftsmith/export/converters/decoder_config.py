@@ -78,7 +78,7 @@ def speculators_config(job: ExportJob, architecture: str, layer_config: dict[str
             "algorithm": job.weights.family,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": job.num_speculative_tokens}],
-            "verifier": {"name_or_path": job.target.location, "architectures": job.target.config.architectures or []},
+            "verifier": {"name_or_path": job.target.location, "architectures": job.target.architectures},
         },
         "transformer_layer_config": layer_config,
     }

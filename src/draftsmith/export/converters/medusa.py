@@ -75,5 +75,5 @@ class MedusaConverter(Converter):
                 if name.endswith(".linear.weight"):
                     tensors[name.replace(".weight", ".bias")] = weight.new_zeros(len(weight))
         settings = DrafterSettings(depth=num_heads, layers=options.num_layers, train_head=True)
-        config = DrafterConfig.resolve(settings, {}, target_config, None)
+        config = DrafterConfig.resolve(settings, {}, target_config, target_config.num_hidden_layers, None)
         return import_vocabulary(DrafterWeights(self.drafter_class.family, config, tensors))

@@ -1,0 +1,133 @@
+"""The decode backend for any model: transformers' own cache for each sequence, and a forward pass for each branch.
+
+It is exact but slow. A branch runs on a copy of the cache, because not every kind of cache can be cut back.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
+from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.hidden_states import HiddenStates
+
+Forward = Callable[[Tensor, Sequence[int], Any], HiddenStates]  # takes token ids, layer ids and transformers' cache
+
+
+@dataclass
+class _Sequence:
+    cache: Any  # the accepted tokens
+    tree_token_ids: list[int] = field(default_factory=list)
+    last_branch: list[int] = field(default_factory=list)  # the nodes that `branch_cache` has beyond `cache`
+    branch_cache: Any = None
+
+
+class TransformersCache:
+    def __init__(self, model: EmbeddingsAndHead, forward: Forward, max_batch_size: int) -> None:
+        self._model = model
+        self._forward = forward
+        self._sequences = [self._new_sequence() for _ in range(max_batch_size)]
+
+    def prefill(self, slot: int, token_ids: Tensor, seq_len: int, aux_layer_ids: Sequence[int]) -> HiddenStates:
+        self._sequences[slot] = _Sequence(self._sequences[slot].cache) if seq_len else self._new_sequence()
+        return self._forward(token_ids[None], aux_layer_ids, self._sequences[slot].cache)
+
+    def set_tree(self, slot: int, token_ids: list[int]) -> None:
+        self._sequences[slot].tree_token_ids = token_ids
+
+    def run_branch(self, slot: int, nodes: list[int], aux_layer_ids: Sequence[int] = ()) -> HiddenStates:
+        sequence = self._sequences[slot]
+        sequence.last_branch = nodes
+        sequence.branch_cache = copy.deepcopy(sequence.cache)
+        token_ids = torch.tensor([[sequence.tree_token_ids[node] for node in nodes]], device=self._model.device)
+        return self._forward(token_ids, aux_layer_ids, sequence.branch_cache)
+
+    def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
+        paths = zip(range(slots.start, slots.stop), seq_lens.tolist(), path.tolist(), path_lens.tolist(), strict=True)
+        for slot, seq_len, nodes, path_len in paths:
+            sequence = self._sequences[slot]
+            # A replayed round has run no tree, and a sequence ends once it has filled the context.
+            if sequence.tree_token_ids and seq_len + path_len <= self._model.max_model_len:
+                if sequence.last_branch != nodes[:path_len]:
+                    self.run_branch(slot, nodes[:path_len])
+                self._sequences[slot] = _Sequence(sequence.branch_cache)
+
+    def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        self._sequences[destination] = copy.deepcopy(self._sequences[source])
+
+    def _new_sequence(self) -> _Sequence:
+        return _Sequence(DynamicCache(config=self._model.config))
+
+
+class TransformersBackend(DecodeBackend):
+    can_truncate = False
+
+    def __init__(self, model: EmbeddingsAndHead, forward: Forward, reason: str) -> None:
+        self._model = model
+        self._forward = forward
+        self.slow_reason = f"{model.name} is decoded one sequence at a time on transformers' own cache, as {reason}."
+        # Its caches grow as they go. This is their size after 64 tokens, and twice that for the copy of a branch.
+        cache = DynamicCache(config=model.config)
+        num_tokens = min(64, model.max_model_len)
+        forward(torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), (), cache)
+        tensors = [value for layer in cache.layers for value in vars(layer).values() if isinstance(value, Tensor)]
+        self.cache_bytes_per_token = 2 * sum(tensor.nbytes for tensor in tensors) // num_tokens
+
+    def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> TransformersCache:
+        return TransformersCache(self._model, self._forward, max_batch_size)
+
+    def workspace_bytes(self, query_len: int, kv_len: int) -> int:
+        return 0  # only one sequence runs at a time
+
+    def forward(
+        self,
+        cache: DecodeCache,
+        batch: ForwardBatch,
+        aux_layer_ids: Sequence[int] = (),
+        *,
+        compiled: bool = False,
+        start: LayerInput | None = None,
+        end_layer: int | None = None,
+    ) -> HiddenStates:
+        assert isinstance(cache, TransformersCache) and start is None and end_layer is None
+        assert batch.tree_mask.shape[1] == batch.tree_mask.shape[2], "A tree must come whole."
+        model = self._model
+        last = model.lm_head.weight.new_zeros(*batch.token_ids.shape, model.hidden_size, device=model.device)
+        outputs = HiddenStates(last, last.repeat(1, 1, len(aux_layer_ids)))
+
+        def store(index: int, nodes: list[int] | slice, hidden_states: HiddenStates) -> None:
+            for output, states in zip(outputs, hidden_states, strict=True):
+                output[index, nodes] = states[0].to(output)
+
+        for index, seq_len in enumerate(batch.seq_lens.tolist()):
+            slot = batch.slots.start + index
+            if batch.prefill_lens is not None:
+                tokens = slice(int(batch.prefill_lens[index]))
+                store(index, tokens, cache.prefill(slot, batch.token_ids[index, tokens], seq_len, aux_layer_ids))
+            elif seq_len:  # an idle slot has none
+                cache.set_tree(slot, batch.token_ids[index].tolist())
+                # Nodes past the context are never emitted, and would index past a table of learnt positions.
+                for nodes in _branches(batch.tree_mask[index], max_len=model.max_model_len - seq_len):
+                    store(index, nodes, cache.run_branch(slot, nodes, aux_layer_ids))
+        return outputs
+
+
+def token_by_token(forward: Forward) -> Forward:
+    """Some layers, such as Mamba-1's, ignore their cached state whenever they get more than one token."""
+
+    def stepwise(token_ids: Tensor, aux_layer_ids: Sequence[int], cache: Any) -> HiddenStates:
+        steps = [forward(token_id, aux_layer_ids, cache) for token_id in token_ids.split(1, dim=1)]
+        return HiddenStates(*(torch.cat(states, 1) for states in zip(*steps, strict=True)))
+
+    return stepwise
+
+
+def _branches(tree_mask: Tensor, max_len: int) -> list[list[int]]:
+    """Return the nodes from the root to each leaf."""
+    is_leaf = tree_mask.sum(0) == 1
+    return [ancestors.nonzero()[:max_len, 0].tolist() for ancestors in tree_mask[is_leaf]]
