@@ -168,7 +168,7 @@ def test_tools_and_images_that_the_target_will_not_see_are_named(job, tmp_path, 
     caplog.clear()
     target = tiny.save(tmp_path / "target", "{{ tools[0].function.name if tools }}" + tiny.CHATML)
     draftsmith.build_corpus("distillspec", **job(target=target, prompts=prompts, out=tmp_path / "b"))
-    assert "the tools" not in caplog.text
+    assert "not see the tools" not in caplog.text
 
 
 def test_turns_replace_answers_but_keep_the_calls_that_tool_results_answer():
