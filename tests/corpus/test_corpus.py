@@ -158,6 +158,7 @@ def test_template_options_are_the_same_in_corpus_report_and_generation(job, tmp_
 
 
 def test_tools_and_images_that_the_target_will_not_see_are_named(job, tmp_path, caplog):
+    caplog.set_level("WARNING", "draftsmith")  # A test of the CLI may have left it at INFO.
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "What is it?"}]
     rows = [{"messages": [message("user", "Call f.")], "tools": tools}, {"messages": [message("user", parts)]}]
@@ -168,7 +169,7 @@ def test_tools_and_images_that_the_target_will_not_see_are_named(job, tmp_path, 
     caplog.clear()
     target = tiny.save(tmp_path / "target", "{{ tools[0].function.name if tools }}" + tiny.CHATML)
     draftsmith.build_corpus("distillspec", **job(target=target, prompts=prompts, out=tmp_path / "b"))
-    assert "not see the tools" not in caplog.text
+    assert "the tools" not in caplog.text
 
 
 def test_turns_replace_answers_but_keep_the_calls_that_tool_results_answer():

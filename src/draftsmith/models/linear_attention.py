@@ -109,9 +109,10 @@ def function_patches(mixer: nn.Module) -> list[Patch]:
     patches = [Patch(module, "causal_conv1d_forward", partial(_causal_conv, module.causal_conv1d_fn))]
     if hasattr(module, "mamba2_scan_forward"):
         patches.append(Patch(module, "mamba2_scan_forward", partial(_mamba2_scan, module.mamba2_chunk_scan)))
-    for names in _DELTA_RULES.items():
-        if chunk_kernel := getattr(module, names[0], None):
-            patches += [Patch(module, name, partial(_delta_rule, chunk_kernel)) for name in names]
+    for chunk_name, step_name in _DELTA_RULES.items():
+        if hasattr(module, chunk_name):
+            delta_rule = partial(_delta_rule, getattr(module, chunk_name))
+            patches += [Patch(module, chunk_name, delta_rule), Patch(module, step_name, delta_rule)]
     return patches
 
 

@@ -148,9 +148,11 @@ class ModelSpec:
         def init_without_layers(model: Any, *args: Any, **kwargs: Any) -> None:
             whole_class.__init__(model, *args, **kwargs)
             layers = find_layers(find_decoder(model))
-            # peft refuses an adapter whose modules it cannot find, so for one we keep a layer of each kind.
-            kinds = [dict(layer.named_modules()).keys() for layer in layers]
-            del layers[1 + max(map(kinds.index, kinds)) if self.base != self.name else 0 :]
+            num_kept = 0
+            if self.base != self.name:  # peft refuses an adapter unless it finds its modules in some kind of layer
+                kinds = [dict(layer.named_modules()).keys() for layer in layers]
+                num_kept = 1 + max(map(kinds.index, kinds))
+            del layers[num_kept:]
 
         # transformers finds a class's rules for renaming weights by its name and its module.
         attributes = {"__init__": init_without_layers, "__module__": whole_class.__module__}
