@@ -117,9 +117,7 @@ def _step_figures(name: str, target: LanguageModel, sizes: Sizes, batch_size: in
 def _plain_and_tree(target: LanguageModel, sizes: Sizes, batch_size: int, context: int) -> list[float]:
     """Return their seconds, timed in turn where both KV caches fit, and else one after the other."""
     engines = {"plain": (None, None), "tree": (_FreeDrafter(), _TREE)}
-    both_fit = 3 * batch_size * (context + 512) * target.backend.cache_bytes_per_token < 0.7 * free_memory(
-        target.device
-    )
+    both_fit = 3 * batch_size * target.backend.cache_bytes(context + 512, 64) < 0.7 * free_memory(target.device)
     seconds: list[float] = []
     for names in [["plain", "tree"]] if both_fit else [["plain"], ["tree"]]:
         rounds = {name: _next_round(target, sizes, batch_size, context, *engines[name]) for name in names}

@@ -157,4 +157,4 @@ def test_a_shared_prefix_is_computed_once(monkeypatch):
     outputs = tiny.engine(target, tiny.draft_model(target.model), "chain:3", batch_size=3).generate(requests)
     assert tokens(outputs) == [tiny.reference_greedy(target.model, one.prompt, one.max_new_tokens) for one in requests]
     assert all(stats.num_accepted == stats.num_verified for output in outputs for stats in output.rounds)
-    assert (starts.count(0), starts.count(29)) == (1, 5)
+    assert (starts.count(0), starts.count(29)) == (1, len(prompts))

@@ -66,7 +66,7 @@ def test_a_batch_too_large_for_memory_shrinks_and_says_so(target, text, monkeypa
     monkeypatch.setattr("draftsmith.engine.engine.free_memory", lambda device: 60_000)
     outputs = tiny.engine(target, batch_size=8).generate([Request(PROMPT, 30)] * 8)
     assert [output.token_ids for output in outputs] == [text] * 8
-    assert "lowered from 8 to 4" in caplog.text
+    assert "lowered from 8 to 3" in caplog.text  # a fourth slot is for a shared prefix
 
 
 def test_a_tree_too_large_for_memory_is_refused(target, monkeypatch):

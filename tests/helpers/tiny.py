@@ -141,6 +141,8 @@ def _rope(kind, **settings):
 _WINDOW = {"sliding_window": 6}
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"], **_WINDOW}
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 16}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
+_LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 3}
 
 # Windows and original RoPE lengths are short, so that every test decodes past them.
 ARCHITECTURES = {
@@ -164,13 +166,12 @@ ARCHITECTURES = {
     "olmo2": ("olmo2", {}),
     "phi3": ("phi3", _WINDOW),
     "opt": ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2}),
+    "deepseek-v3": ("deepseek_v3", _LATENT),
 }
 
 _HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
 _DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
-_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 12}
-_LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 3}
 _MROPE = _rope("default", mrope_section=[2, 1, 1], partial_rotary_factor=0.5)
 
 # One of each kind of recurrent layer.

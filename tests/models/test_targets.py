@@ -42,7 +42,7 @@ def test_transformers_own_cache_is_exact_past_any_chunk_or_budget(name):
 
 
 @pytest.mark.parametrize(("target_name", "draft_name"), [("qwen3.5", "llama"), ("llama", "qwen3.5")])
-def test_prompts_with_a_common_prefix_do_not_share_a_recurrent_state(target_name, draft_name):
+def test_the_recurrent_state_of_a_common_prefix_is_computed_once(target_name, draft_name):
     model = tiny.architecture(target_name)
     draft = tiny.draft_model(tiny.architecture(draft_name))
     requests = [Request([*range(20), *prompt], 8) for prompt in tiny.ragged_prompts()]
@@ -54,7 +54,7 @@ def test_prompts_with_a_common_prefix_do_not_share_a_recurrent_state(target_name
     )
     outputs = engine.generate(requests)
     assert [output.token_ids for output in outputs] == [tiny.reference_greedy(model, one.prompt, 8) for one in requests]
-    assert starts.count(0) == len(requests)
+    assert (starts.count(0), starts.count(19)) == (1, len(requests))
 
 
 def test_a_recurrent_state_counts_when_a_batch_is_fitted_to_memory(monkeypatch):
@@ -63,12 +63,45 @@ def test_a_recurrent_state_counts_when_a_batch_is_fitted_to_memory(monkeypatch):
     conv = (3 + 1) * channels  # the window, and one node
     delta_rule = 4 * (128 * 128 + 128 + 128 + 1)  # for each head the state, and one node's key, value and decay
     state_bytes = 2 * (conv + delta_rule) * 4
-    assert target.backend.state_bytes(max_tree_nodes=1) == state_bytes
-    assert target.backend.cache_bytes_per_token == 2 * (16 + 16) * 4  # Only one layer attends.
-    monkeypatch.setattr(engine_module, "free_memory", lambda device: 4 * state_bytes)
+    kv_bytes = 10 * 2 * (16 + 16) * 4  # Only one layer attends.
+    assert target.backend.cache_bytes(max_seq_len=10, max_tree_nodes=1) == state_bytes + kv_bytes
+    monkeypatch.setattr(engine_module, "free_memory", lambda device: 5.5 * state_bytes)
     engine = tiny.engine(target, batch_size=8)
     engine.generate([Request([1, 2], 2)] * 8)
-    assert engine.num_slots == 3
+    assert engine.num_slots == 3  # Four slots fit into 80% of the memory, and one is for a shared prefix.
+
+
+def allocated_bytes(target, max_seq_len, max_tree_nodes):
+    cache = target.backend.new_cache(1, max_seq_len, max_tree_nodes)
+    size = sum(layer.nbytes for layer in cache.kv.layers.values())
+    assert target.backend.cache_bytes(max_seq_len, max_tree_nodes) == size
+    return size
+
+
+def test_latent_attention_caches_only_its_latents():
+    """These are the attention sizes of DeepSeek V3, whose expanded keys and values are 71 times as large."""
+    sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    model = tiny.architecture("deepseek-v3", qk_nope_head_dim=128, v_head_dim=128, num_hidden_layers=1, **sizes)
+    assert allocated_bytes(tiny.wrap(model), 100, 5) == 100 * (512 + 64) * 4
+
+
+@pytest.mark.parametrize("max_seq_len", [100, 500])
+def test_a_sliding_window_layer_keeps_only_its_window_and_a_tree(max_seq_len):
+    sliding, full = 6 + 5 + 1, max_seq_len
+    assert allocated_bytes(tiny.wrap(tiny.architecture("gemma3")), max_seq_len, 5) == (sliding + full) * 2 * 16 * 4
+
+
+@pytest.mark.parametrize("policy", ["chain:3", "tree:7"])
+def test_a_ring_buffer_is_exact_over_ragged_chunks_and_a_shared_prefix(policy, monkeypatch):
+    for module in ("scheduler", "model_runner"):
+        monkeypatch.setattr(f"draftsmith.engine.{module}.MAX_PREFILL_TOKENS", 24)
+    model = tiny.architecture("gemma3")
+    requests = [Request([*range(40), *prompt], 30) for prompt in tiny.ragged_prompts((1, 9, 4, 60, 2))]
+    outputs = tiny.engine(tiny.wrap(model), tiny.draft_model(model), policy, batch_size=3).generate(requests)
+    expected = [tiny.reference_greedy(model, request.prompt, 30) for request in requests]
+    assert [output.token_ids for output in outputs] == expected
+    if policy == "chain:3":  # The target drafts for itself, so a rejection would be a fault in the draft's cache.
+        assert all(stats.num_accepted == stats.num_verified for output in outputs for stats in output.rounds)
 
 
 def test_a_run_on_transformers_own_cache_gives_acceptance_and_withholds_speeds(job, tmp_path):

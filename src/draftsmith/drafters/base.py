@@ -117,7 +117,7 @@ class DrafterState(ABC):
         """Learn from the target's logits at every node of a proposal, accepted or not."""
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:  # noqa: B027
-        """Give the slot `destination` the state of the slot `source`, of which the first `seq_len` tokens matter."""
+        """Give the slot `destination` the state of the slot `source`, which has at most `seq_len` tokens."""
 
     def shared_layers_output(self, batch: DecodeBatch, chain: Tree) -> Tensor:
         """Return what the target's first `num_shared_layers` layers gave for each node of the chain just drafted."""
@@ -132,7 +132,7 @@ class Drafter(nn.Module, ABC):
     max_depth: int | None = None
     aux_layer_ids: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     num_shared_layers: int = 0  # it runs this many of the target's first layers, in the target's KV cache
-    cache_bytes_per_token: int = 0
+    cache_bytes_per_token: int = 0  # beyond the cache of its `backend`
     backend: DecodeBackend | None = None  # set if it is a whole language model
     policy: str | None = None  # the one that is stored with a saved drafter
 

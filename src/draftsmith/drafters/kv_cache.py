@@ -6,7 +6,8 @@ from torch import Tensor
 from draftsmith.drafters.base import AcceptedTokens, CacheConfig
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.layers import Attention, rotary_cos_sin
-from draftsmith.models.attention import attention_metadata, tree_attention
+from draftsmith.models.attention import tree_attention
+from draftsmith.models.attention_metadata import attention_metadata
 from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.kv_cache import KVCache, KVCacheSpec
 
@@ -31,7 +32,8 @@ class DraftKVCache:
             dtype=weight.dtype,
             device=weight.device,
         )
-        self._cache = KVCache({0: self._spec}, cache_config.max_batch_size, max_seq_len)
+        # `write` does not wrap around, so even a sliding window keeps the whole sequence.
+        self._cache = KVCache({0: self._spec}, cache_config.max_batch_size, max_seq_len, max_tree_nodes=max_seq_len)
         self._cos_sin = rotary_cos_sin(config, max_seq_len, weight.dtype, weight.device)
         self.copy_sequence = self._cache.copy_sequence
 
@@ -56,6 +58,6 @@ class DraftKVCache:
             *self._attention.keys_and_values(inputs, cos_sin),
             attention_mask=None,
             kv_cache=self._cache.layers[0][batch.slots],
-            attn_metadata=attention_metadata(self._spec, batch.seq_lens, batch.tree_mask, batch.kv_len),
+            attn_metadata=attention_metadata(self._spec, batch, len(self._cos_sin)),
         )
         return self._attention.o_proj(attn_output.flatten(2))

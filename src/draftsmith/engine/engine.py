@@ -51,8 +51,7 @@ class Engine:
         if drafter and drafter.num_shared_layers and self._backend.slow_reason:
             raise DraftsmithError(f"{self._backend.slow_reason} So {drafter.family} cannot run its first layers alone.")
         self._hidden_state_layers = hidden_state_layers
-        prefix_caching = all(backend.can_truncate for backend in self._backends)
-        self._scheduler = Scheduler(stop_ids, target.max_model_len, prefix_caching)
+        self._scheduler = Scheduler(stop_ids, target.max_model_len)
         self._runner: ModelRunner | None = None
         self._needed_slots = batch_size  # `stream` knows all of its requests, and lowers this to their number
         self._allocated_for = 0  # what `_needed_slots` was when the runner was made, which memory may not have allowed
@@ -162,14 +161,12 @@ class Engine:
 
     def _slots_that_fit(self, num_slots: int, max_seq_len: int) -> int:
         nodes = self.config.max_nodes
-        token_bytes = self._backend.cache_bytes_per_token
-        if self.drafter:
-            token_bytes += self.drafter.cache_bytes_per_token
+        token_bytes = self.drafter.cache_bytes_per_token if self.drafter else 0
         if self._hidden_state_layers is not None:
             token_bytes += HiddenStateBuffer.bytes_per_token(self.target, len(self._hidden_state_layers))
         sampling_bytes = _DISTRIBUTIONS_PER_NODE * nodes * self.target.vocab_size * torch.float32.itemsize
         slot_bytes = max_seq_len * token_bytes + self._backend.workspace_bytes(nodes, max_seq_len) + sampling_bytes
-        slot_bytes += sum(backend.state_bytes(nodes) for backend in self._backends)
+        slot_bytes += sum(backend.cache_bytes(max_seq_len, nodes) for backend in self._backends)
         free = free_memory(self.target.device)
         fitting = int(_MEMORY_UTILIZATION * free) // slot_bytes
         if not fitting:
@@ -178,6 +175,7 @@ class Engine:
                 f"{slot_bytes / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free. "
                 "Use a smaller policy, or fewer new tokens."
             )
+        fitting = max(1, fitting - 1)  # a batch has one more slot, for the prefix that its prompts share
         if fitting < num_slots:
             self.was_short_of_memory = True
             message = "The batch size is lowered from %d to %d, since memory holds no more sequences of %d tokens."

@@ -34,8 +34,18 @@ class RoundResult(NamedTuple):
     stats: RoundStats
 
 
+class _Chunk(NamedTuple):
+    begin: int
+    end: int
+    kv_len: int
+
+
 class ModelRunner:
-    """The runner holds the KV cache, the drafter's state and the tokens of each slot. The scheduler assigns slots."""
+    """The runner holds the KV cache, the drafter's state and the tokens of each slot. The scheduler assigns slots.
+
+    A prefix that the prompts share has a slot of its own, after the others. It could not be copied from a running
+    sequence, since neither a recurrent state nor a sliding window keeps it.
+    """
 
     def __init__(
         self,
@@ -49,6 +59,10 @@ class ModelRunner:
         self.target = target
         self.sampling = config.sampling
         self.num_slots = num_slots
+        self.prefix_slot = num_slots
+        self._cached_prefix: list[int] = []
+        if num_slots > 1:
+            num_slots += 1
         self.max_seq_len = max_seq_len
         self.static_shapes = target.hardware.static_shapes
         self.graphs = CUDAGraphRunner(target.hardware.use_cuda_graphs and not target.backend.slow_reason)
@@ -89,23 +103,20 @@ class ModelRunner:
         self._seeds[slots] = torch.tensor([output.request.seed for output in prefill.outputs])
         self._is_running[slots] = 1
         if prefill.prefix_len:
+            self._cache_prefix(prompts[0][: prefill.prefix_len + 1])
             for slot in range(slots.start, slots.stop):
-                self._copy_sequence(0, slot, prefill.prefix_len)
+                self._copy_sequence(self.prefix_slot, slot, prefill.prefix_len)
 
-        for begin, end, kv_len in self._chunks(prefill.prefix_len, longest):
-            counts = prompt_lens.clamp(max=end) - begin
-            seq_lens = torch.full_like(prompt_lens, begin)
-            batch = ForwardBatch.causal(slots, token_ids[:, begin:end], seq_lens, kv_len, prefill_lens=counts)
-            hidden_states = self.run_target(batch)
-            if end >= longest:
-                context = self._context(slots, end, prompt_lens - 1, self.static_shapes)
+        for chunk in self._chunks(prefill.prefix_len, longest):
+            accepted = self._prefill_chunk(slots, prompt_lens, chunk)
+            if chunk.end >= longest:
+                context = self._context(slots, chunk.end, prompt_lens - 1, self.static_shapes)
                 no_drafts = Proposal(context.root(), 0, DraftSampling.RANKED)
-                last_states = batched_index(hidden_states.last, counts[:, None] - 1)
+                last_states = accepted.at_last_token(accepted.hidden_states.last)
                 verifier = autoregressive_config(self.sampling).verifier
                 first_tokens = self.verify(verifier, no_drafts, last_states, context, observe=False).bonus_token
                 token_ids.scatter_(1, prompt_lens[:, None], first_tokens[:, None])
-            chunk = token_ids[:, begin : end + 1]
-            self._extend(AcceptedTokens(slots, kv_len, batch.seq_lens, counts, chunk, hidden_states, is_prefill=True))
+            self._extend(accepted)
         return first_tokens.tolist()
 
     def padded_length(self, num_tokens: int) -> int:
@@ -155,6 +166,7 @@ class ModelRunner:
     def clear(self) -> None:
         self._seq_lens.zero_()
         self._is_running.zero_()
+        self._cached_prefix = []  # the drafter may have been trained since
 
     def run_target(self, batch: ForwardBatch, compiled: bool = False, start: LayerInput | None = None) -> HiddenStates:
         """Run the target's forward pass. `ReplayEngine`'s runner replaces this and `verify` with a recorded trace."""
@@ -168,6 +180,27 @@ class ModelRunner:
             valid = proposal.tree.valid & self._is_running[context.batch.slots, None].bool()
             self.drafter_state.observe(replace(proposal.tree, valid=valid), logits)
         return verifier(proposal, logits, context)
+
+    def _cache_prefix(self, token_ids: list[int]) -> None:
+        """Put all but the last of the tokens into the prefix's slot, unless they are there."""
+        if token_ids == self._cached_prefix:
+            return
+        slots = slice(self.prefix_slot, self.prefix_slot + 1)
+        prefix_len = len(token_ids) - 1
+        self._token_ids[slots, : len(token_ids)] = torch.tensor(token_ids)
+        self._seq_lens[slots] = prefix_len
+        for chunk in self._chunks(0, prefix_len):
+            self._extend(self._prefill_chunk(slots, self._seq_lens[slots], chunk))
+        self._cached_prefix = token_ids
+
+    def _prefill_chunk(self, slots: slice, prompt_lens: Tensor, chunk: _Chunk) -> AcceptedTokens:
+        """Run the target. The result's token IDs are a view, so a token that is sampled later shows in them."""
+        token_ids = self._token_ids[slots, chunk.begin : chunk.end + 1]
+        counts = prompt_lens.clamp(max=chunk.end) - chunk.begin
+        seq_lens = torch.full_like(prompt_lens, chunk.begin)
+        batch = ForwardBatch.causal(slots, token_ids[:, :-1], seq_lens, chunk.kv_len, prefill_lens=counts)
+        hidden_states = self.run_target(batch)
+        return AcceptedTokens(slots, chunk.kv_len, seq_lens, counts, token_ids, hidden_states, is_prefill=True)
 
     def _score_and_commit(self, config: SpeculativeConfig, proposal: Proposal, context: StepContext) -> Tensor:
         """Run the target on the proposal, and verify it. Then the target and the drafter keep the accepted path."""
@@ -229,13 +262,13 @@ class ModelRunner:
                     self._extend(AcceptedTokens(slots, kv_len, seq_lens, counts, chunk, no_states, is_prefill=True))
         self._is_drafter_paused = is_paused
 
-    def _chunks(self, first: int, seq_len: int) -> Iterator[tuple[int, int, int]]:
-        """Yield the begin, end and KV length of each chunk of a prefill. Padding may take the last past `seq_len`."""
+    def _chunks(self, first: int, seq_len: int) -> Iterator[_Chunk]:
+        """Yield the chunks of a prefill. Padding may take the last past `seq_len`."""
         for begin in range(first, seq_len, MAX_PREFILL_TOKENS):
             # A drafter also reads the token after the chunk, which needs one more position.
             end = min(begin + self.padded_length(min(MAX_PREFILL_TOKENS, seq_len - begin)), self.max_seq_len - 1)
             kv_len = min(kv_len_bucket(end + 1), self.max_seq_len) if self.static_shapes else end + 1
-            yield begin, end, kv_len
+            yield _Chunk(begin, end, kv_len)
 
     def _extend(self, accepted: AcceptedTokens) -> None:
         self.drafter_state.extend(accepted)

@@ -85,11 +85,12 @@ class _ReplayRunner(ModelRunner):
     def __init__(self, engine: ReplayEngine, num_slots: int, max_seq_len: int) -> None:
         super().__init__(engine.target, engine.drafter, engine.config, num_slots, max_seq_len)
         self._trace = engine.trace
-        self._request_indices = self._trace.token_ids.new_zeros(num_slots)
+        self._request_indices = self._trace.token_ids.new_zeros(num_slots + 1)
 
     def prefill(self, prefill: Prefill) -> list[int]:
         indices = [output.index for output in prefill.outputs]
         self._request_indices[prefill.first_slot : prefill.first_slot + len(indices)] = torch.tensor(indices)
+        self._request_indices[self.prefix_slot] = indices[0]
         return super().prefill(prefill)
 
     def free_slot(self, slot: int, last_slot: int, last_seq_len: int) -> None:

@@ -17,16 +17,15 @@ class Prefill(NamedTuple):
 
     first_slot: int
     outputs: list[RequestOutput]
-    prefix_len: int  # this many of their first tokens are copied from slot 0
+    prefix_len: int  # this many of their first tokens are computed once for all requests, and then copied
 
 
 class Scheduler:
     """Running requests always hold the first slots, so every forward pass works on a view of the KV cache."""
 
-    def __init__(self, stop_ids: Collection[int], max_model_len: int, prefix_caching: bool = True) -> None:
+    def __init__(self, stop_ids: Collection[int], max_model_len: int) -> None:
         self._stop_ids = stop_ids
         self._max_model_len = max_model_len
-        self._prefix_caching = prefix_caching
         self.waiting: deque[RequestOutput] = deque()
         self.running: list[RequestOutput] = []  # in the order of their slots
         self.max_seq_len = 0  # a KV cache of this length holds any waiting request
@@ -42,7 +41,7 @@ class Scheduler:
         if not self.has_unfinished_requests:
             self.max_seq_len = 0
             self._num_requests = 0
-            self._common_prefix = request.prompt if self._prefix_caching else []
+            self._common_prefix = request.prompt
         self.max_seq_len = max(self.max_seq_len, self._max_seq_len_of(request))
         self._common_prefix = _common_prefix(self._common_prefix, request.prompt)
         output = RequestOutput(self._num_requests, request)
@@ -74,7 +73,7 @@ class Scheduler:
                 self.running.pop()
 
     def admit(self, num_slots: int, padded_length: Callable[[int], int], static_shapes: bool) -> list[Prefill]:
-        """Move waiting requests into the free slots, and return their prefills, which must run in that order.
+        """Move waiting requests into the free slots, and return their prefills.
 
         A prefix that all prompts share, such as a system prompt, is computed once and then copied.
         """
@@ -83,18 +82,16 @@ class Scheduler:
             return []
         admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), num_free))]
 
+        is_shared = num_slots > 1 and self._num_requests > 1 and len(self._common_prefix) >= _MIN_SHARED_PREFIX
         # One token is held back, because a drafter's state may depend on the token that follows.
-        common_len = len(self._common_prefix) - 1 if len(self._common_prefix) >= _MIN_SHARED_PREFIX else 0
+        prefix_len = len(self._common_prefix) - 1 if is_shared else 0
         queue = deque(sorted(admitted, key=lambda output: -output.seq_len))
         prefills = []
         while queue:  # requests of similar length are prefilled together
             group = [queue.popleft()]
             longest = group[0].seq_len
-            prefix_len = common_len if self.running else 0
             max_group_size = MAX_PREFILL_TOKENS // padded_length(longest - prefix_len)
             padding = 0
-            if prefix_len < common_len:  # the first request goes alone, and puts the prefix into slot 0
-                max_group_size = 1
             while queue and len(group) < max_group_size:
                 padding += longest - queue[0].seq_len
                 if padding > _MAX_CPU_PADDING and not static_shapes:

@@ -48,24 +48,20 @@ class DecodeCache(Protocol):
         """Of the tree that was last run after `seq_lens`, keep the first `path_lens` nodes of `path` [batch, depth]."""
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
-        """Give the slot `destination` the first `seq_len` tokens of the slot `source`.
-
-        Unless the backend `can_truncate`, those must be all of its tokens.
-        """
+        """Give the slot `destination` the sequence of the slot `source`, which has at most `seq_len` tokens."""
 
 
 class DecodeBackend(ABC):
-    cache_bytes_per_token: int
-    # A KV cache holds any prefix of a sequence, so prefixes can be shared. A recurrent state holds only the whole.
+    # A KV cache forgets a tree when it is overwritten, with no `commit`. A recurrent state does not.
     can_truncate: bool
     slow_reason: str | None = None  # set if it runs without batching, CUDA graphs or a pass that is split at a layer
 
     @abstractmethod
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> DecodeCache: ...
 
-    def state_bytes(self, max_tree_nodes: int) -> int:
-        """Return the memory that each sequence takes in the cache, whatever its length."""
-        return 0
+    @abstractmethod
+    def cache_bytes(self, max_seq_len: int, max_tree_nodes: int) -> int:
+        """Return the memory that each sequence takes in such a cache."""
 
     @abstractmethod
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from draftsmith.models.kv_cache import KVCacheSpec
+from draftsmith.models.latent_attention import over_latents
 
 UNLIMITED_LENGTH = 2**20  # stands for the context length of a model that states none
 RECURRENT_LAYER_TYPES = {"linear_attention", "conv", "hybrid"}
@@ -144,5 +145,5 @@ def _probe_attention(
     return value.repeat_interleave(spec.num_queries_per_kv, 1).transpose(1, 2), None
 
 
-AttentionInterface.register(_PROBE, _probe_attention)
+AttentionInterface.register(_PROBE, over_latents(_probe_attention))
 AttentionMaskInterface.register(_PROBE, _probe_mask)

@@ -76,10 +76,13 @@ class TransformersBackend(DecodeBackend):
         num_tokens = min(64, model.max_model_len)
         forward(torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), (), cache)
         tensors = [value for layer in cache.layers for value in vars(layer).values() if isinstance(value, Tensor)]
-        self.cache_bytes_per_token = 2 * sum(tensor.nbytes for tensor in tensors) // num_tokens
+        self._bytes_per_token = 2 * sum(tensor.nbytes for tensor in tensors) // num_tokens
 
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> TransformersCache:
         return TransformersCache(self._model, self._forward, max_batch_size)
+
+    def cache_bytes(self, max_seq_len: int, max_tree_nodes: int) -> int:
+        return max_seq_len * self._bytes_per_token
 
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:
         return 0  # only one sequence runs at a time

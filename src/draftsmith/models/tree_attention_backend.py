@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.models import introspection, linear_attention
-from draftsmith.models.attention import IMPLEMENTATION, attention_metadata, group_by_length
+from draftsmith.models.attention import IMPLEMENTATION
+from draftsmith.models.attention_metadata import attention_metadata, group_by_length, has_triton_kernel
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
@@ -20,6 +21,7 @@ from draftsmith.models.hardware import has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.introspection import Patch, UnsupportedModelError
 from draftsmith.models.kv_cache import KVCache
+from draftsmith.models.latent_attention import can_cache_latents, keep_latents
 from draftsmith.models.linear_attention import LayerCache, ProbeCache, TreeMetadata
 from draftsmith.models.recurrent_cache import RecurrentCache, StateKey, StateSpec
 
@@ -63,6 +65,8 @@ class TreeAttentionBackend(DecodeBackend):
         self._mixer_devices = {mixer: next(mixer.parameters()).device for mixer in self._mixers}
         one_of_each_class = {type(mixer): mixer for mixer in self._mixers}.values()
         self._patches = [patch for mixer in one_of_each_class for patch in linear_attention.function_patches(mixer)]
+        for module in filter(can_cache_latents, self._decoder.modules()):
+            self._patches.append(Patch(module, "expand_kv", keep_latents))
         self.can_truncate = not self._mixers
 
         self.state_specs: dict[StateKey, StateSpec] = {}
@@ -76,11 +80,9 @@ class TreeAttentionBackend(DecodeBackend):
         ):
             self.specs = introspection.observe_attention(self._decoder, token_ids)
         self._layers_return_tuples = isinstance(layer_outputs[0], tuple)
-        self._distinct_specs = set(self.specs.values())
+        self._one_layer_of_each_spec = {spec: layer_id for layer_id, spec in self.specs.items()}
         # Where the model is spread over several GPUs, the others hold about as much as the first.
         self._first_device = next(self._layers[0].parameters()).device
-        first_specs = [spec for spec in self.specs.values() if spec.device == self._first_device]
-        self.cache_bytes_per_token = sum(spec.bytes_per_token for spec in first_specs)
 
         self._forwards = [layer.forward for layer in self._layers]
         self._compiled_forwards = self._forwards
@@ -104,15 +106,19 @@ class TreeAttentionBackend(DecodeBackend):
                 self._patches.append(Patch(module, "rope_type", "default"))
 
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> HybridCache:
-        kv_cache = KVCache(self.specs, max_batch_size, max_seq_len)
+        kv_cache = KVCache(self.specs, max_batch_size, max_seq_len, max_tree_nodes)
         return HybridCache(kv_cache, RecurrentCache(self.state_specs, max_batch_size, max_tree_nodes))
 
-    def state_bytes(self, max_tree_nodes: int) -> int:
-        specs = [spec for spec in self.state_specs.values() if spec.device == self._first_device]
-        return sum(spec.num_bytes(max_tree_nodes) for spec in specs)
+    def cache_bytes(self, max_seq_len: int, max_tree_nodes: int) -> int:
+        kv_specs = [spec for spec in self.specs.values() if spec.device == self._first_device]
+        state_specs = [spec for spec in self.state_specs.values() if spec.device == self._first_device]
+        kv_bytes = sum(spec.num_bytes(max_seq_len, max_tree_nodes) for spec in kv_specs)
+        return kv_bytes + sum(spec.num_bytes(max_tree_nodes) for spec in state_specs)
 
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:
-        num_queries_per_kv = max((spec.num_queries_per_kv for spec in self._distinct_specs), default=0)
+        if has_triton_kernel(self._first_device):
+            return 0
+        num_queries_per_kv = max((spec.num_queries_per_kv for spec in self.specs.values()), default=0)
         return 4 * num_queries_per_kv * query_len * kv_len  # the attention mask
 
     def forward(
@@ -132,8 +138,8 @@ class TreeAttentionBackend(DecodeBackend):
         if not self._hardware.static_shapes:
             length_groups = group_by_length((batch.seq_lens + batch.tree_mask.shape[-1]).tolist())
         metadata = {
-            spec: attention_metadata(spec, batch.seq_lens, batch.tree_mask, batch.kv_len, length_groups)
-            for spec in self._distinct_specs
+            spec: attention_metadata(spec, batch, cache.kv.layers[layer_id].shape[2], length_groups)
+            for spec, layer_id in self._one_layer_of_each_spec.items()
         }
         layer_inputs: dict[int, Tensor] = {}
 

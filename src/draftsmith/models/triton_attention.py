@@ -1,4 +1,4 @@
-"""Tree attention as a Triton kernel. Import this module only where `attention.has_triton_kernel` holds.
+"""Tree attention as a Triton kernel. Import this module only where `has_triton_kernel` holds.
 
 SDPA under a mask reads every sequence up to the longest one's length, and gives a KV head to a single thread block.
 This kernel reads only the keys that a sequence can see, and splits them among thread blocks, as Flash-Decoding does.
@@ -21,6 +21,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 2
 def split_kv_attention(
     query: Tensor,
     kv_cache: Tensor,
+    key_size: int,
     seq_lens: Tensor,
     tree_mask: Tensor,
     first_keys: Tensor | None,
@@ -31,10 +32,11 @@ def split_kv_attention(
     """Attend from `query` [batch, heads, query_len, head_dim], and return [batch, query_len, heads, value size].
 
     A token sees its sequence's `seq_lens` cached tokens, and those nodes after them that `tree_mask` marks.
-    Under a sliding window, it sees no cached token before `first_keys` [batch, query_len].
+    Under a sliding window, it sees no cached token before `first_keys` [batch, query_len], and the cache is a ring.
+    If `head_dim` exceeds `key_size`, the rest of the query is multiplied with the value.
     """
-    batch_size, num_heads, query_len, key_size = query.shape
-    _, num_kv_heads, max_seq_len, kv_head_size = kv_cache.shape
+    batch_size, num_heads, query_len, head_dim = query.shape
+    _, num_kv_heads, cache_len, kv_head_size = kv_cache.shape
     value_size = kv_head_size - key_size
     key_block = max(16, triton.next_power_of_2(key_size))
     value_block = max(16, triton.next_power_of_2(value_size))
@@ -45,9 +47,9 @@ def split_kv_attention(
     rows_per_block = 16 if num_rows <= 16 else keys_per_block
     row_blocks = triton.cdiv(num_rows, rows_per_block)
     splits_to_fill_gpu = _resident_blocks(query.device) // (batch_size * num_kv_heads * row_blocks)
-    num_splits = max(1, min(splits_to_fill_gpu, triton.cdiv(max_seq_len, keys_per_block), _MAX_SPLITS))
+    num_splits = max(1, min(splits_to_fill_gpu, triton.cdiv(cache_len, keys_per_block), _MAX_SPLITS))
 
-    output = _empty_output(query, kv_cache)
+    output = _empty_output(query, kv_cache, key_size)
     split_shape = (batch_size, query_len, num_heads, num_splits)
     split_outputs = output if num_splits == 1 else output.new_empty(*split_shape, value_size, dtype=torch.float32)
     split_log_sums = output.new_empty(split_shape, dtype=torch.float32)
@@ -66,8 +68,10 @@ def split_kv_attention(
             split_log_sums,
             query_len,
             tree_mask.shape[-1],
+            cache_len,
             scaling,
             SOFTCAP=softcap,
+            IS_LATENT=head_dim > key_size,
             HEADS=num_heads,
             KV_HEADS=num_kv_heads,
             KEY_SIZE=key_size,
@@ -92,8 +96,8 @@ def split_kv_attention(
 
 
 @split_kv_attention.register_fake
-def _empty_output(query: Tensor, kv_cache: Tensor, *_: object) -> Tensor:
-    batch_size, num_heads, query_len, key_size = query.shape
+def _empty_output(query: Tensor, kv_cache: Tensor, key_size: int, *_: object) -> Tensor:
+    batch_size, num_heads, query_len, _head_dim = query.shape
     return query.new_empty(batch_size, query_len, num_heads, kv_cache.shape[-1] - key_size)
 
 
@@ -102,9 +106,10 @@ def _resident_blocks(device: torch.device) -> int:
 
 
 # These arguments change from call to call, and each of their alignments would be compiled apart.
-@triton.jit(
-    do_not_specialize=["seq_lens", "tree_mask", "mask_batch_stride", "mask_token_stride", "query_len", "num_nodes"]
-)
+_VARYING = ["seq_lens", "tree_mask", "mask_batch_stride", "mask_token_stride", "query_len", "num_nodes", "cache_len"]
+
+
+@triton.jit(do_not_specialize=_VARYING)
 def _attend_to_split(
     query,
     query_strides,
@@ -121,8 +126,10 @@ def _attend_to_split(
     split_log_sums,
     query_len,
     num_nodes,
+    cache_len,
     scaling,
     SOFTCAP: tl.constexpr,
+    IS_LATENT: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -148,6 +155,9 @@ def _attend_to_split(
     value_dims = tl.arange(0, VALUE_BLOCK)[None, :]
     query += sequence * query_strides[0] + heads[:, None] * query_strides[1] + tokens[:, None] * query_strides[2]
     queries = tl.load(query + key_dims * query_strides[3], key_dims < KEY_SIZE, other=0.0)
+    latent_queries = None
+    if IS_LATENT:
+        latent_queries = tl.load(query + (KEY_SIZE + value_dims) * query_strides[3], value_dims < VALUE_SIZE, other=0.0)
     kv_cache += sequence * cache_strides[0] + kv_head * cache_strides[1]
 
     seq_len = tl.load(seq_lens + sequence).to(tl.int32)
@@ -170,15 +180,21 @@ def _attend_to_split(
         positions = start + tl.arange(0, KEYS)
         is_key = positions < end
         visible = is_key[None, :] & (positions[None, :] >= first_key[:, None])
+        if first_keys is not None:
+            positions %= cache_len
         entries = kv_cache + positions * cache_strides[2]
-        softmax = _add_keys(softmax, queries, entries, is_key, visible, scaling, SOFTCAP, KEY_SIZE, VALUE_SIZE)
+        softmax = _add_keys(
+            softmax, queries, latent_queries, entries, is_key, visible, scaling, SOFTCAP, KEY_SIZE, VALUE_SIZE
+        )
     mask_rows = tree_mask + sequence * mask_batch_stride + tokens[:, None] * mask_token_stride
     for start in range(0, tl.where(is_last_split, num_nodes, 0), KEYS):
         nodes = start + tl.arange(0, KEYS)
         is_node = nodes < num_nodes
         visible = tl.load(mask_rows + nodes[None, :] * mask_node_stride, is_node[None, :], other=0) != 0
-        entries = kv_cache + (seq_len + nodes) * cache_strides[2]
-        softmax = _add_keys(softmax, queries, entries, is_node, visible, scaling, SOFTCAP, KEY_SIZE, VALUE_SIZE)
+        entries = kv_cache + (seq_len + nodes) % cache_len * cache_strides[2]
+        softmax = _add_keys(
+            softmax, queries, latent_queries, entries, is_node, visible, scaling, SOFTCAP, KEY_SIZE, VALUE_SIZE
+        )
 
     maximum, total, weighted_values = softmax
     total = tl.maximum(total, 1.0)  # it is below 1 only where no key was seen
@@ -192,6 +208,7 @@ def _attend_to_split(
 def _add_keys(
     softmax,
     queries,
+    latent_queries,
     entries,
     is_entry,
     visible,
@@ -207,7 +224,10 @@ def _add_keys(
     keys = tl.load(entries[:, None] + key_dims, is_entry[:, None] & (key_dims < KEY_SIZE), other=0.0)
     values = tl.load(entries[:, None] + KEY_SIZE + value_dims, is_entry[:, None] & (value_dims < VALUE_SIZE), other=0.0)
     # Three TF32 matmuls keep the precision of float32. The setting does not touch 16-bit operands.
-    scores = scaling * tl.dot(queries, tl.trans(keys), input_precision="tf32x3")
+    scores = tl.dot(queries, tl.trans(keys), input_precision="tf32x3")
+    if latent_queries is not None:
+        scores += tl.dot(latent_queries, tl.trans(values), input_precision="tf32x3")
+    scores *= scaling
     if SOFTCAP > 0:
         scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh
     scores = tl.where(visible, scores, -float("inf"))

@@ -38,7 +38,6 @@ class DraftModel(TrainableDrafter):
         self.backend = language_model.backend
         if self.backend.slow_reason:
             raise DraftsmithError(f"{self.backend.slow_reason} That is too slow for a draft model. {_OTHER_DRAFTERS}")
-        self.cache_bytes_per_token = self.backend.cache_bytes_per_token
 
     @classmethod
     def info(cls, args: DrafterInitArgs) -> DrafterInfo:
@@ -105,7 +104,8 @@ class _State(DrafterState):
             token_ids = token_ids[:, 1:]
             seq_lens = seq_lens + 1
             new_root = new_root - 1
-        batch = ForwardBatch.causal(accepted.slots, token_ids, seq_lens, accepted.kv_len)
+        prefill_lens = new_root + 1 if accepted.is_prefill else None
+        batch = ForwardBatch.causal(accepted.slots, token_ids, seq_lens, accepted.kv_len, prefill_lens)
         hidden_states = self.model.backend.forward(self.cache, batch, compiled=not accepted.is_prefill).last
         self.root_states[accepted.slots] = batched_index(hidden_states, new_root)
 

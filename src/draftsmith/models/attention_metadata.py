@@ -1,0 +1,152 @@
+"""Where a forward pass writes its tokens into the KV cache, and which entries each of them attends to."""
+
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from draftsmith.models.decode_backend import ForwardBatch
+from draftsmith.models.execution import fall_back
+from draftsmith.models.kv_cache import KVCacheSpec
+
+_PADDING_WORTH_A_CALL = 256  # attending to this many padding tokens costs about as much as one more call
+
+
+class LengthGroup(NamedTuple):
+    """Consecutive sequences of similar length, which attend in one call."""
+
+    slots: slice
+    kv_len: int
+
+
+class SparseMask(NamedTuple):
+    """What each token attends to, in the form that the Triton kernel takes."""
+
+    seq_lens: Tensor  # [batch]
+    tree_mask: Tensor  # [batch, query_len, nodes]
+    first_keys: Tensor | None  # [batch, query_len]: the position at which the sliding window begins
+
+
+class DenseMask(NamedTuple):
+    """What each token attends to, in the form that SDPA takes."""
+
+    attn_mask: Tensor  # [batch, 1, queries per KV head * query_len, kv_len], of 0 and -inf
+    length_groups: Sequence[LengthGroup]  # empty if the whole batch attends in one call
+
+
+class Unrolling(NamedTuple):
+    """A prefill chunk would overwrite entries of a ring buffer that it needs, so it attends to a copy.
+
+    The copy holds the buffer's entries from the oldest to the newest, and then those of the chunk.
+    """
+
+    oldest_first: Tensor  # [batch, buffer length]: indices into the buffer
+    kept: Tensor  # [batch, buffer length]: the entries of the copy that go back into the buffer
+
+
+class AttentionMetadata(NamedTuple):
+    """Layers of one spec share it."""
+
+    batch_indices: Tensor  # [batch, 1]
+    cache_indices: Tensor  # [batch, entries]: where the new entries go, or else the kept ones
+    mask: SparseMask | DenseMask
+    unrolling: Unrolling | None = None
+
+
+def attention_metadata(
+    spec: KVCacheSpec,
+    batch: ForwardBatch,
+    cache_len: int,
+    length_groups: Sequence[LengthGroup] = (),
+    whole_mask: Tensor | None = None,
+) -> AttentionMetadata:
+    """Let each new token attend to its sequence's cached tokens, and to its ancestors in the tree that follows them.
+
+    `whole_mask` replaces the tree mask and the sliding window among the new tokens.
+    """
+    seq_lens = batch.seq_lens.to(spec.device)
+    tree_mask = batch.tree_mask.to(spec.device)
+    batch_size, query_len, num_nodes = tree_mask.shape
+    batch_indices = torch.arange(batch_size, device=spec.device)[:, None]
+    first_keys = None
+    if spec.sliding_window:
+        # A node's place in the cache is not its position. Counting along what a token sees gives true distances.
+        nodes_seen = tree_mask.cumsum(-1)
+        first_keys = (seq_lens[:, None] + nodes_seen[..., -1] - spec.sliding_window).clamp(min=0)
+        tree_mask = tree_mask & (nodes_seen[..., -1:] - nodes_seen < spec.sliding_window)
+    if whole_mask is not None:
+        tree_mask = whole_mask.to(spec.device)
+    mask = SparseMask(seq_lens, tree_mask, first_keys)
+
+    wraps = batch.kv_len > cache_len
+    if wraps and batch.prefill_lens is not None:
+        assert first_keys is not None
+        entries = torch.arange(cache_len, device=spec.device)
+        kept = entries + batch.prefill_lens[:, None].to(spec.device)
+        unrolling = Unrolling(oldest_first=(seq_lens[:, None] + entries) % cache_len, kept=kept)
+        mask = SparseMask(torch.full_like(seq_lens, cache_len), tree_mask, first_keys + cache_len - seq_lens[:, None])
+        kernel_mask = _for_kernel(mask, spec, cache_len + num_nodes)
+        return AttentionMetadata(batch_indices, (seq_lens[:, None] + kept) % cache_len, kernel_mask, unrolling)
+    cache_indices = seq_lens[:, None] + torch.arange(num_nodes - query_len, num_nodes, device=spec.device)
+    if wraps:
+        return AttentionMetadata(batch_indices, cache_indices % cache_len, _for_kernel(mask, spec, cache_len))
+    return AttentionMetadata(batch_indices, cache_indices, _for_kernel(mask, spec, batch.kv_len, length_groups))
+
+
+def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
+    """Split a batch wherever padding would cost more than another call. If one call is best, return no groups."""
+    groups: list[LengthGroup] = []
+    for slot, kv_len in enumerate(kv_lens):
+        if groups:
+            last = groups[-1]
+            own_padding = last.kv_len - kv_len  # if this sequence is the shorter one
+            group_padding = (kv_len - last.kv_len) * (slot - last.slots.start)  # if it is the longer one
+            if max(own_padding, group_padding) <= _PADDING_WORTH_A_CALL:
+                groups[-1] = LengthGroup(slice(last.slots.start, slot + 1), max(last.kv_len, kv_len))
+                continue
+        groups.append(LengthGroup(slice(slot, slot + 1), kv_len))
+    return groups if len(groups) > 1 else []
+
+
+@cache
+def has_triton_kernel(device: torch.device) -> bool:
+    """Triton comes with torch's CUDA builds for Linux. It needs a C compiler too, which only a launch finds out."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    if not (is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and importlib.util.find_spec("triton")):
+        return False
+    try:
+        from draftsmith.models.triton_attention import split_kv_attention
+
+        kv_cache = torch.zeros(1, 1, 1, 32, dtype=torch.float16, device=device)
+        seq_lens = torch.zeros(1, dtype=torch.long, device=device)
+        tree_mask = torch.ones(1, 1, 1, dtype=torch.bool, device=device)
+        split_kv_attention(kv_cache[..., :16], kv_cache, 16, seq_lens, tree_mask, None, 1.0, 0.0, None)
+    except Exception as error:
+        fall_back("The Triton attention kernel failed", error)
+        return False
+    return True
+
+
+def _for_kernel(
+    mask: SparseMask, spec: KVCacheSpec, num_entries: int, length_groups: Sequence[LengthGroup] = ()
+) -> SparseMask | DenseMask:
+    """A dense mask covers the cache's first `num_entries` entries."""
+    if has_triton_kernel(spec.device):
+        return mask
+    _, query_len, num_nodes = mask.tree_mask.shape
+    seq_lens = mask.seq_lens[:, None, None]
+    positions = torch.arange(num_entries, device=spec.device)
+    node_indices = seq_lens + positions[:num_nodes]
+    if mask.first_keys is None:
+        visible = (positions < seq_lens).repeat(1, query_len, 1)
+    else:  # an entry of a ring buffer holds the latest position that falls on it
+        last_position = node_indices[..., -1:]
+        positions = last_position - (last_position - positions) % num_entries
+        visible = (positions < seq_lens) & (positions >= mask.first_keys[..., None])
+        node_indices = node_indices % num_entries
+    visible.scatter_(2, node_indices.expand(-1, query_len, -1), mask.tree_mask)
+    attn_mask = torch.zeros_like(visible, dtype=spec.dtype).masked_fill_(~visible, -torch.inf)
+    return DenseMask(attn_mask.repeat(1, spec.num_queries_per_kv, 1)[:, None], length_groups)
