@@ -42,7 +42,7 @@ class PretrainedTarget:
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Return the prompt of the first turn."""
-        return self.chat.encode(conversation, first_prompt_messages(conversation))
+        return self.chat.encode(conversation, first_prompt_messages(conversation)).token_ids
 
     def engine(
         self,

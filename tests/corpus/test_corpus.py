@@ -152,7 +152,7 @@ def test_template_options_are_the_same_in_corpus_report_and_generation(job, tmp_
         "distillspec", **job(target=target, template__system="Be brief.", template__options={"thinking": True})
     )
     draftsmith.generate(drafter=run / "drafter", prompt="later", max_new_tokens=2, device="cpu")
-    texts = [tiny.tokenizer().decode(prompt) for prompt in prompts]
+    texts = [tiny.tokenizer().decode(prompt.token_ids) for prompt in prompts]
     assert all(text.startswith("<|start|>system\nBe brief.") and text.endswith("<think>") for text in texts)
     assert all(any(word in text for text in texts) for word in ("q7", "e1", "later"))
 

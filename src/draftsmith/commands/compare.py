@@ -61,7 +61,7 @@ def _measure(options: CompareOptions) -> dict[str, Measurement]:
     names = sorted(options.drafters, key=lambda name: name not in records)
     pairs = {name: ModelPair(target_name, name, options.runtime) for name in names}
     first = pairs[names[0]]
-    prompts, _ = evaluation_prompts(options, options.seed)
+    prompts, _ = evaluation_prompts(options, options.seed, first.spec.takes_images)
     first.check_prompts_fit(prompts)
     identities = {name: pair.identify(prompts) for name, pair in pairs.items()}
 

@@ -26,10 +26,10 @@ _REPEATED_OPTIONS = {"seed", "rows", "timed_rows", "batch_size", "max_new_tokens
 
 def evaluate(options: EvalOptions) -> dict[str, Any]:
     with launched_process_group(uses_gpus(options.runtime)) as group:
-        prompts, _ = evaluation_prompts(options, options.seed)
         if options.policy:
             parse_schedule(options.policy)
         pair = ModelPair(options.target, options.drafter, options.runtime)
+        prompts, _ = evaluation_prompts(options, options.seed, pair.spec.takes_images)
         pair.check_prompts_fit(prompts)
         with run_lock(options.out) if group.is_main else nullcontext(), explained_out_of_memory():
             identity = group.run_on_main(lambda: pair.identify(prompts))

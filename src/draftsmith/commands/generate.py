@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from draftsmith.commands.model_pair import ModelPair
@@ -32,10 +33,11 @@ def generate(options: GenerateOptions, on_text: Callable[[str], object] | None) 
     """Answer each conversation's last turn, after any earlier turn that the file has no answer for."""
     if on_text and options.prompts:
         raise DraftsmithError("on_text streams the response to one prompt. Pass `prompt`, or leave it out.")
-    conversations = [conversation for source in options.prompts for conversation in read_prompts(source)]
+    pair = _checked_pair(options)
+    read = partial(read_prompts, with_images=pair.spec.takes_images)
+    conversations = [conversation for source in options.prompts for conversation in read(source)]
     if options.prompt is not None:
         conversations = [Conversation([{"role": "user", "content": options.prompt}], origin="--prompt")]
-    pair = _checked_pair(options)
     for conversation in conversations:
         pair.chat.check_fits(conversation, first_prompt_messages(conversation, keep_earlier_answers=True))
     seeds = [derive_seed(options.seed, index) for index in range(len(conversations))]
@@ -99,10 +101,10 @@ class LoadedModel:
 
     def _request(self, prompt: Prompt, index: int, origin: str, settings: GenerationSettings) -> Request:
         chat = self._pair.chat
-        conversation = prompt_as_conversation(prompt, origin)
+        conversation = prompt_as_conversation(prompt, origin, self._pair.spec.takes_images)
         chat.check_fits(conversation, conversation.messages)
         seed = turn_seed(derive_seed(settings.seed, index), turn=0)
-        return Request(chat.encode(conversation, conversation.messages), settings.max_new_tokens, seed)
+        return Request.of(chat.encode(conversation, conversation.messages), settings.max_new_tokens, seed)
 
 
 class _EnginePool:

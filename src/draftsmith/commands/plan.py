@@ -96,7 +96,7 @@ class _Planner:
         self.options = options
         pair = ModelPair(options.target, None, options.runtime)
         self.spec = pair.spec
-        self.prompts, all_keys = evaluation_prompts(options, options.seed)
+        self.prompts, all_keys = evaluation_prompts(options, options.seed, self.spec.takes_images)
         if options.draft:
             check_drafter(options.draft, self.spec)
         pair.check_prompts_fit(self.prompts)

@@ -37,8 +37,8 @@ _MIN_UNSEEN_PROMPTS = 10
 
 @explained_out_of_memory()
 def tune(options: TuneOptions) -> dict[str, Any]:
-    prompts, _ = evaluation_prompts(EvalSettings(prompts=options.prompts), options.seed)
     pair = ModelPair(options.target, options.drafter, options.runtime)
+    prompts, _ = evaluation_prompts(EvalSettings(prompts=options.prompts), options.seed, pair.spec.takes_images)
     choosing_prompts, checking_prompts = _split_prompts(pair, prompts, options)
     pair.check_prompts_fit([*choosing_prompts, *checking_prompts])
 

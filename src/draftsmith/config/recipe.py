@@ -83,6 +83,7 @@ class SamplingParams(Section):
 class TemplateSettings(Section):
     system: str | None = None
     options: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
 
 
 class DecodingSettings(SamplingParams):

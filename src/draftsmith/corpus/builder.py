@@ -10,7 +10,7 @@ from draftsmith.config.recipe import Recipe, SamplingParams
 from draftsmith.corpus import magpie
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states
 from draftsmith.corpus.responses import ResponseGenerator, has_answer
-from draftsmith.corpus.shards import MANIFEST, Manifest, shard_counts, shard_path, write_shard
+from draftsmith.corpus.shards import MANIFEST, VERSION_WITH_IMAGES, Manifest, shard_counts, shard_path, write_shard
 from draftsmith.corpus.time_budget import prompts_within
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.engine import Engine
@@ -165,6 +165,8 @@ class CorpusBuilder:
                 totals.update(counts)
                 self.manifest.shard_sizes.append(counts["rows"])
             self.manifest.counts = prompt_counts | totals
+            if totals["images"]:
+                self.manifest.format_version = VERSION_WITH_IMAGES
             self.manifest.write(self.folder / MANIFEST)
         self.is_finished = True
 

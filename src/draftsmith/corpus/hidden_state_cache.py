@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from draftsmith.corpus.hidden_states import LiveSource
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import Example
+from draftsmith.corpus.shards import Example, stored_images
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hidden_states import HiddenStates
@@ -48,8 +48,9 @@ class HiddenStateCache:
         with progress("Caching hidden states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
             for shard in missing:
                 computed = []
-                for token_ids in corpus.shard(shard)["token_ids"].to_pylist():
-                    computed.append(live.read_one(token_ids).map(lambda tensor: tensor.to("cpu", _DTYPE)))
+                for row in corpus.shard(shard).select(["token_ids", "images"]).to_pylist():
+                    example = Example(row["token_ids"], [], images=stored_images(row["images"], corpus.folder))
+                    computed.append(live.read_one(example).map(lambda tensor: tensor.to("cpu", _DTYPE)))
                     advance(1)
                 self.write(shard, computed)
         group.barrier()

@@ -31,11 +31,11 @@ class LiveSource:
     def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
         # The target runs in its own dtype, as it does when it verifies drafts.
         with torch.autocast(token_ids.device.type, enabled=False):
-            return self.target.forward(token_ids, self.aux_layer_ids)
+            return self.target.forward(token_ids, self.aux_layer_ids, [example.images for example in examples])
 
-    def read_one(self, token_ids: list[int]) -> HiddenStates:
-        batch = torch.tensor([token_ids], device=self.target.device)
-        return self.read((), batch).map(lambda hidden_states: hidden_states[0])
+    def read_one(self, example: Example) -> HiddenStates:
+        batch = torch.tensor([example.token_ids], device=self.target.device)
+        return self.read([example], batch).map(lambda hidden_states: hidden_states[0])
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class CachedSource:
     @classmethod
     def in_memory(cls, target: LanguageModel, aux_layer_ids: Sequence[int], examples: Sequence[Example]) -> Self:
         live = LiveSource(target, aux_layer_ids)
-        computed = {tuple(example.token_ids): live.read_one(example.token_ids) for example in examples}
-        return cls(lambda example: computed.get(tuple(example.token_ids)), target.hardware.dtype, live)
+        computed = {example.target_input: live.read_one(example) for example in examples}
+        return cls(lambda example: computed.get(example.target_input), target.hardware.dtype, live)
 
     def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
         found = [hidden_states for hidden_states in map(self.lookup, examples) if hidden_states is not None]

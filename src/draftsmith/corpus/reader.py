@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
+from draftsmith.corpus.shards import IMAGES_COLUMN, MANIFEST, Manifest, read_shard, shard_path
 from draftsmith.errors import DraftsmithError
 
 
@@ -32,7 +32,10 @@ class Corpus:
         return sum(self.shard_sizes)
 
     def shard(self, index: int) -> pa.Table:
-        return read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key"])
+        table = read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key", "images"])
+        if "images" in table.column_names:
+            return table
+        return table.append_column(IMAGES_COLUMN, pa.nulls(len(table), IMAGES_COLUMN.type))
 
     def response_token_counts(self, vocab_size: int) -> np.ndarray:
         """Return how often each token of the vocabulary occurs in the responses."""

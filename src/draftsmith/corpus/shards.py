@@ -1,7 +1,7 @@
 """The files of a corpus, which are Parquet shards of token IDs and a manifest."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 from pydantic import Field
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.utils.files import Record, atomic_write
+from draftsmith.models.vision import PromptImages
+from draftsmith.prompts.images import ImageFile
+from draftsmith.utils.files import Record, atomic_write, file_lock
 
 MANIFEST = "manifest.json"
 
@@ -22,6 +24,18 @@ SCHEMA = pa.schema(
         ("category", pa.string()),
     ]
 )
+# Only a shard with images has this column. A path is absolute, or relative to the corpus.
+IMAGES_COLUMN = pa.field(
+    "images",
+    pa.struct(
+        {
+            "files": pa.list_(pa.struct({"path": pa.string(), "sha256": pa.string()})),
+            "end": pa.int32(),
+            "processor_kwargs": pa.string(),
+        }
+    ),
+)
+VERSION_WITH_IMAGES = 2  # An older release would train on image tokens without their images.
 
 
 class Location(NamedTuple):
@@ -35,9 +49,17 @@ class Example(NamedTuple):
     prompt_key: int = 0
     category: str | None = None
     location: Location | None = None  # set on an example that was read from a corpus
+    images: PromptImages | None = None
+
+    @property
+    def target_input(self) -> Hashable:
+        """Examples that agree in this have the same hidden states."""
+        return tuple(self.token_ids), self.images
 
 
 class Manifest(Record):
+    newest_version = VERSION_WITH_IMAGES
+
     target: str
     sources: list[str]
     inputs: dict[str, Any]  # everything that the shards depend on
@@ -62,8 +84,32 @@ def write_shard(path: Path, examples: Sequence[Example], counts: Mapping[str, in
         "category": [example.category for example in examples],
     }
     table = pa.table(columns, SCHEMA.with_metadata({"counts": json.dumps(counts)}))
+    if any(example.images for example in examples):
+        stored = [example.images and _store_images(example.images, path.parent) for example in examples]
+        table = table.append_column(IMAGES_COLUMN, pa.array(stored, IMAGES_COLUMN.type))
     with atomic_write(path) as partial:
         pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
+
+
+def _store_images(images: PromptImages, folder: Path) -> dict[str, Any]:
+    """An image that has a file is only referred to. The others get one in the corpus."""
+    files = []
+    for file in images.files:
+        path = file.location
+        if file.is_inline:
+            path = f"images/{file.sha256}"
+            with file_lock(folder / "images"), atomic_write(folder / path) as partial:  # Shards may share an image.
+                partial.write_bytes(file.read_bytes())
+        files.append({"path": path, "sha256": file.sha256})
+    return images._asdict() | {"files": files}
+
+
+def stored_images(stored: dict[str, Any] | None, folder: Path) -> PromptImages | None:
+    """Convert a value of the images column."""
+    if stored is None:
+        return None
+    files = tuple(ImageFile(str(folder.absolute() / file["path"]), file["sha256"]) for file in stored["files"])
+    return PromptImages(files, stored["end"], stored["processor_kwargs"])
 
 
 def read_shard(path: Path, columns: Sequence[str] | None = None) -> pa.Table:

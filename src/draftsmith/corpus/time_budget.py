@@ -56,6 +56,7 @@ def seconds_per_prompt(
         return seconds_per_token * (_MAGPIE_PROMPT_COST + response_cost)
     costs = []
     for conversation in prompts[:64]:
-        prompt_cost = _PROMPT_TOKEN_COST * len(chat.encode(conversation, first_prompt_messages(conversation)))
+        prompt = chat.encode(conversation, first_prompt_messages(conversation))
+        prompt_cost = _PROMPT_TOKEN_COST * len(prompt.token_ids)
         costs.append((prompt_cost + response_cost) * len(list(turns(conversation))))
     return seconds_per_token * statistics.mean(costs)

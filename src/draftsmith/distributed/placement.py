@@ -93,7 +93,7 @@ class Placement:
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
         # Under a common root, each layer is prefetched while the one before it runs.
         fully_shard(decoder, mesh=mesh, ignored_params=replicated)
-        return LanguageModel(model, self._hardware, self.spec.name, frozen=False)
+        return LanguageModel(model, self._hardware, self.spec.name, frozen=False, spec=self.spec)
 
 
 def _on_hardware(spec: ModelSpec, hardware: Hardware) -> ModelSpec:

@@ -11,6 +11,7 @@ from draftsmith.config.recipe import LoraSettings
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.vision import PromptImages
 
 
 def with_lora(model: Any, lora: LoraSettings) -> Any:
@@ -33,11 +34,13 @@ class TargetLoRA(nn.Module):
         # The copy has new modules round the same weights, so it takes no memory.
         adapted = copy.deepcopy(target.model, {id(weight): weight for weight in target.model.parameters()})
         self._save_adapter = with_lora(adapted, lora).save_pretrained
-        self.model = LanguageModel(adapted, target.hardware, target.name, frozen=False)
+        self.model = LanguageModel(adapted, target.hardware, target.name, frozen=False, spec=target.spec)
         self.adapter = nn.ParameterList(weight for weight in adapted.parameters() if weight.requires_grad)
 
-    def forward(self, token_ids: Tensor, aux_layer_ids: Sequence[int]) -> HiddenStates:
-        return self.model.forward(token_ids, aux_layer_ids)
+    def forward(
+        self, token_ids: Tensor, aux_layer_ids: Sequence[int], images: Sequence[PromptImages | None]
+    ) -> HiddenStates:
+        return self.model.forward(token_ids, aux_layer_ids, images)
 
     def gradient_checkpointing_enable(self) -> None:
         self.model.model.train().activation_checkpointing_enable()

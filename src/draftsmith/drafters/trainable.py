@@ -1,7 +1,7 @@
 """What training needs from a drafter. The training loop knows no family."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -17,6 +17,7 @@ from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.lm_head import LMHead
 from draftsmith.models.model_spec import ModelSpec
+from draftsmith.models.vision import PromptImages
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class TrainingBatch:
     hidden_states: HiddenStates  # each [batch, length, ...]
     noise: Tensor  # [batch, length]: uniform numbers that follow from the seed, the step and the example
     seeds: Tensor | None = None  # [batch]: those that the noise was drawn from
+    images: Sequence[PromptImages | None] = ()  # for the target alone: a drafter sees the image tokens, as in vLLM
     may_sample: bool = False  # a drafter may predict from just some positions, which it chooses by the noise
     first_depth_only: bool = False  # a drafter that is unrolled may leave out its later steps
 

@@ -24,6 +24,7 @@ from draftsmith.models.decode_backend import ForwardBatch, LayerInput
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.tensors import batched_index
+from draftsmith.models.vision import PromptImages
 
 # A round's results go to the host in one tensor: a column for each of these counts, and then the new tokens.
 _COUNT_COLUMNS = ("num_accepted", "num_verified", "num_drafted", "last_node")
@@ -38,6 +39,7 @@ class _Chunk(NamedTuple):
     begin: int
     end: int
     kv_len: int
+    images: PromptImages | None
 
 
 class ModelRunner:
@@ -90,7 +92,7 @@ class ModelRunner:
         self._paused_at = torch.zeros_like(self._seq_lens)
 
     def prefill(self, prefill: Prefill) -> list[int]:
-        """Return each prompt's first new token. A prompt that needs several chunks must come alone."""
+        """Return each prompt's first new token. One that has images or needs several chunks must come alone."""
         prompts = [output.request.prompt for output in prefill.outputs]
         slots = slice(prefill.first_slot, prefill.first_slot + len(prompts))
         longest = max(map(len, prompts))
@@ -107,7 +109,7 @@ class ModelRunner:
             for slot in range(slots.start, slots.stop):
                 self._copy_sequence(self.prefix_slot, slot, prefill.prefix_len)
 
-        for chunk in self._chunks(prefill.prefix_len, longest):
+        for chunk in self._chunks(prefill.prefix_len, longest, prefill.outputs[0].request.images):
             accepted = self._prefill_chunk(slots, prompt_lens, chunk)
             if chunk.end >= longest:
                 context = self._context(slots, chunk.end, prompt_lens - 1, self.static_shapes)
@@ -199,7 +201,7 @@ class ModelRunner:
         counts = prompt_lens.clamp(max=chunk.end) - chunk.begin
         seq_lens = torch.full_like(prompt_lens, chunk.begin)
         batch = ForwardBatch.causal(slots, token_ids[:, :-1], seq_lens, chunk.kv_len, prefill_lens=counts)
-        hidden_states = self.run_target(batch)
+        hidden_states = self.run_target(batch._replace(images=chunk.images))
         return AcceptedTokens(slots, chunk.kv_len, seq_lens, counts, token_ids, hidden_states, is_prefill=True)
 
     def _score_and_commit(self, config: SpeculativeConfig, proposal: Proposal, context: StepContext) -> Tensor:
@@ -254,7 +256,7 @@ class ModelRunner:
             missed = zip(self._paused_at.tolist(), self._seq_lens.tolist(), strict=True)
             for slot, (paused_at, seq_len) in enumerate(missed):
                 slots = slice(slot, slot + 1)
-                for begin, end, kv_len in self._chunks(paused_at, seq_len):
+                for begin, end, kv_len, _ in self._chunks(paused_at, seq_len):
                     seq_lens = torch.full_like(self._seq_lens[slots], begin)
                     counts = torch.full_like(seq_lens, min(end, seq_len) - begin)
                     chunk = self._token_ids[slots, begin : end + 1]
@@ -262,13 +264,17 @@ class ModelRunner:
                     self._extend(AcceptedTokens(slots, kv_len, seq_lens, counts, chunk, no_states, is_prefill=True))
         self._is_drafter_paused = is_paused
 
-    def _chunks(self, first: int, seq_len: int) -> Iterator[_Chunk]:
+    def _chunks(self, begin: int, seq_len: int, images: PromptImages | None = None) -> Iterator[_Chunk]:
         """Yield the chunks of a prefill. Padding may take the last past `seq_len`."""
-        for begin in range(first, seq_len, MAX_PREFILL_TOKENS):
+        while begin < seq_len:
+            # The first chunk takes all images, and a token of text from which the later positions count on.
+            max_tokens = max(MAX_PREFILL_TOKENS, images.end + 1) if images else MAX_PREFILL_TOKENS
             # A drafter also reads the token after the chunk, which needs one more position.
-            end = min(begin + self.padded_length(min(MAX_PREFILL_TOKENS, seq_len - begin)), self.max_seq_len - 1)
+            end = min(begin + self.padded_length(min(max_tokens, seq_len - begin)), self.max_seq_len - 1)
             kv_len = min(kv_len_bucket(end + 1), self.max_seq_len) if self.static_shapes else end + 1
-            yield _Chunk(begin, end, kv_len)
+            yield _Chunk(begin, end, kv_len, images)
+            begin = end
+            images = None
 
     def _extend(self, accepted: AcceptedTokens) -> None:
         self.drafter_state.extend(accepted)

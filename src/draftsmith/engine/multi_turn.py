@@ -66,18 +66,18 @@ def stream_responses(
     next_prompts = {}
     for index, conversation in enumerate(conversations):
         next_prompts[index] = chat.encode(conversation, next(remaining_turns[index]).history)
-        if not next_prompts[index]:
+        if not next_prompts[index].token_ids:
             raise DraftsmithError(f"{conversation.origin}: the prompt is empty. Give it some text.")
     turn = 0
     while next_prompts:
         indices = list(next_prompts)
-        requests = [Request(next_prompts.pop(i), max_new_tokens, turn_seed(seeds[i], turn)) for i in indices]
+        requests = [Request.of(next_prompts.pop(i), max_new_tokens, turn_seed(seeds[i], turn)) for i in indices]
         for output in engine.stream(requests):
             index = indices[output.index]
             if output.finish_reason and turn + 1 < turn_counts[index]:
                 next_turn = remaining_turns[index].send(chat.decode(output.token_ids))
                 prompt = chat.encode(conversations[index], next_turn.history)
-                if len(prompt) < chat.max_model_len:
+                if len(prompt.token_ids) < chat.max_model_len:
                     next_prompts[index] = prompt
                 else:
                     output.finish_reason = "context"

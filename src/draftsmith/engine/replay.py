@@ -14,7 +14,7 @@ from draftsmith.drafters.base import Drafter
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.model_runner import ModelRunner
 from draftsmith.engine.proposal import DraftSampling, Proposal, StepContext, Verdict, Verifier
-from draftsmith.engine.request import Request, RequestOutput
+from draftsmith.engine.request import RequestOutput
 from draftsmith.engine.scheduler import Prefill
 from draftsmith.engine.speculative_config import SpeculativeConfig
 from draftsmith.engine.verifiers import longest_match
@@ -36,7 +36,7 @@ class TargetTrace:
         self, target: LanguageModel, outputs: Sequence[RequestOutput], aux_layer_ids: Collection[int] | None
     ) -> None:
         """With None for `aux_layer_ids`, it keeps no hidden states and does not run the target."""
-        self.requests = [Request(output.request.prompt, len(output.token_ids)) for output in outputs]
+        self.requests = [output.request._replace(max_new_tokens=len(output.token_ids), seed=0) for output in outputs]
         sequences = [
             torch.tensor([output.request.prompt + output.token_ids], device=target.device) for output in outputs
         ]
@@ -44,7 +44,8 @@ class TargetTrace:
         if aux_layer_ids is None:
             states = [HiddenStates.empty(token_ids) for token_ids in sequences]
         else:
-            states = [target.forward(token_ids, layer_ids) for token_ids in sequences]
+            pairs = zip(sequences, self.requests, strict=True)
+            states = [target.forward(token_ids, layer_ids, [request.images]) for token_ids, request in pairs]
         self.token_ids = _padded(sequences)
         self.last_states = _padded([one.last for one in states])
         aux_states = _padded([one.aux for one in states]).split(target.hidden_size, -1)

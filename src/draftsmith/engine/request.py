@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from draftsmith.models.chat_tokenizer import TokenizedPrompt
 from draftsmith.models.hidden_states import HiddenStates
+from draftsmith.models.vision import PromptImages
 
 FinishReason = Literal["stop", "length", "context", "abort"]
 
@@ -13,6 +15,11 @@ class Request(NamedTuple):
     prompt: list[int]
     max_new_tokens: int
     seed: int = 0
+    images: PromptImages | None = None
+
+    @classmethod
+    def of(cls, prompt: TokenizedPrompt, max_new_tokens: int, seed: int) -> "Request":
+        return cls(prompt.token_ids, max_new_tokens, seed, prompt.images)
 
 
 class RoundStats(NamedTuple):

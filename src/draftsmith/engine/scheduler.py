@@ -29,9 +29,10 @@ class Scheduler:
         self.waiting: deque[RequestOutput] = deque()
         self.running: list[RequestOutput] = []  # in the order of their slots
         self.max_seq_len = 0  # a KV cache of this length holds any waiting request
-        # These two describe the requests that were added since the scheduler was last idle.
+        # These describe the requests that were added since the scheduler was last idle.
         self._num_requests = 0
-        self._common_prefix: list[int] = []
+        self._num_text_requests = 0
+        self._common_prefix: list[int] = []  # of those without images, whose tokens say all that is in them
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -41,9 +42,12 @@ class Scheduler:
         if not self.has_unfinished_requests:
             self.max_seq_len = 0
             self._num_requests = 0
-            self._common_prefix = request.prompt
+            self._num_text_requests = 0
         self.max_seq_len = max(self.max_seq_len, self._max_seq_len_of(request))
-        self._common_prefix = _common_prefix(self._common_prefix, request.prompt)
+        if not request.images:
+            earlier = self._common_prefix if self._num_text_requests else request.prompt
+            self._common_prefix = _common_prefix(earlier, request.prompt)
+            self._num_text_requests += 1
         output = RequestOutput(self._num_requests, request)
         self._num_requests += 1
         self.waiting.append(output)
@@ -82,11 +86,16 @@ class Scheduler:
             return []
         admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), num_free))]
 
-        is_shared = num_slots > 1 and self._num_requests > 1 and len(self._common_prefix) >= _MIN_SHARED_PREFIX
+        is_shared = num_slots > 1 and self._num_text_requests > 1 and len(self._common_prefix) >= _MIN_SHARED_PREFIX
         # One token is held back, because a drafter's state may depend on the token that follows.
         prefix_len = len(self._common_prefix) - 1 if is_shared else 0
-        queue = deque(sorted(admitted, key=lambda output: -output.seq_len))
         prefills = []
+        for output in admitted:
+            if output.request.images:
+                prefills.append(Prefill(len(self.running), [output], prefix_len=0))
+                self.running.append(output)
+        text_only = [output for output in admitted if not output.request.images]
+        queue = deque(sorted(text_only, key=lambda output: -output.seq_len))
         while queue:  # requests of similar length are prefilled together
             group = [queue.popleft()]
             longest = group[0].seq_len

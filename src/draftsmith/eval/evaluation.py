@@ -183,4 +183,4 @@ def flatten(responses: Sequence[Sequence[RequestOutput]]) -> list[RequestOutput]
 
 def prompt_contents(prompts: Sequence[Conversation]) -> list[object]:
     """Return all of the prompts that affects a report, for a fingerprint."""
-    return [(prompt.messages, prompt.tools, prompt.category) for prompt in prompts]
+    return [(prompt.portable_messages, prompt.tools, prompt.category) for prompt in prompts]

@@ -55,7 +55,8 @@ def _check_all(target: LanguageModel, outputs: Sequence[RequestOutput]) -> list[
 def _check(target: LanguageModel, output: RequestOutput) -> _Deviation | None:
     """Return the first mismatch, or else the first tie."""
     token_ids = torch.tensor(output.token_ids, device=target.device)
-    logits = target.reference_logits(output.request.prompt + output.token_ids[:-1], len(token_ids))
+    request = output.request
+    logits = target.reference_logits(request.prompt + output.token_ids[:-1], len(token_ids), request.images)
     best_logits, best_ids = logits.max(-1)
     differs = best_ids != token_ids
     if not differs.any():

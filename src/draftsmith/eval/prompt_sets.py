@@ -9,11 +9,13 @@ from draftsmith.config.recipe import EvalSettings
 from draftsmith.prompts import Conversation, select_prompts
 
 
-def evaluation_prompts(settings: EvalSettings, seed: int) -> tuple[list[Conversation], set[int]]:
+def evaluation_prompts(
+    settings: EvalSettings, seed: int, with_images: bool = False
+) -> tuple[list[Conversation], set[int]]:
     """Return a seeded sample of `settings.rows` prompts, and the keys of all prompts that it was drawn from."""
     prompts: Sequence[Conversation]
     if settings.prompts:
-        prompts = select_prompts(settings.prompts, None, seed)
+        prompts = select_prompts(settings.prompts, None, seed, with_images=with_images)
     else:
         prompts = _built_in("evaluation")
         random.Random(seed).shuffle(prompts)

@@ -16,7 +16,6 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import httpx
 
-from draftsmith.config.recipe import TemplateSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, Measured
@@ -73,6 +72,8 @@ def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo
 
 def prepare_corpus(folder: Path, repo: str) -> Upload:
     corpus = Corpus(folder)
+    if corpus.manifest.counts.get("images"):
+        raise DraftsmithError(f"The corpus in {corpus.folder} refers to images on this machine, so it is not uploaded.")
     public = _public_manifest(corpus.manifest)
     files: dict[str, Path | bytes] = {MANIFEST: public.model_dump_json(indent=2).encode()}
     for index in range(len(corpus.shard_sizes)):
@@ -125,7 +126,7 @@ def _push(upload: Upload, repo: str, public: bool) -> str:
 def _public_record(record: DrafterRecord, digest: str | None, measured: Measured | None) -> DrafterRecord:
     public = record.model_copy(deep=True)
     numeric_options = {key: value for key, value in record.template.options.items() if _is_number(value)}
-    public.template = TemplateSettings(options=numeric_options)
+    public.template = record.template.model_copy(update={"system": None, "options": numeric_options})
     if public.template != record.template:
         logger.warning("The system prompt and the template's text options are not uploaded.")
     public.target = _hub_id(record.target, record.target_revision)

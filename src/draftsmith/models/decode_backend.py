@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.models.hidden_states import HiddenStates
+from draftsmith.models.vision import PromptImages
 
 
 class ForwardBatch(NamedTuple):
@@ -20,6 +21,8 @@ class ForwardBatch(NamedTuple):
     kv_len: int  # no sequence, with its tree, is longer than this
     # [batch]: in a prefill, the tokens that are not padding. They are kept at once, while a tree waits for `commit`.
     prefill_lens: Tensor | None = None
+    # Only in the first chunk of a single prompt, which then covers all of the image tokens.
+    images: PromptImages | None = None
 
     @classmethod
     def causal(

@@ -25,6 +25,10 @@ class UnsupportedModelError(Exception):
     """The message says why a model cannot be run in the way that was asked for."""
 
 
+class EndOfPass(Exception):
+    """Raised inside a transformers model's forward, to skip the rest of it."""
+
+
 class Patch(NamedTuple):
     owner: object
     name: str

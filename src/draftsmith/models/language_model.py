@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models import introspection
@@ -16,10 +17,11 @@ from draftsmith.models.decode_backend import DecodeBackend, ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.hidden_states import HiddenStates
-from draftsmith.models.introspection import Patch, UnsupportedModelError
+from draftsmith.models.introspection import EndOfPass, Patch, UnsupportedModelError
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.transformers_backend import TransformersBackend, token_by_token
-from draftsmith.models.tree_attention_backend import EndOfPass, TreeAttentionBackend
+from draftsmith.models.tree_attention_backend import TreeAttentionBackend
+from draftsmith.models.vision import PromptImages, VisionModel
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +32,17 @@ _IGNORED_SETTINGS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "suppre
 class LanguageModel(EmbeddingsAndHead):
     """`forward` is the model's own, and is all that training needs. `backend` decodes with a cache."""
 
-    def __init__(self, model: Any, hardware: Hardware, name: str = "the model", frozen: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        hardware: Hardware,
+        name: str = "the model",
+        frozen: bool = True,
+        spec: ModelSpec | None = None,
+    ) -> None:
+        """Images need the `spec`, which has the processor."""
         super().__init__(model, hardware, name, frozen)
+        self.spec = spec
         self._decoder = introspection.find_decoder(model)
         if reason := introspection.context_length(self.config).limit_reason:
             logger.warning("%s is limited to %d tokens: %s.", name, self.max_model_len, reason)
@@ -43,7 +54,7 @@ class LanguageModel(EmbeddingsAndHead):
             if getattr(model.generation_config, setting, None) not in (None, neutral):
                 message = "%s sets %s for transformers' generate. Draftsmith does not apply it."
                 logger.warning(message, spec.name, setting)
-        return cls(model, spec.hardware, spec.name)
+        return cls(model, spec.hardware, spec.name, spec=spec)
 
     @cached_property
     def backend(self) -> DecodeBackend:
@@ -51,12 +62,12 @@ class LanguageModel(EmbeddingsAndHead):
         eval_mode = [Patch(module, "training", False) for module in self.model.modules()]
         with torch.no_grad(), introspection.patched(eval_mode):
             try:
-                return self._checked(partial(TreeAttentionBackend, self))
+                return self._checked(partial(TreeAttentionBackend, self, self.decoder_inputs))
             except UnsupportedModelError as error:
                 reason = str(error)
-            for forward in (self.forward, token_by_token(self.forward)):
+            for forward in (self._run_decoder, token_by_token(self._run_decoder)):
                 try:
-                    backend = self._checked(partial(TransformersBackend, self, forward, reason))
+                    backend = self._checked(partial(TransformersBackend, self, forward, self.decoder_inputs, reason))
                 except UnsupportedModelError as error:
                     failure = error
                 else:
@@ -74,26 +85,22 @@ class LanguageModel(EmbeddingsAndHead):
                 "`draftsmith run` and `draftsmith eval` still measure the accepted length."
             )
 
-    def forward(self, token_ids: Tensor, aux_layer_ids: Sequence[int] = (), cache: Any = None) -> HiddenStates:
-        """Run whole sequences, padded on the right, or extend one of transformers' caches. Gradients flow."""
-        layer_inputs: dict[int, Tensor] = {}
+    def forward(
+        self, token_ids: Tensor, aux_layer_ids: Sequence[int] = (), images: Sequence[PromptImages | None] = ()
+    ) -> HiddenStates:
+        """Run whole sequences, padded on the right, each with its images. Gradients flow."""
+        return self._run_decoder(self.decoder_inputs(token_ids, images), aux_layer_ids)
 
-        def keep_input(layer_id: int, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            layer_inputs[layer_id] = self._single_stream(arguments[0], token_ids).to(self.device)
-
-        with ExitStack() as hooks:  # `output_hidden_states` would hold those of every layer
-            for layer_id in aux_layer_ids:
-                hooks.enter_context(self._layers[layer_id].register_forward_pre_hook(partial(keep_input, layer_id)))
-            options = {"use_cache": False} if cache is None else {"use_cache": True, "cache": cache}
-            last = self._decoder(input_ids=token_ids, **options).last_hidden_state.to(self.device)
-        return HiddenStates.of_layers(last, [layer_inputs[layer_id] for layer_id in aux_layer_ids])
+    def decoder_inputs(self, token_ids: Tensor, images: Sequence[PromptImages | None]) -> dict[str, Any]:
+        """Run the vision encoder if any sequence has images, and return the decoder's keywords."""
+        return self._vision.decoder_inputs(token_ids, images) if any(images) else {"input_ids": token_ids}
 
     def layer_input(self, token_ids: Tensor, layer_id: int) -> Tensor:
         """Return the hidden states that enter a layer, and run none of the layers from there on."""
         captured: list[Tensor] = []
 
         def stop(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            captured.append(self._single_stream(arguments[0], token_ids).to(self.device))
+            captured.append(self._single_stream(arguments[0], token_ids.shape))
             raise EndOfPass
 
         with self._layers[layer_id].register_forward_pre_hook(stop), suppress(EndOfPass):
@@ -101,11 +108,41 @@ class LanguageModel(EmbeddingsAndHead):
         return captured[0]
 
     @torch.no_grad()
-    def reference_logits(self, token_ids: Sequence[int], count: int) -> Tensor:
+    def reference_logits(self, token_ids: Sequence[int], count: int, images: PromptImages | None = None) -> Tensor:
         """Return the last `count` logits of the unmodified model, which every check of exactness compares with."""
         input_ids = torch.tensor([token_ids], device=self.device)
-        logits = self.model(input_ids, use_cache=False, logits_to_keep=count).logits
-        return logits[0, -count:].float().to(self.device)
+        if not images:
+            logits = self.model(input_ids, use_cache=False, logits_to_keep=count).logits
+            return logits[0, -count:].float().to(self.device)
+        # As in `generate`, the response comes in a pass of its own, where an image token in it stands for no image.
+        prompt, response = input_ids.tensor_split([len(token_ids) - count + 1], 1)
+        run = partial(self._vision.model, cache=DynamicCache(config=self.config), use_cache=True)
+        parts = [run(**self._vision.inputs(prompt, [images]), logits_to_keep=1).logits[0, -1:]]
+        if count > 1:
+            parts.append(run(input_ids=response).logits[0])
+        return torch.cat(parts).float().to(self.device)
+
+    @cached_property
+    def _vision(self) -> VisionModel:
+        """Where transformers can load a checkpoint without its vision encoder, that waits for the first image."""
+        assert self.spec
+        if not self.spec.takes_images:
+            raise DraftsmithError(f"The corpus has images, and {self.name} takes none. Leave out --corpus.")
+        with torch.inference_mode(False):  # its weights may serve in training too
+            return VisionModel(self.spec.with_vision_encoder(self.model), self.spec.processor, self.name)
+
+    def _run_decoder(self, inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> HiddenStates:
+        layer_inputs: dict[int, Tensor] = {}
+
+        def keep_input(layer_id: int, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            layer_inputs[layer_id] = arguments[0]
+
+        with ExitStack() as hooks:  # `output_hidden_states` would hold those of every layer
+            for layer_id in aux_layer_ids:
+                hooks.enter_context(self._layers[layer_id].register_forward_pre_hook(partial(keep_input, layer_id)))
+            last = self._decoder(**inputs, use_cache="cache" in inputs).last_hidden_state.to(self.device)
+        aux = [self._single_stream(layer_inputs[layer_id], last.shape[:2]) for layer_id in aux_layer_ids]
+        return HiddenStates.of_layers(last, aux)
 
     @cached_property
     def _layers(self) -> nn.ModuleList:
@@ -114,10 +151,10 @@ class LanguageModel(EmbeddingsAndHead):
         except UnsupportedModelError as error:
             raise DraftsmithError(f"Cannot read the hidden states of {self.name}: {error}.") from error
 
-    def _single_stream(self, layer_input: Tensor, token_ids: Tensor) -> Tensor:
+    def _single_stream(self, layer_input: Tensor, batch_shape: torch.Size) -> Tensor:
         """Hyper-connections carry several residual streams between layers, and a drafter reads their mean."""
-        streams = layer_input.reshape(*token_ids.shape, -1, self.config.hidden_size)
-        return streams.mean(2) if streams.shape[2] > 1 else layer_input
+        streams = layer_input.reshape(*batch_shape, -1, self.config.hidden_size)
+        return (streams.mean(2) if streams.shape[2] > 1 else layer_input).to(self.device)
 
     def _checked(self, make_backend: Callable[[], DecodeBackend]) -> DecodeBackend:
         try:

@@ -19,6 +19,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
 )
@@ -30,6 +31,8 @@ from draftsmith.models import hub_kernels
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.introspection import Patch, UnsupportedModelError, find_decoder, find_layers, patched
 from draftsmith.utils.files import fingerprint
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class ModelSpec:
@@ -54,6 +57,9 @@ class ModelSpec:
             self.config = self._whole_config.get_text_config()
             tokenizer_name = name if find_file(name, "tokenizer_config.json") else self.base
             self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer_name, **self._options)
+            # Older multimodal checkpoints keep their only template with the processor.
+            if not self.tokenizer.chat_template and (path := find_file(tokenizer_name, "chat_template.json")):
+                self.tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
         config_class = type(self._whole_config)
@@ -103,6 +109,25 @@ class ModelSpec:
         }
 
     @cached_property
+    def takes_images(self) -> bool:
+        is_multimodal = type(self._whole_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return is_multimodal and self.image_token_id is not None and self._processor_name is not None
+
+    @property
+    def image_token_id(self) -> int | None:
+        return getattr(self._whole_config, "image_token_id", None)
+
+    @cached_property
+    def processor(self) -> Any:
+        with _explain_loading_errors(f"the image processor of {self.name}"):
+            return AutoProcessor.from_pretrained(self._processor_name, **self._options)
+
+    @cached_property
+    def _processor_name(self) -> str | None:
+        names = (name for name in (self.name, self.base) for file in _PROCESSOR_FILES if find_file(name, file))
+        return next(names, None)
+
+    @cached_property
     def meta_model(self) -> Any:
         with _explain_loading_errors(self.name), torch.device("meta"):
             return self._auto_class.from_config(copy.deepcopy(self._whole_config), **self._options)
@@ -143,8 +168,21 @@ class ModelSpec:
 
     def load_embeddings_and_head(self) -> Any:
         """Return the transformers model in its stored dtype, without its decoder layers, to save memory."""
-        whole_class = type(self.meta_model)
+        return self._load_without_layers(type(self.meta_model), "auto")
 
+    def with_vision_encoder(self, model: Any) -> Any:
+        """Return the multimodal model that shares the weights of `model`, which may have been loaded for text alone."""
+        multimodal_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self._whole_config)]
+        if isinstance(model, multimodal_class):
+            return model
+        base = self if self.base == self.name else ModelSpec(self.base, self.hardware)
+        whole = base._load_without_layers(multimodal_class, model.dtype).requires_grad_(False)
+        names = {module: name for name, module in whole.named_modules()}
+        whole.set_submodule(names[whole.get_output_embeddings()], model.get_output_embeddings())
+        whole.set_submodule(names[find_decoder(whole)], find_decoder(model))
+        return whole
+
+    def _load_without_layers(self, whole_class: Any, dtype: torch.dtype | str) -> Any:
         def init_without_layers(model: Any, *args: Any, **kwargs: Any) -> None:
             whole_class.__init__(model, *args, **kwargs)
             layers = find_layers(find_decoder(model))
@@ -158,7 +196,7 @@ class ModelSpec:
         attributes = {"__init__": init_without_layers, "__module__": whole_class.__module__}
         # It would list each weight of the missing layers as unexpected.
         with patched([Patch(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
-            return self._load(type(whole_class.__name__, (whole_class,), attributes), "auto")
+            return self._load(type(whole_class.__name__, (whole_class,), attributes), dtype)
 
     def load(self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None) -> Any:
         """Return the unmodified transformers model, with its own adapter and then `adapter` merged in."""
@@ -238,6 +276,8 @@ def _explain_loading_errors(name: str) -> Iterator[None]:
             reason = f"it is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
         elif any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in causes):
             reason = "no such folder or Hub model. Check the name; for a private model, run `hf auth login`."
+        elif isinstance(error, ImportError) and "torchvision" in text.lower():
+            reason = "it needs torchvision. Install the version that goes with your torch."
         elif "trust_remote_code" in text:
             reason = "it needs code from its repository. If you trust that, pass --trust-remote-code."
         elif isinstance(error, OSError) and "safetensors" in text:

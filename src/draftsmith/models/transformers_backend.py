@@ -6,6 +6,7 @@ It is exact but slow. A branch runs on a copy of the cache, because not every ki
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,27 +16,39 @@ from transformers import DynamicCache
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hidden_states import HiddenStates
+from draftsmith.models.vision import DecoderInputs, PromptImages, position_offset
 
-Forward = Callable[[Tensor, Sequence[int], Any], HiddenStates]  # takes token ids, layer ids and transformers' cache
+Forward = Callable[[dict[str, Any], Sequence[int]], HiddenStates]  # takes the decoder's keywords, and layer ids
 
 
 @dataclass
 class _Sequence:
     cache: Any  # the accepted tokens
+    position_offset: int = 0
     tree_token_ids: list[int] = field(default_factory=list)
     last_branch: list[int] = field(default_factory=list)  # the nodes that `branch_cache` has beyond `cache`
     branch_cache: Any = None
 
 
 class TransformersCache:
-    def __init__(self, model: EmbeddingsAndHead, forward: Forward, max_batch_size: int) -> None:
+    def __init__(
+        self, model: EmbeddingsAndHead, forward: Forward, decoder_inputs: DecoderInputs, max_batch_size: int
+    ) -> None:
         self._model = model
         self._forward = forward
+        self._decoder_inputs = decoder_inputs
         self._sequences = [self._new_sequence() for _ in range(max_batch_size)]
 
-    def prefill(self, slot: int, token_ids: Tensor, seq_len: int, aux_layer_ids: Sequence[int]) -> HiddenStates:
-        self._sequences[slot] = _Sequence(self._sequences[slot].cache) if seq_len else self._new_sequence()
-        return self._forward(token_ids[None], aux_layer_ids, self._sequences[slot].cache)
+    def prefill(
+        self, slot: int, token_ids: Tensor, seq_len: int, images: PromptImages | None, aux_layer_ids: Sequence[int]
+    ) -> HiddenStates:
+        earlier = self._sequences[slot] if seq_len else self._new_sequence()
+        sequence = self._sequences[slot] = _Sequence(earlier.cache, earlier.position_offset)
+        if not images:
+            return self._extend(sequence.cache, sequence.position_offset, token_ids[None], aux_layer_ids)
+        inputs = self._decoder_inputs(token_ids[None], [images])
+        sequence.position_offset = int(position_offset(inputs))
+        return self._forward(inputs | {"cache": sequence.cache}, aux_layer_ids)
 
     def set_tree(self, slot: int, token_ids: list[int]) -> None:
         self._sequences[slot].tree_token_ids = token_ids
@@ -45,7 +58,7 @@ class TransformersCache:
         sequence.last_branch = nodes
         sequence.branch_cache = copy.deepcopy(sequence.cache)
         token_ids = torch.tensor([[sequence.tree_token_ids[node] for node in nodes]], device=self._model.device)
-        return self._forward(token_ids, aux_layer_ids, sequence.branch_cache)
+        return self._extend(sequence.branch_cache, sequence.position_offset, token_ids, aux_layer_ids)
 
     def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
         paths = zip(range(slots.start, slots.stop), seq_lens.tolist(), path.tolist(), path_lens.tolist(), strict=True)
@@ -55,10 +68,16 @@ class TransformersCache:
             if sequence.tree_token_ids and seq_len + path_len <= self._model.max_model_len:
                 if sequence.last_branch != nodes[:path_len]:
                     self.run_branch(slot, nodes[:path_len])
-                self._sequences[slot] = _Sequence(sequence.branch_cache)
+                self._sequences[slot] = _Sequence(sequence.branch_cache, sequence.position_offset)
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self._sequences[destination] = copy.deepcopy(self._sequences[source])
+
+    def _extend(self, cache: Any, offset: int, token_ids: Tensor, aux_layer_ids: Sequence[int]) -> HiddenStates:
+        inputs = {"input_ids": token_ids, "cache": cache}
+        if offset:
+            inputs["position_ids"] = cache.get_seq_length() + offset + torch.ones_like(token_ids).cumsum(1) - 1
+        return self._forward(inputs, aux_layer_ids)
 
     def _new_sequence(self) -> _Sequence:
         return _Sequence(DynamicCache(config=self._model.config))
@@ -67,19 +86,19 @@ class TransformersCache:
 class TransformersBackend(DecodeBackend):
     can_truncate = False
 
-    def __init__(self, model: EmbeddingsAndHead, forward: Forward, reason: str) -> None:
+    def __init__(self, model: EmbeddingsAndHead, forward: Forward, decoder_inputs: DecoderInputs, reason: str) -> None:
         self._model = model
-        self._forward = forward
+        self._new_cache = partial(TransformersCache, model, forward, decoder_inputs)
         self.slow_reason = f"{model.name} is decoded one sequence at a time on transformers' own cache, as {reason}."
         # Its caches grow as they go. This is their size after 64 tokens, and twice that for the copy of a branch.
         cache = DynamicCache(config=model.config)
         num_tokens = min(64, model.max_model_len)
-        forward(torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), (), cache)
+        forward({"input_ids": torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), "cache": cache}, ())
         tensors = [value for layer in cache.layers for value in vars(layer).values() if isinstance(value, Tensor)]
         self._bytes_per_token = 2 * sum(tensor.nbytes for tensor in tensors) // num_tokens
 
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> TransformersCache:
-        return TransformersCache(self._model, self._forward, max_batch_size)
+        return self._new_cache(max_batch_size)
 
     def cache_bytes(self, max_seq_len: int, max_tree_nodes: int) -> int:
         return max_seq_len * self._bytes_per_token
@@ -111,7 +130,8 @@ class TransformersBackend(DecodeBackend):
             slot = batch.slots.start + index
             if batch.prefill_lens is not None:
                 tokens = slice(int(batch.prefill_lens[index]))
-                store(index, tokens, cache.prefill(slot, batch.token_ids[index, tokens], seq_len, aux_layer_ids))
+                token_ids = batch.token_ids[index, tokens]
+                store(index, tokens, cache.prefill(slot, token_ids, seq_len, batch.images, aux_layer_ids))
             elif seq_len:  # an idle slot has none
                 cache.set_tree(slot, batch.token_ids[index].tolist())
                 # Nodes past the context are never emitted, and would index past a table of learnt positions.
@@ -123,8 +143,10 @@ class TransformersBackend(DecodeBackend):
 def token_by_token(forward: Forward) -> Forward:
     """Some layers, such as Mamba-1's, ignore their cached state whenever they get more than one token."""
 
-    def stepwise(token_ids: Tensor, aux_layer_ids: Sequence[int], cache: Any) -> HiddenStates:
-        steps = [forward(token_id, aux_layer_ids, cache) for token_id in token_ids.split(1, dim=1)]
+    def stepwise(inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> HiddenStates:
+        if "input_ids" not in inputs:  # a prompt with images, before which there is no state
+            return forward(inputs, aux_layer_ids)
+        steps = [forward(inputs | {"input_ids": ids}, aux_layer_ids) for ids in inputs["input_ids"].split(1, dim=1)]
         return HiddenStates(*(torch.cat(states, 1) for states in zip(*steps, strict=True)))
 
     return stepwise

@@ -19,20 +19,18 @@ from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, Forward
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
-from draftsmith.models.introspection import Patch, UnsupportedModelError
+from draftsmith.models.introspection import EndOfPass, Patch, UnsupportedModelError
 from draftsmith.models.kv_cache import KVCache
 from draftsmith.models.latent_attention import can_cache_latents, keep_latents
 from draftsmith.models.linear_attention import LayerCache, ProbeCache, TreeMetadata
 from draftsmith.models.recurrent_cache import RecurrentCache, StateKey, StateSpec
-
-
-class EndOfPass(Exception):
-    """Raised inside a transformers model's forward, to skip its remaining layers."""
+from draftsmith.models.vision import DecoderInputs, position_offset
 
 
 class HybridCache(NamedTuple):
     kv: KVCache
     recurrent: RecurrentCache  # empty if every layer attends
+    position_offsets: Tensor  # [slots]: a token's position less its index, which only images under M-RoPE change
 
     def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
         self.kv.commit(slots, seq_lens, path, is_chain)
@@ -41,12 +39,14 @@ class HybridCache(NamedTuple):
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self.kv.copy_sequence(source, destination, seq_len)
         self.recurrent.copy_sequence(source, destination)
+        self.position_offsets[destination] = self.position_offsets[source]
 
 
 class TreeAttentionBackend(DecodeBackend):
     """Each `forward` patches every decoder layer to pass it its cache, and undoes the patches when it returns."""
 
-    def __init__(self, model: EmbeddingsAndHead) -> None:
+    def __init__(self, model: EmbeddingsAndHead, decoder_inputs: DecoderInputs) -> None:
+        self._decoder_inputs = decoder_inputs
         self._decoder = introspection.find_decoder(model.model)
         self._hardware = model.hardware
         self._device = model.device
@@ -107,7 +107,10 @@ class TreeAttentionBackend(DecodeBackend):
 
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> HybridCache:
         kv_cache = KVCache(self.specs, max_batch_size, max_seq_len, max_tree_nodes)
-        return HybridCache(kv_cache, RecurrentCache(self.state_specs, max_batch_size, max_tree_nodes))
+        recurrent_cache = RecurrentCache(self.state_specs, max_batch_size, max_tree_nodes)
+        return HybridCache(
+            kv_cache, recurrent_cache, torch.zeros(max_batch_size, dtype=torch.long, device=self._device)
+        )
 
     def cache_bytes(self, max_seq_len: int, max_tree_nodes: int) -> int:
         kv_specs = [spec for spec in self.specs.values() if spec.device == self._first_device]
@@ -132,8 +135,7 @@ class TreeAttentionBackend(DecodeBackend):
         end_layer: int | None = None,
     ) -> HiddenStates:
         assert isinstance(cache, HybridCache)
-        # A node past the context is never emitted, but must not index past a table of learnt positions.
-        positions = batch.positions.clamp(max=self._max_model_len - 1)
+        inputs = self._inputs(batch, cache.position_offsets[batch.slots])
         length_groups = []
         if not self._hardware.static_shapes:
             length_groups = group_by_length((batch.seq_lens + batch.tree_mask.shape[-1]).tolist())
@@ -153,8 +155,13 @@ class TreeAttentionBackend(DecodeBackend):
             if layer_id == end_layer:
                 raise EndOfPass
             if layer_id in self.specs:
-                kwargs["kv_cache"] = cache.kv.layers[layer_id][batch.slots]
-                kwargs["attn_metadata"] = metadata[self.specs[layer_id]]
+                spec = self.specs[layer_id]
+                kv_cache = kwargs["kv_cache"] = cache.kv.layers[layer_id][batch.slots]
+                kwargs["attn_metadata"] = metadata[spec]
+                if batch.images and (mask := kwargs.get("attention_mask")) is not None:
+                    # In Gemma, the tokens of an image see each other in both directions.
+                    visible = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+                    kwargs["attn_metadata"] = attention_metadata(spec, batch, kv_cache.shape[2], whole_mask=visible)
             return forward(hidden, *args, **kwargs)
 
         forwards = self._compiled_forwards if compiled else self._forwards
@@ -164,9 +171,21 @@ class TreeAttentionBackend(DecodeBackend):
         ]
         layer_patches += self._mixer_patches(batch, lambda layer_id, tree: LayerCache(layer_id, cache.recurrent, tree))
         with introspection.patched(self._patches + layer_patches), suppress(EndOfPass):
-            output = self._decoder(input_ids=batch.token_ids, position_ids=positions, use_cache=False)
+            output = self._decoder(**inputs, use_cache=False)
         last = output.last_hidden_state.to(self._device) if end_layer is None else layer_inputs[end_layer]
         return HiddenStates.of_layers(last, [layer_inputs[layer_id] for layer_id in aux_layer_ids])
+
+    def _inputs(self, batch: ForwardBatch, position_offsets: Tensor) -> dict[str, Any]:
+        """Return the decoder's keywords. A new sequence also sets its position offset, in place."""
+        if batch.images:
+            inputs = self._decoder_inputs(batch.token_ids, [batch.images])
+            position_offsets[0] = position_offset(inputs)
+            return inputs
+        if batch.prefill_lens is not None:
+            position_offsets.masked_fill_(batch.seq_lens == 0, 0)
+        # A node past the context is never emitted, but must not index past a table of learnt positions.
+        positions = (batch.positions + position_offsets[:, None]).clamp(max=self._max_model_len - 1)
+        return {"input_ids": batch.token_ids, "position_ids": positions}
 
     def _mixer_patches(
         self, batch: ForwardBatch, layer_cache: Callable[[int, TreeMetadata], LayerCache]

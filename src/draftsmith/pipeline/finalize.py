@@ -9,6 +9,7 @@ import torch
 
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord
@@ -18,7 +19,7 @@ from draftsmith.eval.evaluation import Evaluation, prompt_contents
 from draftsmith.export import loading
 from draftsmith.export.model_card import write_card
 from draftsmith.export.saving import save_drafter
-from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.chat_tokenizer import ChatTokenizer, TokenizedPrompt
 from draftsmith.models.execution import Execution
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
@@ -180,11 +181,11 @@ class Finalizer:
         fallbacks = list(execution.fallbacks)
         return Tuning(fingerprint=digest, chosen=chosen, tokens_per_second=chooser.speeds, fallbacks=fallbacks)
 
-    def _heldout_prompts(self, corpus: Corpus) -> list[list[int]]:
+    def _heldout_prompts(self, corpus: Corpus) -> list[TokenizedPrompt]:
         settings = self._last_stage.settings
         examples = CorpusDataset(corpus, settings.batch_rows, settings.heldout_rows, self.recipe.seed).heldout()
         examples.sort(key=lambda example: example.prompt_key)  # the key is a digest, so this shuffles them
-        return [example.token_ids[: example.loss_mask.index(True)] for example in examples]
+        return [_first_prompt(example) for example in examples]
 
     def _chosen_policies(self, record: DrafterRecord) -> dict[str, str]:
         if record.tuning:
@@ -209,6 +210,12 @@ class Finalizer:
         if corpus and corpus.folder != self.out / "corpus":
             words += ["--corpus", str(corpus.folder)]
         return shlex.join([*words, "--out", f"{self.out}-again"])
+
+
+def _first_prompt(example: Example) -> TokenizedPrompt:
+    """The prompt must hold all of the example's images, so with those it may take in several turns."""
+    prompt_len = example.loss_mask.index(True, example.images.end if example.images else 0)
+    return TokenizedPrompt(example.token_ids[:prompt_len], example.images)
 
 
 def _without_corpus_prompts(prompts: list[Conversation], corpus: Corpus | None) -> list[Conversation]:

@@ -66,11 +66,10 @@ class Run:
         self._part = part
         self._record = record
         self._check_arguments(given_corpus)
-        self._prompts = RunPrompts(recipe, out, needs_training_prompts=not given_corpus)
-
         self.placement = Placement(ModelSpec(recipe.target, choose_hardware(recipe.runtime)), group)
         self.spec = self.placement.spec
         self.chat = ChatTokenizer(self.spec, recipe.template)
+        self._prompts = RunPrompts(recipe, out, not given_corpus, self.spec.takes_images)
         if goal in ("drafter", "report"):  # A server may write the corpus long before the target is loaded.
             self.spec.check_quantization()
         if goal != "corpus":  # A corpus serves any drafter, so a run that stops there checks none.

@@ -22,7 +22,12 @@ logger = logging.getLogger(__name__)
 RECIPE_FILE = "recipe.yaml"
 RUN_FILE = "run.json"
 
-_SINGLE_VALUES = ("objective", "options", "rivals")  # These keys hold mappings, yet are not sections.
+_SINGLE_VALUES = (
+    "objective",
+    "options",
+    "mm_processor_kwargs",
+    "rivals",
+)  # These keys hold mappings, yet are not sections.
 # A folder may come from someone else, so it must not decide which code runs, or where prompts and keys are sent.
 _NEVER_KEPT = ("runtime.trust_remote_code", "runtime.allow_pickle", "corpus.server")
 _CORPUS_SECTIONS = {"target", "seed", "template", "corpus"}

@@ -34,7 +34,7 @@ def open_training_data(
 ) -> TrainingData:
     if recipe.is_online:
         inputs = {
-            "prompts": [(prompt.messages, prompt.tools) for prompt in prompts.online],
+            "prompts": [(prompt.portable_messages, prompt.tools) for prompt in prompts.online],
             "template": chat.digest,
             "policy": recipe.eval.policy,
             **recipe.corpus.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"}),

@@ -2,11 +2,14 @@
 
 import json
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
 Message = dict[str, Any]
+
+RESOLVED_IMAGE = "draftsmith_image"  # the type of a content part that holds an image's `location` and `sha256`
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,15 @@ class Conversation:
 
     @property
     def key(self) -> int:
-        """The key is a stable 64-bit digest of the user's turns, which matches training with evaluation prompts."""
-        return _digest(self._contents("user"))
+        """The key is a stable 64-bit digest of the user's turns, which matches training with evaluation prompts.
+
+        It also covers the images of the other turns, such as a screenshot that a tool returned.
+        """
+        texts = self._contents("user")
+        if self.has_content_parts:
+            others = [message for message in self.messages if message["role"] != "user"]
+            texts += [part["sha256"] for part in image_parts(others)]
+        return _digest(texts)
 
     @property
     def system_digest(self) -> int:
@@ -31,12 +41,33 @@ class Conversation:
             texts.append(json.dumps(self.tools, sort_keys=True))
         return _digest(["setting", *texts]) if texts else 0
 
+    @property
+    def portable_messages(self) -> list[Message]:
+        """In these an image is known by its digest alone, so that no fingerprint changes when its folder moves."""
+        return [message | {"content": _without_locations(message["content"])} for message in self.messages]
+
+    @property
+    def has_content_parts(self) -> bool:
+        """Text alone is always a string, so parts mean images or other media."""
+        return any(isinstance(message["content"], list) for message in self.messages)
+
     def _contents(self, role: str) -> list[str]:
         return [_as_text(message["content"]) for message in self.messages if message["role"] == role]
 
 
+def image_parts(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    return [part for content in contents for part in content if part.get("type") == RESOLVED_IMAGE]
+
+
 def _as_text(content: Any) -> str:
-    return content if isinstance(content, str) else json.dumps(content, sort_keys=True)
+    return content if isinstance(content, str) else json.dumps(_without_locations(content), sort_keys=True)
+
+
+def _without_locations(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    return [part | {"location": None} if part.get("type") == RESOLVED_IMAGE else part for part in content]
 
 
 def _digest(texts: list[str]) -> int:

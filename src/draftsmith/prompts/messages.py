@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from draftsmith.prompts.conversation import Message
+from draftsmith.prompts.conversation import RESOLVED_IMAGE, Message
 from draftsmith.prompts.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, parse_json, too_deep, too_long
 
 ROLES = {
@@ -145,6 +145,8 @@ def _convert_part(part: Any) -> dict[str, Any]:
         if text is None:
             raise BadRow("A content part has no text", f'Give {part!r:.60} a "type" and its "text".')
         return {"type": "text", "text": to_text(text)}
+    if kind == RESOLVED_IMAGE:  # It would name a file that no one has checked.
+        raise BadRow("A content part has a reserved type", f'Change {kind!r} to "image_url".')
     if kind == "image_url" and "value" in part:
         return {"type": kind, kind: {"url": to_text(part["value"])}}
     return _checked(part)

@@ -6,13 +6,15 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import Columns, list_names
 from draftsmith.prompts.conversation import Conversation
-from draftsmith.prompts.files import STDIN, find_prompt_files, open_prompt_file
+from draftsmith.prompts.files import STDIN, find_prompt_files, is_hub_path, open_prompt_file
 from draftsmith.prompts.formats import read_rows
+from draftsmith.prompts.images import ImageResolver
 from draftsmith.prompts.rows import BadFile, BadRow, Rows, too_deep
 from draftsmith.prompts.shapes import parse_row
 
@@ -40,14 +42,20 @@ class ReadSummary:
             logger.warning(f"  Skipped {count:,} for the same reason as {self.first_errors[reason]}")
 
 
-def read_prompts(source: PromptSource, summary: ReadSummary | None = None) -> Iterator[Conversation]:
-    """Yield the conversations in order, duplicates included, and log the summary at the end."""
+def read_prompts(
+    source: PromptSource, summary: ReadSummary | None = None, with_images: bool = False
+) -> Iterator[Conversation]:
+    """Yield the conversations in order, duplicates included, and log the summary at the end.
+
+    `with_images` is for a target that takes images. Without it, image parts stay as they are, and are not read.
+    """
     summary = summary or ReadSummary()
     for path in find_prompt_files(source.path):
         name = _display_name(path)
+        resolver = ImageResolver(_image_folder(source, path), source.fetch_images) if with_images else None
         try:
             with open_prompt_file(path) as file:
-                yield from _read_file(name, read_rows(name, file, source), source, summary)
+                yield from _read_file(name, read_rows(name, file, source), source, summary, resolver)
         except BadFile as error:
             location = f"{name}:{error.location}" if error.location else name
             raise DraftsmithError(f"{location}: {error}") from None
@@ -63,7 +71,16 @@ def _display_name(path: str) -> str:
     return "standard input" if path == STDIN else path.encode(errors="backslashreplace").decode()
 
 
-def _read_file(name: str, rows: Rows, source: PromptSource, summary: ReadSummary) -> Iterator[Conversation]:
+def _image_folder(source: PromptSource, path: str) -> Path | None:
+    """Standard input and pipes lie in no folder, so their paths start at the working one."""
+    if is_hub_path(source.path):
+        return None
+    return Path(path).parent if path != "/dev/stdin" and Path(path).is_file() else Path()
+
+
+def _read_file(
+    name: str, rows: Rows, source: PromptSource, summary: ReadSummary, resolver: ImageResolver | None
+) -> Iterator[Conversation]:
     location: int | str | None = None
     first: Columns | None = None
     for location, row in rows:
@@ -76,6 +93,8 @@ def _read_file(name: str, rows: Rows, source: PromptSource, summary: ReadSummary
             # An Alpaca row that lost its instruction must not pass its input off as the prompt.
             if columns is not first and columns.prompt in (*first.unused, first.companions.get("context")):
                 raise BadRow("The row has no prompt", f"Add {first.prompt!r}, which earlier rows have.")
+            if resolver:
+                conversation = resolver(conversation)
         except BadFile as error:
             raise BadFile(str(error), location) from None
         except RecursionError:

@@ -11,14 +11,15 @@ from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, overload
+from typing import IO, TYPE_CHECKING, Any, overload
 
 from pydantic_core import to_json
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.conversation import Conversation
+from draftsmith.prompts.conversation import RESOLVED_IMAGE, Conversation
 from draftsmith.prompts.files import STDIN, find_prompt_files, is_hub_path
+from draftsmith.prompts.images import image_files
 from draftsmith.prompts.reader import ReadSummary, read_prompts
 from draftsmith.utils.files import atomic_write, check_format_version, digest_files, fingerprint, reading_record
 
@@ -57,6 +58,18 @@ class Selection(Sequence[Conversation]):
         messages, category, tools = json.loads(content)
         return Conversation(messages, category, tools, origin.decode())
 
+    def has_changed_images(self) -> bool:
+        """Return whether an image's file is gone, or is no longer the one that was read."""
+        if self._entries.find(RESOLVED_IMAGE.encode(), 0) < 0:
+            return False
+        try:
+            for conversation in self:
+                for file in image_files(conversation.messages):
+                    file.read_bytes()
+        except DraftsmithError:
+            return True
+        return False
+
     def save(self, path: Path, count: int) -> None:
         """Write the first `count` conversations atomically as JSON Lines, below a line that describes them."""
         size = min(count, len(self))
@@ -83,8 +96,7 @@ class Selection(Sequence[Conversation]):
         offsets = array("q")
         with _spool() as spool:
             for conversation in conversations:
-                content = _content(conversation)
-                digest.update(content)
+                content = _content(conversation, digest)
                 offsets.append(spool.tell())
                 spool.write(SPOOL_ENTRY % (content, conversation.origin.encode()))
             return cls(spool, offsets, {}, digest.hexdigest())
@@ -110,7 +122,11 @@ def files_digest(sources: Sequence[PromptSource]) -> str | None:
 
 
 def select_prompts(
-    sources: Sequence[PromptSource], rows: int | None, seed: int, exclude: Collection[int] = ()
+    sources: Sequence[PromptSource],
+    rows: int | None,
+    seed: int,
+    exclude: Collection[int] = (),
+    with_images: bool = False,
 ) -> Selection:
     """Read every source to its end, drop duplicates and the keys in `exclude`, then sample `rows` and shuffle."""
     import numpy as np
@@ -126,9 +142,8 @@ def select_prompts(
         for source in sources:
             summary = ReadSummary()
             digest.update(f"weight {source.weight}".encode())
-            for conversation in read_prompts(source, summary):
-                content = _content(conversation)
-                digest.update(content)
+            for conversation in read_prompts(source, summary, with_images):
+                content = _content(conversation, digest)
                 key = conversation.key
                 if key in excluded:
                     counts["evaluation_prompts"] += 1
@@ -167,9 +182,12 @@ def select_prompts(
     return selection
 
 
-def _content(conversation: Conversation) -> bytes:
-    """Return the bytes that `Selection.digest` covers. Run folders store that digest, so they must not change."""
-    return to_json([conversation.messages, conversation.category, conversation.tools])
+def _content(conversation: Conversation, digest: Any) -> bytes:
+    """Return the bytes for the spool, and add the conversation to the digest. Run folders store that digest."""
+    others = [conversation.category, conversation.tools]
+    content = to_json([conversation.messages, *others])
+    digest.update(to_json([conversation.portable_messages, *others]) if conversation.has_content_parts else content)
+    return content
 
 
 @contextmanager

@@ -5,11 +5,13 @@ import json
 import re
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.prompts.columns import ENVELOPES, RANKS, Columns, choose_columns, conversation_keys, normalize_name
 from draftsmith.prompts.conversation import Conversation, Message
+from draftsmith.prompts.images import ImageResolver
 from draftsmith.prompts.messages import is_message, is_nan, to_messages, to_text, to_tools
 from draftsmith.prompts.rows import BadRow, parse_json
 
@@ -18,19 +20,22 @@ MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']
 MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes for each character.
 
 
-def prompt_as_conversation(prompt: Any, origin: str) -> Conversation:
+def prompt_as_conversation(prompt: Any, origin: str, with_images: bool = False) -> Conversation:
     """Convert a prompt that a program passes. Unlike in a file, a string is always text, whatever it looks like."""
     if not isinstance(prompt, str | list | tuple):
         raise DraftsmithError(f"{origin} is {prompt!r:.60}, but it should be a string or a list of messages.")
     try:
         messages = to_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt))
+        conversation = Conversation(messages, origin=origin)
+        if with_images:
+            conversation = ImageResolver(Path())(conversation)
     except BadRow as error:
         raise DraftsmithError(f"{origin}: {error}") from None
     if not any(message["role"] == "user" for message in messages):
         raise DraftsmithError(f"{origin} has no message from the user. Add one.")
     if messages[-1]["role"] == "assistant":
         raise DraftsmithError(f"{origin} ends with an answer. Remove it, or add the user's next message.")
-    return Conversation(messages, origin=origin)
+    return conversation
 
 
 def parse_row(row: Any, column: str | None, origin: str) -> tuple[Conversation, str, Columns]:

@@ -86,5 +86,5 @@ class AcceptanceHeadTask(Task):
         """The target's hidden states stay those of the true text, except for layers that the drafter runs itself."""
         if not self.drafter.num_shared_layers:
             return replace(batch, token_ids=token_ids)
-        aux = require_decoder(self.target).forward(token_ids, self.drafter.aux_layer_ids).aux
+        aux = require_decoder(self.target).forward(token_ids, self.drafter.aux_layer_ids, batch.images).aux
         return replace(batch, token_ids=token_ids, hidden_states=batch.hidden_states._replace(aux=aux))

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import Example, Location
+from draftsmith.corpus.shards import Example, Location, stored_images
 from draftsmith.distributed.process_group import ProcessGroup
 
 _WINDOW_EXAMPLES = 8192  # These are shuffled together, and so held in memory together.
@@ -77,14 +77,26 @@ class CorpusDataset(Dataset):
         window = self._loaded
         if not window or window.epoch != epoch or window.number != number:
             window = self._loaded = self._load_window(epoch, number)
-        return _to_examples(window.table.take(window.steps[step]))
+        return self._to_examples(window.table.take(window.steps[step]))
 
     def heldout(self) -> list[Example]:
         examples = []
         for shard, indices in enumerate(self._heldout):
             if indices:
-                examples += _to_examples(self._read_shard(shard).take(indices))
+                examples += self._to_examples(self._read_shard(shard).take(indices))
         return sorted(examples, key=lambda example: len(example.token_ids))
+
+    def _to_examples(self, table: pa.Table) -> list[Example]:
+        return [
+            Example(
+                token_ids=row["token_ids"],
+                loss_mask=row["reply_mask"],
+                prompt_key=row["prompt_key"],
+                location=Location(row["shard"], row["offset"]),
+                images=stored_images(row["images"], self.corpus.folder),
+            )
+            for row in table.to_pylist()
+        ]
 
     def _read_shard(self, shard: int) -> pa.Table:
         """Return the shard with two more columns, which hold each example's `Location`."""
@@ -136,13 +148,6 @@ def micro_batches(
     placeholder = Example(examples[0].token_ids[:1], [False], location=examples[0].location)
     parts = [slice(index * size, (index + 1) * size) for index in group.shard(range(count))]
     return [MicroBatch(examples[part] or [placeholder], seeds[part]) for part in parts]
-
-
-def _to_examples(table: pa.Table) -> list[Example]:
-    return [
-        Example(row["token_ids"], row["reply_mask"], row["prompt_key"], location=Location(row["shard"], row["offset"]))
-        for row in table.to_pylist()
-    ]
 
 
 def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:

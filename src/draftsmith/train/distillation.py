@@ -82,7 +82,8 @@ class DistillationTask(Task):
         """The drafter reads the adapted target's hidden states, while the original target stays its teacher."""
         if not self.drafter.target_lora:
             return batch
-        return replace(batch, hidden_states=self.drafter.target_lora(batch.token_ids, self.drafter.aux_layer_ids))
+        hidden_states = self.drafter.target_lora(batch.token_ids, self.drafter.aux_layer_ids, batch.images)
+        return replace(batch, hidden_states=hidden_states)
 
     def _self_distillation_inputs(self, adapted: TrainingBatch, original: TrainingBatch) -> LossInputs:
         prediction = Prediction(adapted.hidden_states.last, self.target.lm_head, adapted.positions())

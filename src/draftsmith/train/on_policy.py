@@ -44,5 +44,6 @@ class OnPolicy:
         for index, output in zip(requests, outputs, strict=True):
             prompt = output.request.prompt
             loss_mask = examples[index].loss_mask[: len(prompt)] + [True] * len(output.token_ids)
-            examples[index] = Example(prompt + output.token_ids, loss_mask, examples[index].prompt_key)
+            token_ids = prompt + output.token_ids
+            examples[index] = examples[index]._replace(token_ids=token_ids, loss_mask=loss_mask, location=None)
         return sorted(examples, key=lambda example: len(example.token_ids))

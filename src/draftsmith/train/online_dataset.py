@@ -6,7 +6,7 @@ the loss mask only if it replaced a rejected draft.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class OnlineDataset(Dataset):
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = math.ceil(len(self.prompts) / self.engine.batch_size)
-        self._hidden_states: dict[tuple[int, ...], HiddenStates] = {}
+        self._hidden_states: dict[Hashable, HiddenStates] = {}
 
     def examples(self, step: int) -> list[Example]:
         start = step % self.steps_per_epoch * self.engine.batch_size
@@ -58,7 +58,7 @@ class OnlineDataset(Dataset):
 
     def hidden_states(self, example: Example) -> HiddenStates | None:
         """Return the target's hidden states for an example of the last step, if they were kept."""
-        return self._hidden_states.get(tuple(example.token_ids))
+        return self._hidden_states.get(example.target_input)
 
     def _decode(self, seeded: Sequence[tuple[Conversation, int]]) -> list[list[_DecodedTurn]]:
         """Return the turns of each conversation."""
@@ -81,9 +81,7 @@ class OnlineDataset(Dataset):
         decoded: list[list[_DecodedTurn]] = []
         remaining_counts = iter(counts)
         for prompt, own_outputs in zip(prompts, by_prompt, strict=True):
-            examples = [
-                Example(out.request.prompt + out.token_ids, corrections(out), prompt.key) for out in own_outputs
-            ]
+            examples = [_as_example(output, prompt.key) for output in own_outputs]
             decoded.append([_DecodedTurn(example, next(remaining_counts)) for example in examples])
         return decoded
 
@@ -91,8 +89,14 @@ class OnlineDataset(Dataset):
         layer_inputs = [trace.layer_inputs[layer_id] for layer_id in self.frozen.aux_layer_ids]
         padded = HiddenStates.of_layers(trace.last_states, layer_inputs)
         for output, last, aux in zip(outputs, padded.last, padded.aux, strict=True):
-            token_ids = (*output.request.prompt, *output.token_ids)
-            self._hidden_states[token_ids] = HiddenStates(last[: output.seq_len], aux[: output.seq_len])
+            self._hidden_states[_as_example(output).target_input] = HiddenStates(
+                last[: output.seq_len], aux[: output.seq_len]
+            )
+
+
+def _as_example(output: RequestOutput, prompt_key: int = 0) -> Example:
+    token_ids = output.request.prompt + output.token_ids
+    return Example(token_ids, corrections(output), prompt_key, images=output.request.images)
 
 
 def corrections(output: RequestOutput) -> list[bool]:

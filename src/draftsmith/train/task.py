@@ -74,7 +74,8 @@ class Task(nn.Module, ABC):
         hidden_states = HiddenStates.empty(token_ids) if self.settings.text else self.source.read(examples, token_ids)
         seed_tensor = torch.tensor(seeds or [example.prompt_key for example in examples]).to(device)
         noise = CounterRNG(seed_tensor, torch.zeros_like(seed_tensor)).for_target(length)
-        return TrainingBatch(token_ids, loss_mask, hidden_states, noise, seed_tensor)
+        images = [example.images for example in examples]
+        return TrainingBatch(token_ids, loss_mask, hidden_states, noise, seed_tensor, images)
 
     def batches(self, examples: Sequence[Example]) -> Iterator[TrainingBatch]:
         size = self.settings.micro_batch_rows

@@ -19,7 +19,7 @@ from draftsmith.engine.speculative_config import (
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.prompt_sets import calibration_prompts
 from draftsmith.eval.statistics import rounds_of
-from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.chat_tokenizer import ChatTokenizer, TokenizedPrompt
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.tuning.cost_model import NO_DRAFTS, Acceptance, CostModel, Projection
 from draftsmith.tuning.tree_search import acceptance_by_rank, best_tree, paths_policy
@@ -46,7 +46,7 @@ class CalibrationSet:
         target: LanguageModel,
         chat: ChatTokenizer,
         settings: DecodingSettings,
-        prompts: Sequence[list[int]] = (),
+        prompts: Sequence[TokenizedPrompt] = (),
         num_prompts: int = 12,
     ) -> None:
         self.target = target
@@ -100,11 +100,11 @@ class CalibrationSet:
     @cached_property
     def _requests(self) -> list[Request]:
         built_in = (self.chat.encode(prompt, prompt.messages) for prompt in calibration_prompts())
-        prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt) < self.chat.max_model_len)]
+        prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt.token_ids) < self.chat.max_model_len)]
         if not prompts:
             raise DraftsmithError("No built-in prompt fits the target's context. Pass --prompts, or a fixed --policy.")
         max_new_tokens = min(_MAX_NEW_TOKENS, self.settings.max_new_tokens)
-        return [Request(prompt, max_new_tokens, seed) for seed, prompt in enumerate(prompts[: self._num_prompts])]
+        return [Request.of(prompt, max_new_tokens, seed) for seed, prompt in enumerate(prompts[: self._num_prompts])]
 
     def _switch_to(self, drafter: Drafter) -> None:
         if drafter is not self._drafter:

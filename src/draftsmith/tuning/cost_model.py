@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -108,6 +108,7 @@ class CostModel:
         halfway = [output.request.prompt + output.token_ids[: len(output.token_ids) // 2] for output in outputs]
         typical_len = self.prompt_tokens + self.response_tokens / 2
         self._sequences = sorted(halfway, key=lambda sequence: abs(len(sequence) - typical_len))
+        self._requests = [output.request for output in outputs]
         self._step_seconds: dict[int, float] = {}
         self._pass_costs: dict[tuple[int, int], float] = {}
         self._prefill_costs: WeakKeyDictionary[object, dict[int, float]] = WeakKeyDictionary()
@@ -147,7 +148,7 @@ class CostModel:
             batch_size,
             self.response_tokens,
             acceptance.length,
-            prefill=step_seconds * self._prefill_cost(drafter, batch_size),
+            prefill=step_seconds * self._prefill_cost(drafter, batch_size) + batch_size * self._image_seconds,
             verification=step_seconds * self.verification_cost(batch_size, acceptance),
             drafting=0.0,
         )
@@ -183,6 +184,21 @@ class CostModel:
         if batch_size not in self._step_seconds:
             self._step_seconds[batch_size] = _median(self._pass_timer(self._batch(batch_size), 1))
         return self._step_seconds[batch_size]
+
+    @cached_property
+    @torch.inference_mode()
+    def _image_seconds(self) -> float:
+        """Return what the processor and the vision encoder take for the mean prompt. A few prompts are timed."""
+        with_images = [request for request in self._requests if request.images]
+        if not with_images:
+            return 0.0
+        seconds = []
+        for request in with_images[:_MIN_TIMINGS]:
+            token_ids = torch.tensor([request.prompt], device=self.target.device)
+            seconds.append(
+                seconds_of(partial(self.target.decoder_inputs, token_ids, [request.images]), token_ids.device)
+            )
+        return statistics.mean(seconds) * len(with_images) / len(self._requests)
 
     @_explain_out_of_memory()
     def _prefill_cost(self, drafter: Drafter | None, batch_size: int) -> float:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel
 
@@ -25,12 +25,14 @@ class Record(BaseModel):
     """A record is a JSON file that states its format version."""
 
     format_version: int = 1
+    newest_version: ClassVar[int | None] = None  # if it is above the default, and written only where it is needed
 
     @classmethod
     def read(cls, path: Path) -> Self:
         with reading_record(path):
             content = json.loads(path.read_bytes())
-            check_format_version(path, content["format_version"], cls.model_fields["format_version"].default)
+            newest = cls.newest_version or cls.model_fields["format_version"].default
+            check_format_version(path, content["format_version"], newest)
             return cls.model_validate(content)
 
     def write(self, path: Path) -> None:
