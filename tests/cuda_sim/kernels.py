@@ -100,7 +100,10 @@ def _attention(query, key, value, mask=None, dropout_p=0.0, is_causal=False, *, 
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     flash = aten._scaled_dot_product_flash_attention_for_cpu
-    return flash(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)[0]
+    value_size = value.shape[-1]
+    if value_size < query.shape[-1]:  # A GPU allows narrower values, and the CPU's kernel does not.
+        value = torch.nn.functional.pad(value, (0, query.shape[-1] - value_size))
+    return flash(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=scale)[0][..., :value_size]
 
 
 def _through_float32(matmul):

@@ -59,7 +59,7 @@ def test_graphed_rounds_emit_the_tokens_of_eager_ones(model, family, policy, sam
     assert graphed.execution.used == {"cuda_graphs"} and not eager.execution.used
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3-moe", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3-moe", "gemma3", "gpt2", "deepseek-v3"])
 def test_compiled_and_graphed_output_is_transformers(name):
     model = tiny.architecture(name).cuda()
     expected = [tiny.reference_greedy(model, request.prompt, request.max_new_tokens) for request in REQUESTS]

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 import typer
+from helpers import tiny, vision
 from helpers.run_folder import result
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -45,6 +46,16 @@ def test_a_whole_run(gpu_job, recipe):
 def test_a_whole_run_on_policy_and_sampled(gpu_job, dtype):
     keys = {"runtime.dtype": dtype, "train.on_policy": 0.5, "eval.temperature": 0.8, "eval.batch_sizes": [2]}
     check_report(draftsmith.run("distillspec", **gpu_job("distillspec", overrides=keys)))
+
+
+def test_a_whole_run_with_images(gpu_job, tmp_path):
+    """Gemma 3 has both a sliding window and a mask of its own for images."""
+    vision.save("gemma3", tmp_path / "gemma3")
+    rows = [{"messages": vision.asking(vision.data_uri(vision.picture(seed)))} for seed in range(12)]
+    files = {"prompts": tiny.write_rows(tmp_path / "images.jsonl", rows)}
+    files["eval_prompts"] = tiny.write_rows(tmp_path / "other-images.jsonl", rows[:2])
+    job = gpu_job("eagle3", target=tmp_path / "gemma3", overrides={"runtime.dtype": "float32"}, **files)
+    check_report(draftsmith.run("eagle3", **job))
 
 
 def test_a_stopped_run_goes_on_to_the_same_weights(gpu_job, tmp_path, caplog):

@@ -193,6 +193,7 @@ ON_TRANSFORMERS_CACHE = {
     ),
     "deepseek-v3.2": ("deepseek_v32", {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 16, **_LATENT}),
     "mamba": ("mamba", {}),
+    "minimax-01": ("minimax", {"num_local_experts": 2, "head_dim": 8, "block_size": 4}),  # It has its own cache class.
     "gpt-neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 6}),
 }
 

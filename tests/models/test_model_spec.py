@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from draftsmith import DraftsmithError
-from draftsmith.models import model_spec
+from draftsmith.models import model_files
 from draftsmith.models.model_spec import ModelSpec
 
 
@@ -39,7 +39,7 @@ def test_a_gated_model(monkeypatch):
         response = httpx2.Response(403, request=httpx2.Request("GET", "http://127.0.0.1/"))
         raise OSError("cannot access") from GatedRepoError("gated", response=response)
 
-    monkeypatch.setattr(model_spec, "cached_file", refuse)
+    monkeypatch.setattr(model_files, "cached_file", refuse)
     with pytest.raises(DraftsmithError, match=r"gated.*hf auth login"):
         open_("owner/gated")
 

@@ -1,19 +1,15 @@
-"""Targets beyond plain attention: recurrent layers, transformers' own cache, multimodal and quantized checkpoints."""
+"""Targets beyond plain attention: recurrent layers, transformers' own cache and multimodal checkpoints."""
 
 import json
-from pathlib import Path
 
 import pytest
-import torch
 from helpers import tiny
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import draftsmith
 from draftsmith.drafters.families.recycling import Recycling
 from draftsmith.engine import engine as engine_module
 from draftsmith.engine.request import Request
-from draftsmith.models.model_spec import ModelSpec
 
 CPU = {"device": "cpu", "dtype": "float32"}
 
@@ -131,6 +127,28 @@ def test_a_dry_run_refuses_a_family_that_an_architecture_rules_out(job, tmp_path
         draftsmith.run(recipe, dry_run=True, **job(**names))
 
 
+def test_a_dry_run_refuses_kangaroo_for_layers_that_attend_twice(job, tmp_path):
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    sizes |= {"ffn_hidden_size": 16, "expert_ffn_hidden_size": 16, "n_routed_experts": 2, "zero_expert_num": 1}
+    target = tiny.save(
+        tmp_path / "longcat", family="longcat_flash", num_hidden_layers=4, head_dim=8, moe_topk=1, **sizes
+    )
+    with pytest.raises(draftsmith.DraftsmithError, match="attends twice"):
+        draftsmith.run("kangaroo", dry_run=True, **job(target=target, draft=None))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_that_exposes_no_hidden_states_stops_a_run_but_not_an_export(job, tmp_path, caplog, engine):
+    target = tiny.save(tmp_path / "gpt2", family="gpt2", num_hidden_layers=3)
+    arguments = {"target": target, "draft": None, "drafter__feature_layers": [1, 2]}
+    with pytest.raises(draftsmith.DraftsmithError, match=r"hidden states of GPT2LMHeadModel.*--recipe distillspec"):
+        draftsmith.run("eagle3", dry_run=True, **job(**arguments, overrides={"engine": engine}))
+    draftsmith.run("distillspec", dry_run=True, **job(target=target, overrides={"engine": engine}))
+    drafter = draftsmith.train_drafter("eagle3", **job(**arguments)) / "drafter"
+    draftsmith.export_drafter(drafter, format=engine, out=tmp_path / "export")
+    assert "does not expose the hidden states" in caplog.text
+
+
 def test_a_multimodal_checkpoint_is_decoded_trained_for_and_exported(job, tmp_path):
     vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "head_dim": 8, "image_size": 28, "patch_size": 14}
@@ -158,27 +176,3 @@ def test_a_drafter_takes_its_sizes_from_the_first_layer_where_layers_differ():
     assert drafter.config.head_dim == 8
     (output,) = tiny.engine(target, drafter, "tree:4").generate([Request([3, 4, 5], 12)])
     assert output.token_ids == tiny.reference_greedy(model, [3, 4, 5], 12)
-
-
-@pytest.mark.parametrize(("method", "message"), [("modelopt", "transformers cannot load"), ("awq", "pip install")])
-def test_a_quantization_that_cannot_run_is_refused_with_the_cause(tmp_path, method, message):
-    path = Path(tiny.save(tmp_path), "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": method}}))
-    with pytest.raises(draftsmith.DraftsmithError, match=message):
-        draftsmith.generate(tmp_path, "lookup", prompt="Hi", **CPU)
-
-
-def test_a_dry_run_refuses_an_unknown_quantization(job, tmp_path):
-    path = Path(tiny.save(tmp_path / "quantized"), "config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "modelopt"}}))
-    with pytest.raises(draftsmith.DraftsmithError, match="quantized with modelopt"):
-        draftsmith.run("eagle3", dry_run=True, **job(target=path.parent, draft=None))
-
-
-def test_the_embeddings_and_head_of_an_adapter_load_though_the_first_layer_has_none_of_its_modules(tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(saved("qwen3.5", tmp_path / "base"))
-    adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False))
-    adapted.save_pretrained(tmp_path / "adapter")
-    loaded = ModelSpec(str(tmp_path / "adapter"), tiny.hardware()).load_embeddings_and_head()
-    torch.testing.assert_close(loaded.lm_head.weight, adapted.merge_and_unload().lm_head.weight)
-    assert len(loaded.model.layers) == 2

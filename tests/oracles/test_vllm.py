@@ -76,6 +76,17 @@ def results(tmp_path_factory):
     return folder, found
 
 
+def test_the_list_of_targets_without_hidden_states_is_vllms():
+    script = "import json, no_hidden_states; print(json.dumps(no_hidden_states.vllm_support()))"
+    path = os.pathsep.join([str(INSTALLED / "vllm"), str(Path(__file__).parent)])
+    environment = os.environ | {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=900)
+    support = json.loads(output.splitlines()[-1])
+    listed = json.loads(Path(draftsmith.__file__).with_name("export").joinpath("no_hidden_states.json").read_text())
+    assert support["LlamaForCausalLM"] and not support["GPT2LMHeadModel"]
+    assert support == {name: name not in listed["vllm"] for name in support}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_it_loads_every_parameter_and_gives_our_logits(results, name):
     root, by_case = results

@@ -15,7 +15,6 @@ from draftsmith.drafters.trainable import DrafterInfo, DrafterInitArgs, Trainabl
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
-from draftsmith.models.introspection import unsupported_layers
 from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import Linear, prepack, prepack_linears, round_for_serving
@@ -79,7 +78,7 @@ class FeatureDrafter(TrainableDrafter):
     def info(cls, args: DrafterInitArgs) -> DrafterInfo:
         with torch.device("meta"):
             drafter = cls(cls._resolve_config(args))
-        if drafter.num_shared_layers and (reason := unsupported_layers(args.target.config)):
+        if drafter.num_shared_layers and (reason := args.target.unsupported_layers):
             raise DraftsmithError(
                 f"{cls.family} runs the first layers of {args.target.name} by themselves, which is not possible, as "
                 f"{reason}. Use another family, such as eagle3."

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from draftsmith.config.recipe import ExportFormat, TemplateSettings
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.model_spec import find_file
+from draftsmith.models.model_files import find_file
 from draftsmith.utils.files import Record
 
 RECORD_FILE = "draftsmith.json"

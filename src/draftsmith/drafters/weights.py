@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.model_spec import find_file
+from draftsmith.models.model_files import find_file
 
 ARCHITECTURE_FILE = "architecture.json"
 WEIGHTS_FILE = "model.safetensors"

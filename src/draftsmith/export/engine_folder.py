@@ -13,7 +13,7 @@ from draftsmith.drafters.weights import WEIGHTS_FILE, DrafterWeights, read_tenso
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.converter import Converter, ExportJob
 from draftsmith.export.tensors import rename
-from draftsmith.models.model_spec import find_file
+from draftsmith.models.model_files import find_file
 
 CONFIG_FILE = "config.json"
 

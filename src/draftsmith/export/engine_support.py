@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, get_args
 
 from draftsmith.config.recipe import ExportFormat
@@ -18,6 +19,7 @@ from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
 _DEFAULT_SPECULATIVE_TOKENS = 3
+_ENGINES = {"vllm": "vLLM 0.35.0", "speculators": "vLLM 0.35.0", "sglang": "SGLang 1.0.1"}  # of no_hidden_states.json
 
 _TRANSFORMERS_SCRIPT = """python - <<'END'
 import transformers
@@ -78,7 +80,17 @@ class EngineSupport:
             )
 
     def caveat(self, format: ExportFormat) -> str | None:
-        return self.converter.caveat(format, self.config)
+        return self.missing_hidden_states(format) or self.converter.caveat(format, self.config)
+
+    def missing_hidden_states(self, format: ExportFormat) -> str | None:
+        """Say so if the engine could not feed this drafter. A later version may, so an export is still written."""
+        if format not in _ENGINES or not (self.family.needs_hidden_states and self.config.aux_layer_ids):
+            return None
+        key = f"sglang {self.converter.sglang_algorithm.lower()}" if format == "sglang" else "vllm"
+        lacking = json.loads(Path(__file__).with_name("no_hidden_states.json").read_bytes())[key]
+        if not (found := set(self.target.architectures) & set(lacking)):
+            return None
+        return f"{_ENGINES[format]} does not expose the hidden states of {min(found)} to a drafter."
 
     def command(self, format: ExportFormat, target: str, drafter: str) -> str:
         """Return the POSIX shell command that serves an export in this format."""

@@ -35,7 +35,8 @@ from draftsmith.export.gguf import GGUF_FILE, read_gguf
 from draftsmith.export.tensors import share_target_weights
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.models.model_spec import ModelSpec, find_file
+from draftsmith.models.model_files import find_file
+from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils.files import digest_files
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import weights_digest
-from draftsmith.models.model_spec import ModelSpec, find_file
+from draftsmith.models.model_files import find_file
+from draftsmith.models.model_spec import ModelSpec
 from draftsmith.report.files import read_report
 from draftsmith.report.schema import BUILT_IN_PROMPTS, Report
 from draftsmith.report.text import verdict

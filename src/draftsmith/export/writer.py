@@ -120,6 +120,9 @@ class ExportWriter:
 
         copy = read_weights(str(self.folder), self.target.config, allow_pickle=False)
         copy = share_target_weights(copy, target_model)
+        # In half precision, the LM head would round a tiny difference in its input up to a large one.
+        for weight in target_model.get_output_embeddings().parameters():
+            weight.data = weight.data.float()
         self._check_same(self._probe(weights, shared), self._probe(copy, shared), weights.dtype)
         return support
 

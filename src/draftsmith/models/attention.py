@@ -33,7 +33,8 @@ def tree_attention(
     A query that is wider than the key is multiplied with the value too, as latent attention needs.
     """
     batch_size, num_heads, query_len, head_dim = query.shape
-    _, num_kv_heads, _, key_size = key.shape
+    num_kv_heads = key.shape[1]
+    key_size = key.shape[-1]
     kv_cache = _write(kv_cache, torch.cat([key, value], -1).transpose(1, 2).to(kv_cache.dtype), attn_metadata)
     query = query.to(kv_cache.dtype)
     scaling = scaling or head_dim**-0.5

@@ -89,7 +89,8 @@ class LanguageModel(EmbeddingsAndHead):
         self, token_ids: Tensor, aux_layer_ids: Sequence[int] = (), images: Sequence[PromptImages | None] = ()
     ) -> HiddenStates:
         """Run whole sequences, padded on the right, each with its images. Gradients flow."""
-        return self._run_decoder(self.decoder_inputs(token_ids, images), aux_layer_ids)
+        hidden_states, _ = self._run_decoder(self.decoder_inputs(token_ids, images), aux_layer_ids)
+        return hidden_states
 
     def decoder_inputs(self, token_ids: Tensor, images: Sequence[PromptImages | None]) -> dict[str, Any]:
         """Run the vision encoder if any sequence has images, and return the decoder's keywords."""
@@ -131,7 +132,8 @@ class LanguageModel(EmbeddingsAndHead):
         with torch.inference_mode(False):  # its weights may serve in training too
             return VisionModel(self.spec.with_vision_encoder(self.model), self.spec.processor, self.name)
 
-    def _run_decoder(self, inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> HiddenStates:
+    def _run_decoder(self, inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> tuple[HiddenStates, Any]:
+        """Return the hidden states, and transformers' cache if `inputs` has that key."""
         layer_inputs: dict[int, Tensor] = {}
 
         def keep_input(layer_id: int, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -140,9 +142,10 @@ class LanguageModel(EmbeddingsAndHead):
         with ExitStack() as hooks:  # `output_hidden_states` would hold those of every layer
             for layer_id in aux_layer_ids:
                 hooks.enter_context(self._layers[layer_id].register_forward_pre_hook(partial(keep_input, layer_id)))
-            last = self._decoder(**inputs, use_cache="cache" in inputs).last_hidden_state.to(self.device)
+            output = self._decoder(**inputs, use_cache="cache" in inputs)
+        last = output.last_hidden_state.to(self.device)
         aux = [self._single_stream(layer_inputs[layer_id], last.shape[:2]) for layer_id in aux_layer_ids]
-        return HiddenStates.of_layers(last, aux)
+        return HiddenStates.of_layers(last, aux), output.get("cache")
 
     @cached_property
     def _layers(self) -> nn.ModuleList:

@@ -1,18 +1,14 @@
 """A model in a folder or on the Hub: all that is known without its weights, and how to load them."""
 
 import copy
-import hashlib
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -23,13 +19,14 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
 )
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
-from transformers.utils.hub import cached_file
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.models import hub_kernels
+from draftsmith.models import hub_kernels, introspection, quantization
+from draftsmith.models.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
+from draftsmith.models.adapter import Adapter
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.introspection import Patch, UnsupportedModelError, find_decoder, find_layers, patched
+from draftsmith.models.model_files import explain_loading_errors, find_file, revision_of
 from draftsmith.utils.files import fingerprint
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -42,17 +39,17 @@ class ModelSpec:
         self.name = name
         self.hardware = hardware
         self._options: dict[str, Any] = {"trust_remote_code": hardware.runtime.trust_remote_code}
-        adapter_file = find_file(name, "adapter_config.json")
-        with _explain_loading_errors(name):
-            self.base = json.loads(adapter_file.read_text())["base_model_name_or_path"] if adapter_file else name
-        config_file = find_file(self.base, "config.json")
+        adapter_file = find_file(name, ADAPTER_CONFIG_FILE)
+        self._adapter = Adapter(name, adapter_file, hardware.runtime.allow_pickle) if adapter_file else None
+        self.base = self._adapter.base if self._adapter else name
+        config_file = self._adapter.base_config_file() if self._adapter else find_file(name, "config.json")
         if not config_file:
             raise DraftsmithError(
-                f"No model found at {self.base!r}. Give a Hub id (and check the network, if it is not "
-                "downloaded yet), or a folder that holds config.json."
+                f"No model found at {name!r}. Give a Hub id (and check the network, if it is not "
+                f"downloaded yet), or a folder that holds config.json or {ADAPTER_CONFIG_FILE}."
             )
         self._folders = [file.parent for file in (config_file, adapter_file) if file]
-        with _explain_loading_errors(name):
+        with explain_loading_errors(name):
             self._whole_config = AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
             self.config = self._whole_config.get_text_config()
             tokenizer_name = name if find_file(name, "tokenizer_config.json") else self.base
@@ -62,13 +59,15 @@ class ModelSpec:
                 self.tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise DraftsmithError(f"{name} holds no tokenizer. Save the model's tokenizer beside its weights.")
+        if self._adapter and self._adapter.vocab_size:
+            self.config.vocab_size = self._adapter.vocab_size
         config_class = type(self._whole_config)
         is_multimodal = config_class in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         # Where both classes exist, the causal one may leave out the vision tower.
-        has_causal_class = config_class in MODEL_FOR_CAUSAL_LM_MAPPING
-        self._auto_class: Any = (
-            AutoModelForImageTextToText if is_multimodal and not has_causal_class else AutoModelForCausalLM
-        )
+        is_causal = config_class in MODEL_FOR_CAUSAL_LM_MAPPING
+        if self._adapter and self._adapter.is_for_multimodal_class:
+            is_causal = False
+        self._auto_class: Any = AutoModelForImageTextToText if is_multimodal and not is_causal else AutoModelForCausalLM
 
     @property
     def location(self) -> str:
@@ -82,7 +81,7 @@ class ModelSpec:
         stated = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
         for name in {self.name, self.base}:
             if find_file(name, "generation_config.json"):
-                with _explain_loading_errors(name):
+                with explain_loading_errors(name):
                     stated.append(GenerationConfig.from_pretrained(name).eos_token_id)
         lists = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
         return frozenset(token for ids in lists for token in ids)
@@ -119,7 +118,7 @@ class ModelSpec:
 
     @cached_property
     def processor(self) -> Any:
-        with _explain_loading_errors(f"the image processor of {self.name}"):
+        with explain_loading_errors(f"the image processor of {self.name}"):
             return AutoProcessor.from_pretrained(self._processor_name, **self._options)
 
     @cached_property
@@ -129,7 +128,7 @@ class ModelSpec:
 
     @cached_property
     def meta_model(self) -> Any:
-        with _explain_loading_errors(self.name), torch.device("meta"):
+        with explain_loading_errors(self.name), torch.device("meta"):
             return self._auto_class.from_config(copy.deepcopy(self._whole_config), **self._options)
 
     @property
@@ -139,6 +138,14 @@ class ModelSpec:
             return len(find_layers(find_decoder(self.meta_model)))
         except UnsupportedModelError as error:
             raise DraftsmithError(f"Cannot read the hidden states of {self.name}: {error}.") from error
+
+    @property
+    def unsupported_layers(self) -> str | None:
+        """Say why the model will be decoded on transformers' own cache, as far as that is known without its weights."""
+        with suppress(DraftsmithError):
+            if self.num_layers != self.config.num_hidden_layers:
+                return "a layer of it attends twice"
+        return introspection.unsupported_layers(self.config)
 
     @property
     def architectures(self) -> list[str]:
@@ -157,14 +164,8 @@ class ModelSpec:
         return smaller_vocab.items() <= larger_vocab.items() and extra_tokens <= larger.get_added_vocab().keys()
 
     def check_quantization(self) -> None:
-        """transformers loads the weights of a method that it does not know without their scales, and only warns."""
-        method = (getattr(self._whole_config, "quantization_config", None) or {}).get("quant_method")
-        # bitsandbytes is listed once for each of its precisions.
-        if method and method not in (*AUTO_QUANTIZER_MAPPING, "bitsandbytes"):
-            raise DraftsmithError(
-                f"{self.name} is quantized with {method}, which transformers cannot load. "
-                "Give the unquantized model. A drafter that is trained for it also fits the quantized one."
-            )
+        with explain_loading_errors(self.name):
+            quantization.check_quantization(self.name, self._whole_config)
 
     def load_embeddings_and_head(self) -> Any:
         """Return the transformers model in its stored dtype, without its decoder layers, to save memory."""
@@ -172,10 +173,10 @@ class ModelSpec:
 
     def with_vision_encoder(self, model: Any) -> Any:
         """Return the multimodal model that shares the weights of `model`, which may have been loaded for text alone."""
-        multimodal_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self._whole_config)]
+        multimodal_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self._whole_config)]
         if isinstance(model, multimodal_class):
             return model
-        base = self if self.base == self.name else ModelSpec(self.base, self.hardware)
+        base = ModelSpec(self.base, self.hardware) if self._adapter else self
         whole = base._load_without_layers(multimodal_class, model.dtype).requires_grad_(False)
         names = {module: name for name, module in whole.named_modules()}
         whole.set_submodule(names[whole.get_output_embeddings()], model.get_output_embeddings())
@@ -187,7 +188,7 @@ class ModelSpec:
             whole_class.__init__(model, *args, **kwargs)
             layers = find_layers(find_decoder(model))
             num_kept = 0
-            if self.base != self.name:  # peft refuses an adapter unless it finds its modules in some kind of layer
+            if self._adapter:  # peft refuses an adapter unless it finds its modules in some kind of layer
                 kinds = [dict(layer.named_modules()).keys() for layer in layers]
                 num_kept = 1 + max(map(kinds.index, kinds))
             del layers[num_kept:]
@@ -196,18 +197,22 @@ class ModelSpec:
         attributes = {"__init__": init_without_layers, "__module__": whole_class.__module__}
         # It would list each weight of the missing layers as unexpected.
         with patched([Patch(logging.getLogger("transformers.modeling_utils"), "disabled", True)]):
-            return self._load(type(whole_class.__name__, (whole_class,), attributes), dtype)
+            return self._load(type(whole_class.__name__, (whole_class,), attributes), dtype, has_all_layers=False)
 
     def load(self, dtype: torch.dtype | str | None = None, spread: bool = False, adapter: Path | None = None) -> Any:
         """Return the unmodified transformers model, with its own adapter and then `adapter` merged in."""
         self.check_quantization()
-        return self._load(self._auto_class, dtype, spread, adapter)
+        model = self._load(self._auto_class, dtype, spread)
+        if adapter:
+            with explain_loading_errors(str(adapter)):
+                model = Adapter(str(adapter), adapter / ADAPTER_CONFIG_FILE, allow_pickle=False).merge_into(model)
+        return model.eval()
 
     def _load(
-        self, model_class: Any, dtype: torch.dtype | str | None, spread: bool = False, adapter: Path | None = None
+        self, model_class: Any, dtype: torch.dtype | str | None, spread: bool = False, has_all_layers: bool = True
     ) -> Any:
-        options = hub_kernels.config_options() | hub_kernels.quantization_options(self.name, self._whole_config)
-        with _explain_loading_errors(self.name):
+        options = hub_kernels.config_options() | quantization.loading_options(self.name, self._whole_config)
+        with explain_loading_errors(self.name):
             loaded: Any = model_class.from_pretrained(
                 self.base,
                 dtype=dtype or self.hardware.dtype,
@@ -222,66 +227,11 @@ class ModelSpec:
                     f"{self.base} lacks {len(missing)} weight(s), such as {missing[0]}, which would be "
                     "left random. Give a whole causal language model."
                 )
-            if self.base != self.name:
-                model = self._merge_adapter(model, self.name)
-            if adapter:
-                model = self._merge_adapter(model, str(adapter))
+            if self._adapter:
+                model = self._adapter.merge_into(model, has_all_layers)
+        lm_head_weight = getattr(model.get_output_embeddings(), "weight", None)
+        if lm_head_weight is None or lm_head_weight.itemsize == 1:  # the loss multiplies by it directly
+            raise DraftsmithError(f"The LM head of {self.name} is quantized. Give a checkpoint in which it is not.")
         if spread and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise DraftsmithError(f"{self.name} does not fit on the visible GPUs together. Add GPUs.")
         return model.eval()
-
-    def _merge_adapter(self, model: Any, name: str) -> Any:
-        from peft import PeftModel  # slow to import, and seldom needed
-
-        if not (self.hardware.runtime.allow_pickle or find_file(name, "adapter_model.safetensors")):
-            raise OSError("no adapter_model.safetensors")
-        return PeftModel.from_pretrained(model, name).merge_and_unload()
-
-
-def revision_of(folder: Path) -> str:
-    if folder.parent.name == "snapshots":
-        return folder.name
-    # Each weight file is sampled in 256 places, because reading 140 GB at every start would take minutes.
-    digest = hashlib.sha256()
-    for pattern in ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin", "medusa*.pt"):
-        for path in sorted(folder.glob(pattern)):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // 256, 2**16)):
-                    file.seek(offset)
-                    digest.update(file.read(2**16))
-    return digest.hexdigest()[:16]
-
-
-def find_file(name: str, filename: str) -> Path | None:
-    """Return a file of a model's folder or Hub repository, or None if it has no such file."""
-    if Path(name).is_dir():
-        path = Path(name, filename)
-        return path if path.is_file() else None
-    with _explain_loading_errors(name):
-        found = cached_file(
-            name, filename, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-        )
-    return Path(found) if found else None
-
-
-@contextmanager
-def _explain_loading_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, ImportError, SafetensorError, UnsupportedModelError) as error:
-        causes = (error, error.__cause__, error.__context__)
-        text = str(error).strip()
-        if any(isinstance(cause, GatedRepoError) for cause in causes):
-            reason = f"it is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login`."
-        elif any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in causes):
-            reason = "no such folder or Hub model. Check the name; for a private model, run `hf auth login`."
-        elif isinstance(error, ImportError) and "torchvision" in text.lower():
-            reason = "it needs torchvision. Install the version that goes with your torch."
-        elif "trust_remote_code" in text:
-            reason = "it needs code from its repository. If you trust that, pass --trust-remote-code."
-        elif isinstance(error, OSError) and "safetensors" in text:
-            reason = "it has no safetensors weights. If you trust its pickled ones, pass --allow-pickle."
-        else:
-            reason = text.partition("\n")[0]
-        raise DraftsmithError(f"Cannot load {name}: {reason}") from error

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.vision import DecoderInputs, PromptImages, position_offset
 
-Forward = Callable[[dict[str, Any], Sequence[int]], HiddenStates]  # takes the decoder's keywords, and layer ids
+# It takes the decoder's keywords and layer IDs, and returns the cache too, which the model makes if it is given None.
+Forward = Callable[[dict[str, Any], Sequence[int]], tuple[HiddenStates, Any]]
 
 
 @dataclass
 class _Sequence:
-    cache: Any  # the accepted tokens
+    cache: Any = None  # the accepted tokens
     position_offset: int = 0
     tree_token_ids: list[int] = field(default_factory=list)
     last_branch: list[int] = field(default_factory=list)  # the nodes that `branch_cache` has beyond `cache`
@@ -37,18 +37,21 @@ class TransformersCache:
         self._model = model
         self._forward = forward
         self._decoder_inputs = decoder_inputs
-        self._sequences = [self._new_sequence() for _ in range(max_batch_size)]
+        self._sequences = [_Sequence() for _ in range(max_batch_size)]
 
     def prefill(
         self, slot: int, token_ids: Tensor, seq_len: int, images: PromptImages | None, aux_layer_ids: Sequence[int]
     ) -> HiddenStates:
-        earlier = self._sequences[slot] if seq_len else self._new_sequence()
-        sequence = self._sequences[slot] = _Sequence(earlier.cache, earlier.position_offset)
-        if not images:
-            return self._extend(sequence.cache, sequence.position_offset, token_ids[None], aux_layer_ids)
-        inputs = self._decoder_inputs(token_ids[None], [images])
-        sequence.position_offset = int(position_offset(inputs))
-        return self._forward(inputs | {"cache": sequence.cache}, aux_layer_ids)
+        earlier = self._sequences[slot] if seq_len else _Sequence()
+        if images:
+            inputs = self._decoder_inputs(token_ids[None], [images]) | {"cache": None}
+            offset = int(position_offset(inputs))
+        else:
+            offset = earlier.position_offset
+            inputs = _text_inputs(token_ids[None], earlier.cache, offset)
+        hidden_states, cache = self._forward(inputs, aux_layer_ids)
+        self._sequences[slot] = _Sequence(cache, offset)
+        return hidden_states
 
     def set_tree(self, slot: int, token_ids: list[int]) -> None:
         self._sequences[slot].tree_token_ids = token_ids
@@ -56,9 +59,10 @@ class TransformersCache:
     def run_branch(self, slot: int, nodes: list[int], aux_layer_ids: Sequence[int] = ()) -> HiddenStates:
         sequence = self._sequences[slot]
         sequence.last_branch = nodes
-        sequence.branch_cache = copy.deepcopy(sequence.cache)
         token_ids = torch.tensor([[sequence.tree_token_ids[node] for node in nodes]], device=self._model.device)
-        return self._extend(sequence.branch_cache, sequence.position_offset, token_ids, aux_layer_ids)
+        inputs = _text_inputs(token_ids, copy.deepcopy(sequence.cache), sequence.position_offset)
+        hidden_states, sequence.branch_cache = self._forward(inputs, aux_layer_ids)
+        return hidden_states
 
     def commit(self, slots: slice, seq_lens: Tensor, path: Tensor, path_lens: Tensor, is_chain: bool) -> None:
         paths = zip(range(slots.start, slots.stop), seq_lens.tolist(), path.tolist(), path_lens.tolist(), strict=True)
@@ -73,15 +77,6 @@ class TransformersCache:
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
         self._sequences[destination] = copy.deepcopy(self._sequences[source])
 
-    def _extend(self, cache: Any, offset: int, token_ids: Tensor, aux_layer_ids: Sequence[int]) -> HiddenStates:
-        inputs = {"input_ids": token_ids, "cache": cache}
-        if offset:
-            inputs["position_ids"] = cache.get_seq_length() + offset + torch.ones_like(token_ids).cumsum(1) - 1
-        return self._forward(inputs, aux_layer_ids)
-
-    def _new_sequence(self) -> _Sequence:
-        return _Sequence(DynamicCache(config=self._model.config))
-
 
 class TransformersBackend(DecodeBackend):
     can_truncate = False
@@ -91,9 +86,8 @@ class TransformersBackend(DecodeBackend):
         self._new_cache = partial(TransformersCache, model, forward, decoder_inputs)
         self.slow_reason = f"{model.name} is decoded one sequence at a time on transformers' own cache, as {reason}."
         # Its caches grow as they go. This is their size after 64 tokens, and twice that for the copy of a branch.
-        cache = DynamicCache(config=model.config)
         num_tokens = min(64, model.max_model_len)
-        forward({"input_ids": torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), "cache": cache}, ())
+        _, cache = forward(_text_inputs(torch.zeros(1, num_tokens, dtype=torch.long, device=model.device), None), ())
         tensors = [value for layer in cache.layers for value in vars(layer).values() if isinstance(value, Tensor)]
         self._bytes_per_token = 2 * sum(tensor.nbytes for tensor in tensors) // num_tokens
 
@@ -143,13 +137,24 @@ class TransformersBackend(DecodeBackend):
 def token_by_token(forward: Forward) -> Forward:
     """Some layers, such as Mamba-1's, ignore their cached state whenever they get more than one token."""
 
-    def stepwise(inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> HiddenStates:
+    def stepwise(inputs: dict[str, Any], aux_layer_ids: Sequence[int]) -> tuple[HiddenStates, Any]:
         if "input_ids" not in inputs:  # a prompt with images, before which there is no state
             return forward(inputs, aux_layer_ids)
-        steps = [forward(inputs | {"input_ids": ids}, aux_layer_ids) for ids in inputs["input_ids"].split(1, dim=1)]
-        return HiddenStates(*(torch.cat(states, 1) for states in zip(*steps, strict=True)))
+        steps = []
+        cache = inputs["cache"]
+        for token_id in inputs["input_ids"].split(1, dim=1):
+            hidden_states, cache = forward(_text_inputs(token_id, cache), aux_layer_ids)
+            steps.append(hidden_states)
+        return HiddenStates(*(torch.cat(states, 1) for states in zip(*steps, strict=True))), cache
 
     return stepwise
+
+
+def _text_inputs(token_ids: Tensor, cache: Any, offset: int = 0) -> dict[str, Any]:
+    inputs = {"input_ids": token_ids, "cache": cache}
+    if offset:
+        inputs["position_ids"] = cache.get_seq_length() + offset + torch.ones_like(token_ids).cumsum(1) - 1
+    return inputs
 
 
 def _branches(tree_mask: Tensor, max_len: int) -> list[list[int]]:

@@ -26,7 +26,8 @@ from draftsmith.export.loading import (
 from draftsmith.export.saving import drop_acceptance_head
 from draftsmith.export.tensors import share_target_weights
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
-from draftsmith.models.model_spec import ModelSpec, revision_of
+from draftsmith.models.model_files import revision_of
+from draftsmith.models.model_spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +118,10 @@ class DrafterInit:
         parts = self.recipe.trained_parts
         support = EngineSupport(self.family, self.info.config, spec, changes_target="drafter_and_target" in parts)
         support.check(engine)
+        if reason := support.missing_hidden_states(engine):
+            raise DraftsmithError(
+                f"{reason} Train a draft model (--recipe distillspec), or remove the key `engine` if your version does."
+            )
         if engine != "draftsmith" and "acceptance_head" in parts:
             raise DraftsmithError(
                 f"engine is {engine}, and only the format draftsmith holds an acceptance head. Remove its stage."

@@ -99,7 +99,8 @@ class RunSummary:
 
     def add_report(self, num_prompts: int) -> None:
         settings = self._recipe.eval
-        counts = f"{num_prompts:,} prompts, {min(settings.timed_rows, num_prompts)} of them timed"
+        num_timed = 0 if self._placement.spec.unsupported_layers else min(settings.timed_rows, num_prompts)
+        counts = f"{num_prompts:,} prompts, {num_timed} of them timed"
         self._add("report", f"{counts}; responses of up to {settings.max_new_tokens} tokens")
 
     def log_and_check_disk(self) -> None:

@@ -17,7 +17,6 @@ from draftsmith.drafters.tree import Tree
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
-from draftsmith.models.introspection import unsupported_layers
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import round_for_serving
@@ -44,7 +43,7 @@ class DraftModel(TrainableDrafter):
         if not args.draft:
             raise DraftsmithError("This recipe starts from a small model, and names none. Pass --draft MODEL.")
         spec = ModelSpec(args.draft, args.target.hardware)
-        if reason := unsupported_layers(spec.config):
+        if reason := spec.unsupported_layers:
             raise DraftsmithError(f"{spec.name} cannot be a draft model, as {reason}. {_OTHER_DRAFTERS}")
         return DrafterInfo(spec.parameter_count, spec.config)
 
