@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-triton test-hybrid test-images test-page test-cluster test-engines lint
+.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-triton test-hybrid test-images test-bitsandbytes test-page test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -28,6 +28,9 @@ test-triton: install .venv/apart/triton
 
 test-images: install .venv/apart/torchvision
 	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}.venv/apart/torchvision" $(BIN)/pytest --quiet --numprocesses 2 tests/images
+
+test-bitsandbytes: install .venv/apart/bitsandbytes
+	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}.venv/apart/bitsandbytes" $(BIN)/pytest --quiet tests/bitsandbytes_targets
 
 # Draftsmith must work without these, and torch and transformers would import them in every test.
 .venv/apart/%: constraints.txt | .venv/installed

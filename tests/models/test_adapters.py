@@ -75,7 +75,7 @@ def test_a_pickled_adapter_needs_the_flag(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, TIED], ids=["untied", "tied"])
-def test_an_adapter_with_added_tokens_is_trained_for_and_exported(job, tmp_path, settings):
+def test_an_adapter_with_added_tokens_is_trained_for_and_exported(job, tmp_path, settings, caplog):
     base = new_base(tmp_path, **settings)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<new>", "<newer>"])
@@ -84,7 +84,8 @@ def test_an_adapter_with_added_tokens_is_trained_for_and_exported(job, tmp_path,
     check_same(tmp_path / "adapter", adapt(base, lora(), tmp_path / "adapter"))
     run = draftsmith.run("eagle3", **job(target=tmp_path / "adapter", draft=None))
     assert json.loads((run / "report/report.json").read_text())["lossless"]["identical"] == 4
-    draftsmith.export_drafter(run / "drafter", format="vllm", out=tmp_path / "export")
+    command = draftsmith.export_drafter(run / "drafter", format="vllm", out=tmp_path / "export")
+    assert command.startswith("vllm serve merged-target ") and "merge_and_unload" in caplog.text
     assert json.loads((tmp_path / "export/config.json").read_text())["vocab_size"] == 102
 
 

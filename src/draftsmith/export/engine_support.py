@@ -19,6 +19,7 @@ from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
 _DEFAULT_SPECULATIVE_TOKENS = 3
+_MERGED_TARGET = "merged-target"
 _ENGINES = {"vllm": "vLLM 0.35.0", "speculators": "vLLM 0.35.0", "sglang": "SGLang 1.0.1"}  # of no_hidden_states.json
 
 _TRANSFORMERS_SCRIPT = """python - <<'END'
@@ -80,7 +81,13 @@ class EngineSupport:
             )
 
     def caveat(self, format: ExportFormat) -> str | None:
-        return self.missing_hidden_states(format) or self.converter.caveat(format, self.config)
+        caveats = [self.missing_hidden_states(format) or self.converter.caveat(format, self.config)]
+        if self._needs_merged_target(format):
+            caveats.append(
+                "The target is an adapter, which that engine does not load as a model. "
+                f"Save the result of peft's merge_and_unload, and the tokenizer, in the folder {_MERGED_TARGET}."
+            )
+        return " ".join(filter(None, caveats)) or None
 
     def missing_hidden_states(self, format: ExportFormat) -> str | None:
         """Say so if the engine could not feed this drafter. A later version may, so an export is still written."""
@@ -96,6 +103,8 @@ class EngineSupport:
         """Return the POSIX shell command that serves an export in this format."""
         converter = self.converter
         num_tokens = self.num_speculative_tokens
+        if self._needs_merged_target(format):
+            target = _MERGED_TARGET
         match format:
             case "draftsmith":
                 words = ["draftsmith", "generate", "--target", target, "--drafter", drafter]
@@ -118,6 +127,9 @@ class EngineSupport:
                 auto_class = converter.transformers_class
                 return _TRANSFORMERS_SCRIPT.format(target=target, drafter=drafter, auto=auto_class, arguments=arguments)
         return shlex.join(words)
+
+    def _needs_merged_target(self, format: ExportFormat) -> bool:
+        return format in _ENGINES and self.target.base != self.target.name
 
     def _unsupported_reason(self, format: ExportFormat) -> str | None:
         if format == "draftsmith":

@@ -12,6 +12,7 @@ from torch import nn
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.model_files import explain_loading_errors, find_file
+from draftsmith.models.quantization import dequantize_bitsandbytes
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -64,6 +65,7 @@ class Adapter:
 
         if not (self._allow_pickle or find_file(self.name, "adapter_model.safetensors")):
             raise OSError("no adapter_model.safetensors")
+        dequantize_bitsandbytes(model, "quantizing the merged weights again would lose much of the adapter")
         if self.vocab_size and self.vocab_size != len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
         try:

@@ -203,6 +203,8 @@ class ModelSpec:
         """Return the unmodified transformers model, with its own adapter and then `adapter` merged in."""
         self.check_quantization()
         model = self._load(self._auto_class, dtype, spread)
+        if getattr(model, "is_loaded_in_8bit", False):
+            quantization.dequantize_bitsandbytes(model, "in 8 bits a token's logits depend on the rest of its batch")
         if adapter:
             with explain_loading_errors(str(adapter)):
                 model = Adapter(str(adapter), adapter / ADAPTER_CONFIG_FILE, allow_pickle=False).merge_into(model)

@@ -51,6 +51,12 @@ def loading_options(name: str, config: Any) -> dict[str, Any]:
     return {"quantization_config": dequantizer(dequantize=True)}
 
 
+def dequantize_bitsandbytes(model: Any, reason: str) -> None:
+    if getattr(model, "is_quantized", False) and model.quantization_method == "bitsandbytes":
+        logger.warning("%s is dequantized from bitsandbytes, because %s.", model.name_or_path, reason)
+        model.dequantize()
+
+
 def _settings(config: Any) -> dict[str, Any]:
     """A multimodal checkpoint may state them in its text config."""
     stated = [getattr(one, "quantization_config", None) for one in (config, config.get_text_config())]
