@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import draftsmith
-from draftsmith.config.recipe import EvalSettings, RuntimeSettings, SamplingParams, TemplateSettings
+from draftsmith.config.recipe import RuntimeSettings, SamplingParams, TemplateSettings
 from draftsmith.drafters.record import read_record
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.multi_turn import first_prompt_messages
@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=8, help="The number of built-in prompts.")
     parser.add_argument("--max-new-tokens", type=int, default=48)
     args = parser.parse_args()
-    conversations, _ = evaluation_prompts(EvalSettings(rows=args.rows), seed=0)
+    conversations = evaluation_prompts()[: args.rows]
     comparison = EngineComparison(args.drafter, conversations, args.max_new_tokens)
     ours = comparison.in_draftsmith()
     print(f"draftsmith, {comparison.policy}: {ours}.")

@@ -14,7 +14,6 @@ import torch
 from common.engines import SMOLLM2_135M, PretrainedTarget
 from common.figures import print_heading
 
-from draftsmith.config.recipe import EvalSettings
 from draftsmith.engine.request import Request
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.export.loading import load_drafter
@@ -83,7 +82,7 @@ def main() -> None:
         finalists[winner] = candidates[winner]
 
     print("Timed")
-    one_of_each = {prompt.category: prompt for prompt in evaluation_prompts(EvalSettings(), 0)[0]}
+    one_of_each = {prompt.category: prompt for prompt in evaluation_prompts()}
     rates, responses = race(finalists, list(one_of_each.values()), args.max_new_tokens)
     baseline, assisted, speculative = finalists
     same = sum(a == b for a, b in zip(responses[speculative], responses[assisted], strict=True))

@@ -78,7 +78,7 @@ def main() -> None:
         )
 
     target = PretrainedTarget(recipe.target, threads=args.threads)
-    prompts, _ = evaluation_prompts(EvalSettings(prompts=args.test, rows=args.test_rows), seed=0)
+    prompts = list(evaluation_prompts(EvalSettings(prompts=args.test).prompts)[: args.test_rows])
     requests = [Request(target.encode(prompt), MAX_NEW_TOKENS) for prompt in prompts]
     outputs = target.engine(batch_size=96).generate(requests)
     results = {}

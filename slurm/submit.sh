@@ -9,6 +9,9 @@
 #   --nodes N                        The number of nodes for training (default 1).
 #   --gpus N                         GPUs on each training node (default 1).
 #   --decode-gpus N                  GPUs for each corpus and benchmark job (default 1).
+#   --gpu-type NAME                  The type of GPU to ask for, such as h100.
+#   --mem SIZE                       Memory for each node of each job, such as 200G (default 32G for each GPU).
+#                                    With "default", no job asks for memory.
 #   --cpus N                         CPUs for each GPU, or for each node if it has no GPU (default 4).
 #   --launch NAME|FILE               ddp (the default), zero2, zero3, fsdp, or a config file for `accelerate launch`.
 #   --drafter D                      Another drafter to benchmark. It may be repeated.
@@ -17,7 +20,7 @@ set -euo pipefail
 fail() { echo "error: $*" >&2 && exit 2; }
 
 DRAFTSMITH_HOME=$(cd "$(dirname "$0")/.." && pwd)
-out='' parts=4 nodes=1 gpus=1 decode_gpus=1 cpus=4 common=() drafters=() settings=()
+out='' parts=4 nodes=1 gpus=1 decode_gpus=1 cpus=4 gpu_type='' mem='' common=() drafters=() settings=()
 while (($#)) && [[ $1 != -- ]]; do
   [[ $1 != --help ]] || { sed -n '2,/^set/s/^# \?//p' "$0" && exit; }
   (($# > 1)) || fail "$1 needs a value."
@@ -29,6 +32,8 @@ while (($#)) && [[ $1 != -- ]]; do
   --parts | --nodes | --gpus | --decode-gpus | --cpus)
     [[ $2 =~ ^[1-9][0-9]*$ || $1$2 == *gpus0 ]] || fail "$1 $2: give a number."
     name=${1#--} && printf -v "${name//-/_}" %s "$2" ;;
+  --gpu-type) [[ $2 =~ ^[[:alnum:]_.-]+$ ]] && gpu_type=$2: || fail "--gpu-type $2: give a name that \`sinfo -o %G\` lists." ;;
+  --mem) [[ $2 =~ ^([0-9]+[KMGT]?|default)$ ]] && mem=$2 || fail "--mem $2: give a size, such as 200G." ;;
   --drafter) drafters+=("$2") ;;
   --setting) settings+=("$2") ;;
   *) fail "unknown option $1. Put the run's own flags after --, and see --help." ;;
@@ -47,12 +52,19 @@ run=("${@:2}" --out "$out")
 export DRAFTSMITH_HOME DRAFTSMITH_ENV DRAFTSMITH_LAUNCH DRAFTSMITH_PARTS=$parts
 
 # The login node has internet access, and a mistake found here costs no time in the queue.
-(set +u && { [[ -z ${DRAFTSMITH_ENV:-} ]] || source "$DRAFTSMITH_ENV"; } && draftsmith download "${run[@]}")
+in_env() { (set +u && { [[ -z ${DRAFTSMITH_ENV:-} ]] || source "$DRAFTSMITH_ENV"; } && "$@"); }
+for setting in "${settings[@]}"; do
+  in_env xargs draftsmith eval --drafter "$out/drafter" --out "$out/benchmark" --check-flags <<<"$setting" ||
+    fail "--setting '$setting' is not a list of flags that \`draftsmith eval\` takes."
+done
+in_env draftsmith download "${run[@]}"
 mkdir -p "$out/logs"
 
 submit() { # STAGE GPUS [options of sbatch]... -- [arguments]...
   local stage=$1 resources=(--cpus-per-task=$((cpus * ($2 ? $2 : 1)))) log=%j job
-  (($2 == 0)) || resources+=(--gpus-per-node="$2")
+  (($2 == 0)) || resources+=(--gpus-per-node="$gpu_type$2")
+  if [[ -z $mem ]] && (($2)); then resources+=(--mem="$((32 * $2))G"); fi
+  [[ ${mem:-default} == default ]] || resources+=(--mem="$mem")
   [[ $stage == train ]] || log=%A_%a
   shift 2
   while [[ $1 != -- ]]; do resources+=("$1") && shift; done

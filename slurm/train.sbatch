@@ -15,6 +15,9 @@ source "$DRAFTSMITH_HOME/slurm/common.sh"
 config=${DRAFTSMITH_LAUNCH:-ddp}
 [[ -f $config ]] || config=$DRAFTSMITH_HOME/recipes/accelerate/$config.yaml
 processes=${DRAFTSMITH_PROCESSES:-${SLURM_GPUS_ON_NODE:-1}}
+if python -c 'from importlib.metadata import version; exit(not version("torch").startswith("2.11."))'; then
+  echo "warning: torch 2.11 kills a stopped job after 30 s, which may cut its last checkpoint off. Upgrade torch." >&2
+fi
 # This script runs on the job's first node.
 run_step accelerate launch --config_file "$config" \
   --num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * processes)) --machine_rank=NODE \

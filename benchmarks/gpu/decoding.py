@@ -18,7 +18,8 @@ from common.random_models import random_drafter, random_llama
 from draftsmith.drafters.base import CacheConfig, DecodeBatch, Drafter, DrafterState, DraftOutput
 from draftsmith.drafters.tree import Tree
 from draftsmith.engine.request import Request
-from draftsmith.models.hardware import Hardware, free_memory
+from draftsmith.models.free_memory import free_memory
+from draftsmith.models.hardware import Hardware
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.tuning.tree_search import best_tree, paths_policy
 from gpu.results import Figure

@@ -3,11 +3,17 @@
 import json
 
 import pytest
+import torch
 from helpers import llama_cpp, tiny
 
 import draftsmith
+from draftsmith.config.recipe import SamplingParams, ServerSettings, TemplateSettings
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.server import ServerConnection
+from draftsmith.engine.request import Request
 from draftsmith.export.gguf import write_gguf
+from draftsmith.models.chat_tokenizer import ChatTokenizer
+from draftsmith.models.model_spec import ModelSpec
 
 pytestmark = llama_cpp.needs_llama_server
 KEY = "a-key-of-the-test"
@@ -51,3 +57,15 @@ def test_another_tokenizer_and_a_missing_key_are_refused(served, job, monkeypatc
     monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
     with pytest.raises(draftsmith.DraftsmithError, match="whose tokenizer is not the target's"):
         draftsmith.build_corpus("medusa", **job(corpus__server={"url": served[1]}))
+
+
+def test_it_applies_the_temperature_before_top_p_and_states_its_context(served, monkeypatch):
+    """At this temperature every token is as likely, so top-p keeps half of them. Applied first, it would keep few."""
+    monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
+    spec = ModelSpec(served[0], tiny.hardware())
+    connection = ServerConnection(ServerSettings(url=served[1]), ChatTokenizer(spec, TemplateSettings()))
+    assert connection._stated_max_model_len() == 512
+    sampling = SamplingParams(temperature=1000, top_p=0.5)
+    drawn = {connection.generate(0, Request([40, 41], 1, seed), sampling).token_ids[0] for seed in range(300)}
+    probs = tiny.model()(torch.tensor([[40, 41]])).logits[0, -1].softmax(-1).sort(descending=True).values
+    assert int((probs.cumsum(0) < 0.5).sum()) < 30 < len(drawn) <= 51

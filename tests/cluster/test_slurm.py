@@ -100,9 +100,9 @@ def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and
     log = (out / f"logs/train-{jobs['train']}.log").read_text()
     assert log.count("Stopped by SIGTERM") >= 2 and log.count("Requeueing job") == 1
     assert f"Resuming from {out}/stages/draft/checkpoint-{stopped_at}." in log
-    assert "30 examples, already in" in log  # the array wrote all of it
+    assert "25 examples, already in" in log  # The array wrote all of it, and five prompts are held out.
     report = json.loads((out / "report/report.json").read_text())
-    assert (report["processes"], report["lossless"]["identical"], report["corpus"]["rows"]) == (2, 4, 30)
+    assert (report["processes"], report["lossless"]["identical"], report["corpus"]["rows"]) == (2, 4, 25)
     logged = [entry["step"] for entry in report["training"]["draft"]["log"] if "loss" in entry]
     assert logged == list(range(10, 301, 10))
     benchmarks = [json.loads((out / f"benchmark/{task}/report.json").read_text()) for task in (0, 1)]
@@ -113,8 +113,9 @@ def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit):
     out = submit.out
-    jobs = submit("--parts", 1, steps=100_000)
+    jobs = submit("--parts", 1, "--mem", "3G", steps=100_000)
     wait_until(lambda: newest_checkpoint(out), slurm, out)
+    assert "MinMemoryNode=3G" in slurm("scontrol", "show", "job", jobs["train"])
     slurm("scancel", jobs["train"])
     wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
     assert re.search("JobState=CANCELLED.*Restarts=0", slurm("scontrol", "show", "job", jobs["train"]), re.S)

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -199,3 +201,48 @@ def test_generate_ends_a_response_before_any_stop_string(command, models):
     stop = whole[8:11]
     status, stopped, _ = command(*generate, "--stop", "never said", f"--stop={stop}")
     assert (status, stopped) == (0, whole.partition(stop)[0] + "\n")
+
+
+def test_help_cuts_no_description_and_every_command_has_an_example(command):
+    status, listing, _ = command("--help")
+    names = [registered.name for registered in cli.app.registered_commands]
+    assert (status, len(names)) == (0, 13) and "..." not in listing.partition("Commands:")[2]
+    assert all(f"Examples:\n    draftsmith {name} " in command(name, "--help")[1] for name in names)
+    assert command("--version")[:2] == (0, f"draftsmith {draftsmith.__version__}\n")
+
+
+def test_a_second_corpus_is_refused_and_another_repeated_flag_is_named(command, flags):
+    status, _, err = command("run", *flags, "--corpus", "a", "--corpus=b")
+    assert status == 2 and "--corpus takes one corpus" in err
+    status, _, err = command("run", "--threads", 2, "--threads", 1, *flags, "--dry-run")
+    assert status == 0 and err.count("is given more than once") == 1 and "warning: --threads is" in err
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "--set=train.epochs=1e308",
+        f"--set=corpus.max_new_tokens={10**400}",
+        "--set=corpus.keep_states_gb=1e308",
+        "--threads=1000000000",
+        "--out=caf\udce9",
+        "--prompts=caf\udce9.jsonl",
+        "--set=template.system=caf\udce9",
+    ],
+    ids=lambda bad: ascii(bad[:30]),
+)
+def test_an_absurd_number_or_a_name_that_is_not_utf_8_gets_a_message(command, flags, bad):
+    status, _, err = command("run", *flags, bad)
+    assert status == 2 and err.splitlines()[-1].startswith("error: ")
+
+
+def test_a_message_cannot_steer_the_terminal(command):
+    assert command("prompts", "a\x1b[2J.jsonl")[2].startswith(r"error: a\x1b[2J.jsonl: There is no such file")
+
+
+def test_a_log_shows_signs_of_life_and_the_training_loss(command, flags, monkeypatch):
+    monkeypatch.setattr("draftsmith.utils.terminal._SECONDS_OF_SILENCE", 0.5)
+    monkeypatch.setattr("draftsmith.utils.progress._SECONDS_BETWEEN_LINES", 0)
+    assert re.search(r"Training draft: 2 of 2, loss \d", command("train", *flags)[2])
+    monkeypatch.setattr(draftsmith.api, "run", lambda **keywords: time.sleep(3))
+    assert "Still working" in command("run", *flags, "--dry-run")[2]

@@ -122,8 +122,8 @@ def test_a_disk_that_fills_up_loses_no_finished_work(job, tmp_path, monkeypatch)
 
 def test_a_newer_format_is_refused_rather_than_misread(job):
     path = draftsmith.build_corpus("distillspec", **job()) / "corpus/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(DraftsmithError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(DraftsmithError, match="format version 3"):
         draftsmith.run("distillspec", **job())
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from draftsmith.config.yaml_file import parse_value, read_recipe_file, write_recipe_file
+from draftsmith.config.yaml_file import parse_value, read_recipe_file, recipe_text
 from draftsmith.errors import DraftsmithError
 
 RECIPE = 'seed: 1  # note\ntrain:\n  rate: 1e-4\n  system: "café\tnoir"\n'
@@ -91,7 +91,7 @@ def test_a_written_recipe_reads_back_unchanged_and_in_order(tmp_path):
     texts = ["010", "1e-4", "no", "null", "2024-01-02", "=", "<<", "", " a ", "\xa0café\xa0", "a:\tb\r\n", "\x85 #"]
     shared = [1e-05, 1.0, None, True]
     recipe = {"z": texts, **{f"key{number}": shared for number in range(30)}, "a": {}}
-    write_recipe_file(tmp_path / "r.yaml", recipe)
+    (tmp_path / "r.yaml").write_text(recipe_text(recipe), encoding="utf-8")
     assert list(read_recipe_file(tmp_path / "r.yaml").items()) == list(recipe.items())
 
 

@@ -7,7 +7,7 @@ from helpers.run_folder import rows_of
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.corpus import builder
-from draftsmith.corpus.responses import join_turns
+from draftsmith.corpus.responses import TurnTokens, join_turns
 from draftsmith.engine.multi_turn import turns
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.prompts import Conversation
@@ -54,7 +54,8 @@ def test_ids_are_the_served_prompt_and_the_generated_response_turn_by_turn(job, 
 
 def test_role_markers_inside_a_response_stay_part_of_it():
     marker = [tiny.START, 50, 51]
-    examples = join_turns([([7], [8, *marker]), ([7, 8, *marker, 9], [10]), ([7, 99], [11])], Conversation([]))
+    answered = [TurnTokens([7], [8, *marker]), TurnTokens([7, 8, *marker, 9], [10]), TurnTokens([7, 99], [11])]
+    examples = join_turns(answered, Conversation([]))
     assert [example.token_ids for example in examples] == [[7, 8, *marker, 9, 10], [7, 99, 11]]
     assert [list(map(int, example.loss_mask)) for example in examples] == [[0, 1, 1, 1, 1, 0, 1], [0, 0, 1]]
 
@@ -172,12 +173,16 @@ def test_tools_and_images_that_the_target_will_not_see_are_named(job, tmp_path, 
     assert "the tools" not in caplog.text
 
 
-def test_turns_replace_answers_but_keep_the_calls_that_tool_results_answer():
+def test_a_chat_with_tool_calls_keeps_its_own_history_and_any_other_takes_the_targets():
     call = message("assistant", "", tool_calls=[{"function": {"name": "f"}}])
     opening = [message("user", "a"), call, message("tool", "1"), message("tool", "2")]
     conversation = Conversation([*opening, message("assistant", "given"), message("user", "b")])
+    ours = message("assistant", "ours")
     remaining = turns(conversation)
     assert next(remaining).history == opening[:1]
-    assert remaining.send("ours").history == opening
-    assert remaining.send("again").history == [*opening, message("assistant", "again"), message("user", "b")]
-    assert [history for history, _ in turns(conversation, keep_earlier_answers=True)] == [conversation.messages]
+    assert remaining.send(ours).history == opening
+    assert remaining.send(ours).history == conversation.messages
+    assert [turn.history for turn in turns(conversation, keep_earlier_answers=True)] == [conversation.messages]
+    remaining = turns(Conversation([message("user", "a"), message("assistant", "given"), message("user", "b")]))
+    next(remaining)
+    assert remaining.send(ours).history == [message("user", "a"), ours, message("user", "b")]

@@ -28,7 +28,9 @@ def response_to(prompt):
 
 class ServerDouble(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, {"data": [{"id": "served"}]})
+        if self.path == "/props":
+            return self.answer(200, self.server.properties)
+        return self.answer(200, {"data": [{"id": "served", **self.server.model_facts}]})
 
     def do_POST(self):
         server = self.server
@@ -40,6 +42,10 @@ class ServerDouble(BaseHTTPRequestHandler):
         if not server.speaks_ids and (isinstance(body["prompt"], list) or "top_k" in body):
             return self.answer(400, {"error": {"message": "unknown"}})
         prompt = body["prompt"] if server.speaks_ids else ids_of(body["prompt"])
+        is_probe = "Do we agree?" in TOKENIZER.decode(prompt)
+        if not is_probe and len(prompt) + body["max_tokens"] > server.context:
+            server.num_too_long += 1
+            return self.answer(400, {"error": {"message": "This model's maximum context length is exceeded."}})
         if body["max_tokens"] > 1:  # not a probe
             with server.lock:
                 server.asked.append((time.monotonic(), body, self.headers["Authorization"]))
@@ -59,6 +65,8 @@ class ServerDouble(BaseHTTPRequestHandler):
     def fail(self, fault):
         if fault == "stall":
             time.sleep(3)
+        elif isinstance(fault, dict):
+            self.answer(200, {"choices": [{"text": "", "token_ids": [70, 71]} | fault]})
         elif fault == "cut":
             self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 999\r\n\r\n{"choices": [')
         else:
@@ -81,6 +89,7 @@ def server(monkeypatch):
     monkeypatch.setenv("DRAFTSMITH_SERVER_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), ServerDouble) as double:
         state = {"asked": [], "busy": 0, "most_busy": 0, "miscount": 0, "speaks_ids": True, "lock": threading.Lock()}
+        state |= {"context": 10**6, "num_too_long": 0, "model_facts": {}, "properties": {}}
         vars(double).update(state, faults=lambda number: None, url=f"http://127.0.0.1:{double.server_port}")
         threading.Thread(target=double.serve_forever, args=[0.01], daemon=True).start()
         yield double
@@ -89,8 +98,9 @@ def server(monkeypatch):
 
 @pytest.fixture
 def build(server, job):
-    def built(**settings):
+    def built(arguments=None, **settings):
         options = {"corpus__server": {"url": server.url, "concurrency": 3} | settings, "corpus__shard_rows": 8}
+        options |= arguments or {}
         return Corpus(draftsmith.build_corpus("medusa", **job(**options)))
 
     return built
@@ -112,7 +122,11 @@ def test_nothing_is_lost_to_429_500_a_stall_or_a_cut_and_retry_after_is_honoured
     refused, again, *_ = (when for when, body, _ in server.asked if body == server.asked[1][1])
     assert again - refused >= 1.5  # its own back-off would wait half a second at most
     assert corpus.manifest.server == {"model": "served", "prompts": "token ids", "replies": "token ids"}
-    assert {key: server.asked[0][1][key] for key in ("temperature", "top_k", "min_p", "stop_token_ids")} == {
+    assert {
+        key: server.asked[0][1][key]
+        for key in ("temperature", "top_k", "min_p", "stop_token_ids", "skip_special_tokens")
+    } == {
+        "skip_special_tokens": False,
         "temperature": 0.6,
         "top_k": -1,
         "min_p": 0,
@@ -166,3 +180,41 @@ def test_a_key_in_the_address_is_refused_without_being_repeated(server, build):
     with pytest.raises(DraftsmithError, match="DRAFTSMITH_SERVER_KEY") as failure:
         build(url=server.url.replace("//", f"//user:{KEY}@"))
     assert KEY not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [{"model_facts": {"max_model_len": 60}}, {"properties": {"default_generation_settings": {"n_ctx": 60}}}, {}],
+    ids=["vllm", "llama.cpp", "not stated"],
+)
+def test_conversations_end_at_the_servers_context(server, build, tmp_path, stated):
+    vars(server).update(stated, context=60)
+    rows = [{"turns": list("abcde")}, {"prompt": "x" * 50}, {"prompt": "y" * 38}]
+    corpus = build({"prompts": tiny.write_rows(tmp_path / "chats.jsonl", rows)})
+    assert (corpus.manifest.counts["too_long"], corpus.manifest.counts["ended_early"]) == (1, 1)
+    texts = [TOKENIZER.decode(ids) for ids in corpus.shard(0)["token_ids"].to_pylist()]
+    assert sorted(text.count("user") for text in texts) == [1, 1, 2] and bool(server.num_too_long) == (not stated)
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *({"finish_reason": reason} for reason in ("abort", "error", "none", "word", None)),
+        {"finish_reason": "stop", "matched_stop": "NaN happened"},
+        {"finish_reason": "length", "token_ids": []},
+        {"finish_reason": "length", "token_ids": [tiny.VOCAB]},
+    ],
+    ids=str,
+)
+def test_a_response_that_the_server_broke_off_is_asked_for_again(server, build, tmp_path, choice):
+    server.faults = {3: choice}.get
+    assert_every_prompt_has_its_own_response(build())
+    server.faults = lambda number: choice
+    with pytest.raises(DraftsmithError, match="gave no whole response in 1 tries"):
+        build({"out": tmp_path / "never"}, retries=0)
+
+
+def test_a_filtered_response_is_dropped_and_a_repetition_is_kept_as_cut_off(server, build):
+    server.faults = {1: {"finish_reason": "content_filter"}, 2: {"finish_reason": "repetition"}}.get
+    counts = build().manifest.counts
+    assert (counts["rows"], counts["filtered"], counts["truncated_replies"]) == (19, 1, 1)

@@ -18,7 +18,7 @@ class ScriptedEngine:
     def __init__(self, tokens_a_round):
         self.tokens_a_round = tokens_a_round
 
-    def stream(self, requests):
+    def stream(self, requests, follow_up):
         output = RequestOutput(0, requests[0])
         while not output.finish_reason:
             output.token_ids = list(range(len(TOKENS)))[: len(output.token_ids) + self.tokens_a_round]

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from helpers import tiny
@@ -38,3 +39,10 @@ def test_the_model_recovers_the_costs_of_a_machine_whose_clock_is_scripted(clock
     assert costs.pass_cost(1, 20) == pytest.approx(2.9)  # between two query lengths that are timed
     # Two sequences that each draft nothing half of the time make a batch without drafts a quarter of the time.
     assert costs.verification_cost(2, Acceptance(1, Counter([1, 5]))) == pytest.approx(0.25 + 0.75 * 19 / 11)
+
+
+def test_noise_never_gives_a_negative_cost_of_drafting(monkeypatch, few_timings):
+    target = tiny.wrap(tiny.model())
+    costs = CostModel(target, [RequestOutput(0, Request([5, 6], 4), [9] * 4)], SamplingParams())
+    monkeypatch.setattr(costs, "_time_rounds", lambda *_: [SimpleNamespace(cost=0.8, query_len=1)])
+    assert costs.baseline(1).drafting == 0

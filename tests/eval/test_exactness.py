@@ -12,7 +12,7 @@ from draftsmith.eval.exactness import check_exactness
 )
 def test_ties_are_told_from_bugs_by_the_logit_gap(dtype, gap, kind):
     target = tiny.wrap(tiny.model().to(dtype))
-    target.reference_logits = lambda token_ids, count: torch.tensor([[20.0, 20 - gap, 0]] * count)
+    target.reference_logit_chunks = lambda _, positions, images: [torch.tensor([[20.0, 20 - gap, 0]] * len(positions))]
     outputs = [RequestOutput(0, Request([5], 3), token_ids) for token_ids in ([0, 0, 0], [0, 1, 0], [1, 0, 2])]
     result = check_exactness(target, outputs).to_dict()
     expected = {"checked": 3, "identical": 1, "ties": 0, "mismatches": 1}

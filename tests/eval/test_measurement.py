@@ -25,7 +25,7 @@ IDENTITY = Identity(target="tiny", target_revision="", drafter="scripted", draft
 def measure_scripted(endless_chat):
     def report(rank, drafter_class=Scripted, **settings):
         target = tiny.wrap(tiny.model())
-        prompt = endless_chat.encode(HELLO, HELLO.messages)
+        prompt = endless_chat.encode(HELLO, HELLO.messages).token_ids
         drafter = drafter_class(prompt + tiny.reference_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
         settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
         evaluation = Evaluation(target, endless_chat, [HELLO] * max(3, settings.timed_rows), settings, seed=0)

@@ -21,6 +21,7 @@ def family(speedup, needed_length):
 def test_the_verdict_weighs_training_against_what_needs_none():
     assert decide({"a": family(1.5, 1.8)}, untrained_speedup=1.3) == "worth it"
     assert decide({"a": family(1.5, 2.4)}, untrained_speedup=1.6) == "only with long training"
+    assert decide({"a": family(1.5, 1.8)}, untrained_speedup=1.3, num_prompts=20) == "only with more prompts"
     assert decide({"a": family(0.8, 3.5), "b": family(0.5, 9.0)}, untrained_speedup=1.0) == "not worth it"
 
 
@@ -36,7 +37,7 @@ def test_it_measures_every_family_and_suggests_a_command_that_runs(models, job, 
 
     verdicts = {
         "not worth it": "**Not worth it here.**",
-        "worth it": f"**Worth it: train {plan['recipe']}.**",
+        "only with more prompts": "**Worth it only with more prompts.**",
         "only with long training": "**Worth it only with long training.**",
     }
     for decision in verdicts:

@@ -88,7 +88,7 @@ def test_lookup_is_lengthened_for_as_long_as_that_pays():
 
 def test_no_built_in_prompt_is_both_chosen_on_and_reported():
     chosen_on = {prompt.key for prompt in calibration_prompts()}
-    _, reported = evaluation_prompts(EvalSettings(), 0)
+    reported = {prompt.key for prompt in evaluation_prompts()}
     assert len(chosen_on) == 24
     assert not chosen_on & reported
 

@@ -2,8 +2,10 @@
 
 from draftsmith.config import loader
 from draftsmith.config.recipe import CorpusSettings, DrafterSettings, EvalSettings, Recipe, TrainSettings
-from draftsmith.config.yaml_file import read_recipe_file, write_recipe_file
+from draftsmith.config.yaml_file import read_recipe_file, recipe_text
 from draftsmith.pipeline import run_prompts, run_record
+from draftsmith.prompts import PromptPool
+from draftsmith.utils.files import write_text
 
 
 class LaterCorpus(CorpusSettings):
@@ -42,7 +44,7 @@ def change_recipes(monkeypatch, folder):
         content["corpus"] |= {"top_k": 3, "new_key": 7}
         content["train"] |= {"learning_rate": 0.05, "new_key": 7}
         paths[name] = folder / f"{name}.yaml"
-        write_recipe_file(paths[name], content)
+        write_text(paths[name], recipe_text(content))
     monkeypatch.setattr(loader, "built_in_recipes", lambda: paths)
     monkeypatch.setattr(loader, "Recipe", LaterRecipe)
     monkeypatch.setattr(run_record, "Recipe", LaterRecipe)
@@ -50,15 +52,7 @@ def change_recipes(monkeypatch, folder):
 
 def change_prompt_choice(monkeypatch):
     """Sample other prompts for the corpus, and lose one of the evaluation prompts."""
-    select_prompts = run_prompts.select_prompts
+    sample = PromptPool.sample
     evaluation_prompts = run_prompts.evaluation_prompts
-
-    def select_others(sources, rows, seed, exclude):
-        return select_prompts(sources, rows, seed + 1, exclude)
-
-    def all_but_one(settings, seed):
-        prompts, keys = evaluation_prompts(settings, seed)
-        return prompts[1:], keys - {prompts[0].key}
-
-    monkeypatch.setattr(run_prompts, "select_prompts", select_others)
-    monkeypatch.setattr(run_prompts, "evaluation_prompts", all_but_one)
+    monkeypatch.setattr(PromptPool, "sample", lambda pool, rows, seed: sample(pool, rows, seed + 1))
+    monkeypatch.setattr(run_prompts, "evaluation_prompts", lambda *arguments: evaluation_prompts(*arguments)[1:])

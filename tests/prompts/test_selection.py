@@ -38,7 +38,7 @@ def test_duplicates_and_evaluation_prompts_are_dropped_and_counted(files):
         {"prompt": ""},
     ]
     source = PromptSource(path=files.save("a.jsonl", rows), skip_bad_rows=True)
-    selection = select_prompts([source], None, 0, exclude=[asking("held out").key])
+    selection = select_prompts([source], None, 0, exclude=[asking("held out")])
     assert selection.counts == {"read": 5, "skipped": 1, "duplicates": 1, "evaluation_prompts": 1}
     kept = {each.origin[-1]: (each.category, len(each.messages), bool(each.tools)) for each in selection}
     assert kept == {"1": ("first", 1, False), "3": (None, 2, False), "4": (None, 1, True)}
@@ -77,7 +77,7 @@ def test_digest_follows_content_and_weights_only(files):
         return select_prompts([source], rows, seed, exclude).digest
 
     plain = digest("a.txt", "a\nb")
-    assert plain == digest("b.csv", "prompt\na\nb", rows=1, seed=5, exclude=[asking("a").key])
+    assert plain == digest("b.csv", "prompt\na\nb", rows=1, seed=5, exclude=[asking("a")])
     assert len({plain, digest("a.txt", "a\nc"), digest("a.txt", "a\nb", weight=2)}) == 3
 
 
@@ -112,8 +112,8 @@ def test_a_saved_selection_that_is_cut_off_or_newer_is_refused(tmp_path):
     path.write_text("".join(lines[:-1]))
     with pytest.raises(DraftsmithError, match="damaged"):
         Selection.load(path)
-    path.write_text("".join(lines).replace('"format_version":1', '"format_version":2'))
-    with pytest.raises(DraftsmithError, match="format version 2"):
+    path.write_text("".join(lines).replace('"format_version":2', '"format_version":3'))
+    with pytest.raises(DraftsmithError, match="format version 3"):
         Selection.load(path)
 
 
@@ -128,7 +128,7 @@ def test_files_digest_follows_bytes_and_options_but_not_paths(files):
 
 def test_nothing_left_is_refused(files):
     with pytest.raises(DraftsmithError, match="No prompts are left"):
-        select_prompts([numbered(files, "a", 1)], None, 0, exclude=[asking("a 0").key])
+        select_prompts([numbered(files, "a", 1)], None, 0, exclude=[asking("a 0")])
 
 
 def test_memory_stays_within_35_bytes_a_row(files):

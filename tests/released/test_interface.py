@@ -12,7 +12,7 @@ from released.record import CPU, RECORD
 import draftsmith
 from draftsmith.cli.app import app
 from draftsmith.config.loader import load_recipe
-from draftsmith.config.yaml_file import write_recipe_file
+from draftsmith.config.yaml_file import recipe_text
 from draftsmith.pipeline.run_record import resolve_run
 
 ROOT = Path(__file__).parents[2]
@@ -113,7 +113,7 @@ def leaves(content, prefix=""):
 def test_a_run_of_a_recipe_keeps_the_values_that_it_had(name, tmp_path):
     recorded = INTERFACE["recipes"][name]
     stages = load_recipe(name, {}).recorded_values()["stages"]  # recipe.yaml holds only the keys that a stage states.
-    write_recipe_file(tmp_path / "recipe.yaml", recorded | {"stages": stages})
+    (tmp_path / "recipe.yaml").write_text(recipe_text(recorded | {"stages": stages}))
     (tmp_path / "drafter").mkdir()
     recipe = resolve_run(name, {"description": recorded["description"]}, tmp_path).recipe
     expected = leaves(recorded)

@@ -1,7 +1,10 @@
 """Makes a command's flags from its options model, and turns them back into keywords of the Python function."""
 
 import inspect
-from collections.abc import Callable, Collection
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -13,6 +16,8 @@ from draftsmith.config.options import RunOptions
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.config.yaml_file import parse_value
 from draftsmith.errors import DraftsmithError
+
+logger = logging.getLogger(__name__)
 
 Keywords = dict[str, Any]
 
@@ -64,6 +69,24 @@ def with_flags(
     return decorate
 
 
+def check_repeated_flags(arguments: Sequence[str]) -> None:
+    """The parser keeps the last value of a flag in silence. Scripts rely on that, so most repeats only warn."""
+    repeatable = {_flag(name) for name in _REPEATABLE}
+    values: dict[str, set[str]] = defaultdict(set)
+    for argument, following in itertools.pairwise([*arguments, "--"]):
+        flag, has_value, value = argument.partition("=")
+        if flag.startswith("--") and flag not in repeatable and (has_value or not following.startswith("--")):
+            values[flag].add(value if has_value else following)
+    for flag in (flag for flag, given in values.items() if len(given) > 1):
+        if flag == "--corpus":
+            raise DraftsmithError("--corpus takes one corpus. To mix several sources, repeat --prompts instead.")
+        logger.warning("%s is given more than once, and only its last value counts.", flag)
+
+
+def _flag(name: str) -> str:
+    return _RENAMED.get(name, "--" + name.replace("_", "-"))
+
+
 def _described_fields(schema: type[BaseModel]) -> dict[str, FieldInfo]:
     """Return a command's own fields first, and then those that it shares with other commands."""
     names = [name for base in schema.__mro__ for name in inspect.get_annotations(base) if name in schema.model_fields]
@@ -86,8 +109,7 @@ def _parameter(name: str, field: FieldInfo, is_argument: bool, is_hidden: bool) 
     if is_argument:
         flag = typer.Argument(help=field.description, metavar=name.upper())
     else:
-        spelling = _RENAMED.get(name, "--" + name.replace("_", "-"))
-        flag = typer.Option(spelling, help=field.description, metavar=_METAVARS.get(name), hidden=is_hidden)
+        flag = typer.Option(_flag(name), help=field.description, metavar=_METAVARS.get(name), hidden=is_hidden)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag])
 
 

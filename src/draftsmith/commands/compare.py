@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,15 +14,16 @@ from draftsmith.drafters.record import read_record
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
-from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.statistics import length_gain, speed_ratio
 from draftsmith.export.loading import load_drafter
 from draftsmith.models.execution import in_words
 from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.report.files import find_report, read_report
 from draftsmith.report.schema import Interval, Measurement, Settings
-from draftsmith.utils.files import run_lock, write_text
+from draftsmith.utils.files import run_lock, set_aside, write_text
 from draftsmith.utils.templates import render
+
+logger = logging.getLogger(__name__)
 
 _SHARED_KEYS = {"target", "prompts", "settings", "hardware"}
 _OWN_KEYS = {"family", "policy", "lossy", "prompts_in_corpus", "execution", "unfair_speedup", "overall", "by_category"}
@@ -37,6 +39,8 @@ def compare(options: CompareOptions) -> dict[str, Any]:
     with run_lock(options.out) if options.out else nullcontext():
         comparison = _rank({name: read_report(name) for name in reports} if reports else _measure(options))
         if options.out:
+            if earlier := set_aside(options.out, ["comparison.md", "comparison.json"]):
+                logger.info("The comparison that was in %s is now in %s.", options.out, earlier)
             write_text(options.out / "comparison.md", comparison_text(comparison))
             write_text(options.out / "comparison.json", json.dumps(comparison, indent=1) + "\n")
     return comparison
@@ -61,8 +65,7 @@ def _measure(options: CompareOptions) -> dict[str, Measurement]:
     names = sorted(options.drafters, key=lambda name: name not in records)
     pairs = {name: ModelPair(target_name, name, options.runtime) for name in names}
     first = pairs[names[0]]
-    prompts, _ = evaluation_prompts(options, options.seed, first.spec.takes_images)
-    first.check_prompts_fit(prompts)
+    prompts = first.evaluation_prompts(options)
     identities = {name: pair.identify(prompts) for name, pair in pairs.items()}
 
     target = first.load_target()

@@ -11,7 +11,6 @@ from draftsmith.distributed.placement import Placement
 from draftsmith.distributed.process_group import launched_process_group
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.eval.evaluation import Evaluation
-from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.export.loading import load_drafter
 from draftsmith.models.hardware import explained_out_of_memory, uses_gpus
 from draftsmith.pipeline.measurement import measure
@@ -29,8 +28,7 @@ def evaluate(options: EvalOptions) -> dict[str, Any]:
         if options.policy:
             parse_schedule(options.policy)
         pair = ModelPair(options.target, options.drafter, options.runtime)
-        prompts, _ = evaluation_prompts(options, options.seed, pair.spec.takes_images)
-        pair.check_prompts_fit(prompts)
+        prompts = pair.evaluation_prompts(options)
         with run_lock(options.out) if group.is_main else nullcontext(), explained_out_of_memory():
             identity = group.run_on_main(lambda: pair.identify(prompts))
             placement = Placement(pair.spec, group)

@@ -11,7 +11,7 @@ from draftsmith.drafters.families import TRAINING_FREE
 from draftsmith.drafters.record import DrafterRecord, read_record, refuse_run_folder
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.engine_support import FORMATS
-from draftsmith.export.loading import check_drafter, family_of
+from draftsmith.export.loading import check_drafter, family_of, recorded_target
 from draftsmith.export.writer import ExportWriter
 from draftsmith.models.hardware import choose_hardware
 from draftsmith.models.model_spec import ModelSpec
@@ -41,7 +41,7 @@ def export_drafter(options: ExportOptions) -> str:
         raise DraftsmithError(f"{drafter} does not record its target. Pass --target MODEL.")
 
     hardware = choose_hardware(options.runtime.model_copy(update={"device": "cpu", "dtype": "float32"}))
-    spec = ModelSpec(options.target or record.target, hardware)
+    spec = ModelSpec(options.target, hardware) if options.target else recorded_target(drafter, record, hardware)
     check_drafter(drafter, spec)
     if options.target:  # otherwise the export keeps the revision that the drafter was trained and measured on
         record.target = spec.location

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,10 @@ from draftsmith.config.loader import validated
 from draftsmith.config.options import GenerateOptions, GenerationSettings, LoadOptions
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.generation import Generation
-from draftsmith.engine.multi_turn import collect_responses, first_prompt_messages, stream_responses, turn_seed
+from draftsmith.engine.multi_turn import collect_responses, stream_responses, turn_seed
 from draftsmith.engine.output_processor import OutputProcessor
 from draftsmith.engine.policy import parse_schedule
+from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.engine.request import Request, RequestOutput, finished_outputs
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.errors import DraftsmithError
@@ -38,8 +40,7 @@ def generate(options: GenerateOptions, on_text: Callable[[str], object] | None) 
     conversations = [conversation for source in options.prompts for conversation in read(source)]
     if options.prompt is not None:
         conversations = [Conversation([{"role": "user", "content": options.prompt}], origin="--prompt")]
-    for conversation in conversations:
-        pair.chat.check_fits(conversation, first_prompt_messages(conversation, keep_earlier_answers=True))
+    conversations = PromptCheck(pair.chat, options.prompts, keep_earlier_answers=True).keep(conversations)
     seeds = [derive_seed(options.seed, index) for index in range(len(conversations))]
     with _EnginePool(pair).borrow(options.generation) as processor:
         updates = stream_responses(
@@ -68,6 +69,7 @@ class LoadedModel:
     def __init__(self, pair: ModelPair, defaults: GenerationSettings) -> None:
         self._pair = pair
         self._defaults = defaults
+        self._check = PromptCheck(pair.chat, keep_earlier_answers=True)
         self._engines = _EnginePool(pair)
 
     def generate(self, prompts: Iterable[Prompt], **decoding: Any) -> list[Generation]:
@@ -102,7 +104,7 @@ class LoadedModel:
     def _request(self, prompt: Prompt, index: int, origin: str, settings: GenerationSettings) -> Request:
         chat = self._pair.chat
         conversation = prompt_as_conversation(prompt, origin, self._pair.spec.takes_images)
-        chat.check_fits(conversation, conversation.messages)
+        self._check.check(replace(conversation, is_request=True))
         seed = turn_seed(derive_seed(settings.seed, index), turn=0)
         return Request.of(chat.encode(conversation, conversation.messages), settings.max_new_tokens, seed)
 

@@ -1,18 +1,20 @@
 """A target and a drafter that a command was given by name."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from draftsmith.config.options import MeasureOptions
 from draftsmith.config.recipe import DecodingSettings, RuntimeSettings, TemplateSettings
 from draftsmith.corpus.reader import Corpus
 from draftsmith.drafters.base import Drafter
-from draftsmith.drafters.record import read_record
-from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.drafters.record import describe_template, read_record
+from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.engine.speculative_config import SpeculativeConfig
 from draftsmith.errors import DraftsmithError
-from draftsmith.export.loading import check_drafter, load_target
+from draftsmith.eval.prompt_sets import evaluation_prompts
+from draftsmith.export.loading import check_drafter, load_target, recorded_target
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hardware import choose_hardware
 from draftsmith.models.language_model import LanguageModel
@@ -31,13 +33,19 @@ class ModelPair:
     def __init__(self, target: str | None, drafter: str | None, runtime: RuntimeSettings) -> None:
         self.drafter_name = drafter or ""
         self.record = read_record(drafter) if drafter else None
-        target = target or (self.record.target if self.record else None)
-        if not target:
+        hardware = choose_hardware(runtime)
+        if target:
+            self.spec = ModelSpec(target, hardware)
+        elif self.record and self.record.target:
+            self.spec = recorded_target(self.drafter_name, self.record, hardware)
+        else:
             raise DraftsmithError("Pass --target MODEL. It can be left out only for a drafter that records its own.")
-        self.spec = ModelSpec(target, choose_hardware(runtime))
         self.chat = ChatTokenizer(self.spec, self.record.template if self.record else TemplateSettings())
         if drafter:
             check_drafter(drafter, self.spec)
+        if self.record and self.record.template_keys:
+            settings = self.record.template.model_dump(exclude_defaults=True)
+            logger.warning("%s They are %.300r.", describe_template(self.record.template_keys), settings)
 
     @property
     def tuning_hardware(self) -> dict[str, str | int]:
@@ -46,9 +54,12 @@ class ModelPair:
         keys = ("device", "dtype", "threads") if hardware.device.type == "cpu" else ("device", "dtype")
         return {key: hardware.describe()[key] for key in keys}
 
-    def check_prompts_fit(self, prompts: Iterable[Conversation]) -> None:
-        for prompt in prompts:
-            self.chat.check_fits(prompt, first_prompt_messages(prompt))
+    def all_prompts(self, options: MeasureOptions) -> Sequence[Conversation]:
+        return evaluation_prompts(options.prompts, options.seed, self.spec.takes_images)
+
+    def evaluation_prompts(self, options: MeasureOptions) -> list[Conversation]:
+        """Return a seeded sample of `options.rows` prompts, of which the target can take each."""
+        return PromptCheck(self.chat, options.prompts).keep(self.all_prompts(options)[: options.rows])
 
     def load_target(self) -> LanguageModel:
         return load_target(self.spec, self.drafter_name) if self.drafter_name else LanguageModel.load(self.spec)
@@ -77,12 +88,15 @@ class ModelPair:
             logger.warning(
                 "The corpus of %s holds %d of these prompts, which inflates its figures.", self.drafter_name, count
             )
-        return identify(self.spec, self.drafter_name, prompts_in_corpus=count)
+        identity = identify(self.spec, self.drafter_name, prompts_in_corpus=count)
+        if self.record and self.record.template_keys:
+            identity.template_keys = self.record.template_keys
+        return identity
 
     def keys_in_corpus(self, prompts: Sequence[Conversation]) -> set[int]:
         """A drafter does not record its corpus, so this works only while the drafter is in its run's folder."""
         folder = Path(self.drafter_name).resolve()
         if self.record and folder.name == "drafter" and folder.with_name("recipe.yaml").exists():
             with suppress(DraftsmithError):
-                return Corpus(folder.parent).find_prompts({prompt.key for prompt in prompts})
+                return Corpus(folder.parent).find_prompts(prompts)
         return set()

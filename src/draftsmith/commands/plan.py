@@ -28,11 +28,11 @@ from draftsmith.drafters.families import FAMILIES
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.record import DrafterRecord
 from draftsmith.drafters.trainable import TrainableDrafter
-from draftsmith.engine.multi_turn import first_prompt_messages, turns
+from draftsmith.engine.multi_turn import turns
 from draftsmith.engine.policy import NO_POLICY
+from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.engine.request import RequestOutput
 from draftsmith.errors import DraftsmithError
-from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.timing import BatchTooLargeError
 from draftsmith.export.loading import check_drafter, load_drafter
 from draftsmith.export.saving import save_drafter
@@ -60,6 +60,7 @@ _LONG_TRAINING_GAIN = 1.4  # in accepted length, over the expected one
 _EXPECTED_LENGTHS = {"eagle3": 2.0, "hydra": 1.6, "kangaroo": 1.5, "medusa": 1.5, "dspark": 1.5, "dflash": 1.5}
 _DEFAULT_EXPECTED_LENGTH = 1.2
 _CPU_CORPUS_SIZE = 2000  # those lengths took about this many prompts
+_MIN_CORPUS_SIZE = 500  # with fewer, no drafter comes near those lengths
 _GPU_CORPUS_SIZE = 50_000
 _TIMED_SEQUENCES = 32
 _DISTILLATION_RECIPE = "distillspec"
@@ -77,9 +78,11 @@ def plan_text(result: dict[str, Any]) -> str:
     return render(Path(__file__).with_name("plan.md.jinja"), **result, **columns, enough_prompts=_CPU_CORPUS_SIZE)
 
 
-def decide(families: Mapping[str, Mapping[str, Any]], untrained_speedup: float) -> str:
+def decide(
+    families: Mapping[str, Mapping[str, Any]], untrained_speedup: float, num_prompts: int = _CPU_CORPUS_SIZE
+) -> str:
     if any(family["expected_speedup"] >= _WORTHWHILE_GAIN * untrained_speedup for family in families.values()):
-        return "worth it"
+        return "worth it" if num_prompts >= _MIN_CORPUS_SIZE else "only with more prompts"
     if any(_needed_gain(family) <= _LONG_TRAINING_GAIN for family in families.values()):
         return "only with long training"
     return "not worth it"
@@ -96,20 +99,19 @@ class _Planner:
         self.options = options
         pair = ModelPair(options.target, None, options.runtime)
         self.spec = pair.spec
-        self.prompts, all_keys = evaluation_prompts(options, options.seed, self.spec.takes_images)
+        all_prompts = pair.all_prompts(options)
+        self.prompts = PromptCheck(pair.chat, options.prompts).keep(all_prompts[: options.rows])
         if options.draft:
             check_drafter(options.draft, self.spec)
-        pair.check_prompts_fit(self.prompts)
 
         self.target = pair.load_target()
         self.target.check_can_be_timed()
-        encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in self.prompts]
-        self.calibration = CalibrationSet(self.target, pair.chat, options, encoded, len(encoded))
+        self.calibration = CalibrationSet.of_conversations(self.target, pair.chat, options, self.prompts)
         self.costs = self.calibration.costs
         self.on_gpu = self.spec.hardware.device.type == "cuda"
         self.corpus_size = _GPU_CORPUS_SIZE if self.on_gpu else _CPU_CORPUS_SIZE
         if options.prompts:
-            self.corpus_size = min(self.corpus_size, len(all_keys))
+            self.corpus_size = min(self.corpus_size, len(all_prompts))
         self.overrides: dict[str, Any] = {"corpus.rows": self.corpus_size}
         if self.on_gpu:  # the large recipes' own budgets take weeks
             self.overrides |= {"train.epochs": 4, "train.max_steps": None}
@@ -130,7 +132,7 @@ class _Planner:
                 logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
         families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
 
-        decision = decide(families, untrained_speedup)
+        decision = decide(families, untrained_speedup, self.corpus_size)
         recipe = next(iter(families), "")
         if decision == "only with long training":
             recipe = min(families, key=lambda name: _needed_gain(families[name]))

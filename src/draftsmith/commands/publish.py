@@ -1,6 +1,7 @@
 """`draftsmith publish` uploads a drafter, an export or a corpus to the Hugging Face Hub."""
 
 import sys
+import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -25,16 +26,20 @@ def publish(options: PublishOptions) -> str:
         raise DraftsmithError(f"--repo is {repo!r}. Write OWNER/NAME, with letters, digits and single '-', '_' or '.'.")
     if options.as_dataset and options.report:
         raise DraftsmithError("A corpus's card quotes no report. Leave out --report.")
-    if options.as_dataset:
-        upload = prepare_corpus(options.folder, repo)
-    else:
-        record = _publishable_record(options.folder)
-        # Nothing is computed here, so the process's threads are not set, as `choose_hardware` would set them.
-        runtime = RuntimeSettings(device="cpu", trust_remote_code=options.trust_remote_code)
-        with redirect_stdout(sys.stderr):  # loading a model can import DeepSpeed, which prints a greeting
-            target = ModelSpec(record.target, Hardware(runtime, torch.device("cpu"), torch.float32))
-            upload = prepare_drafter(options.folder, record, target, repo, options.report)
-    return _describe(upload, repo, options.public) if options.dry_run else push(upload, repo, options.public)
+    with tempfile.TemporaryDirectory() as scratch:
+        upload = (
+            prepare_corpus(options.folder, repo, Path(scratch)) if options.as_dataset else _prepare_drafter(options)
+        )
+        return _describe(upload, repo, options.public) if options.dry_run else push(upload, repo, options.public)
+
+
+def _prepare_drafter(options: PublishOptions) -> Upload:
+    record = _publishable_record(options.folder)
+    # Nothing is computed here, so the process's threads are not set, as `choose_hardware` would set them.
+    runtime = RuntimeSettings(device="cpu", trust_remote_code=options.trust_remote_code)
+    with redirect_stdout(sys.stderr):  # loading a model can import DeepSpeed, which prints a greeting
+        target = ModelSpec(record.target, Hardware(runtime, torch.device("cpu"), torch.float32))
+        return prepare_drafter(options.folder, record, target, options.repo, options.report)
 
 
 def _is_repo_id(repo: str) -> bool:

@@ -12,11 +12,10 @@ import torch
 
 from draftsmith.commands.model_pair import ModelPair
 from draftsmith.config.options import TuneOptions
-from draftsmith.config.recipe import EvalSettings
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Tuned
-from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.engine.policy import NO_POLICY, format_schedule
+from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
 from draftsmith.eval.prompt_sets import evaluation_prompts
@@ -38,14 +37,14 @@ _MIN_UNSEEN_PROMPTS = 10
 @explained_out_of_memory()
 def tune(options: TuneOptions) -> dict[str, Any]:
     pair = ModelPair(options.target, options.drafter, options.runtime)
-    prompts, _ = evaluation_prompts(EvalSettings(prompts=options.prompts), options.seed, pair.spec.takes_images)
-    choosing_prompts, checking_prompts = _split_prompts(pair, prompts, options)
-    pair.check_prompts_fit([*choosing_prompts, *checking_prompts])
+    split = _split_prompts(pair, list(pair.all_prompts(options)), options)
+    choosing_prompts, checking_prompts = (PromptCheck(pair.chat, options.prompts).keep(part) for part in split)
 
     target = pair.load_target()
     target.check_can_be_timed()
-    encoded = [pair.chat.encode(prompt, first_prompt_messages(prompt)) for prompt in choosing_prompts]
-    calibration = CalibrationSet(target, pair.chat, options, encoded, len(encoded) or options.rows)
+    calibration = CalibrationSet(target, pair.chat, options, num_prompts=options.rows)
+    if choosing_prompts:
+        calibration = CalibrationSet.of_conversations(target, pair.chat, options, choosing_prompts)
     check = Evaluation(target, pair.chat, checking_prompts, options, options.seed)
     results: list[dict[str, Any]] = []
     with Execution().record() as execution:
@@ -61,19 +60,27 @@ def tune(options: TuneOptions) -> dict[str, Any]:
 
     schedule = _as_schedule({result["batch_size"]: result["policy"] for result in results})
     tuned = Tuned(hardware=pair.tuning_hardware, greedy=options.greedy, policy=schedule, by_batch_size=results)
-    path = Path(options.drafter, RECORD_FILE)
     # After a fallback, some policies were timed with CUDA graphs or compilation and others were not.
-    is_stored = path.is_file() and not execution.fallbacks
-    if is_stored:
-        record = DrafterRecord.read(path)
-        record.tuned = [tuned, *(old for old in record.tuned if not old.holds_for(tuned.hardware, tuned.greedy))]
-        record.write(path)
+    is_stored = not execution.fallbacks and _store(tuned, Path(options.drafter, RECORD_FILE))
     fallbacks = list(execution.fallbacks)
     return {"drafter": options.drafter, **tuned.model_dump(), "is_stored": is_stored, "fallbacks": fallbacks}
 
 
 def tuned_text(result: dict[str, Any]) -> str:
     return render(Path(__file__).with_name("tune.md.jinja"), **result)
+
+
+def _store(tuned: Tuned, path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        record = DrafterRecord.read(path)
+        record.tuned = [tuned, *(old for old in record.tuned if not old.holds_for(tuned.hardware, tuned.greedy))]
+        record.write(path)
+    except DraftsmithError as error:
+        logger.warning("The policy could not be stored in %s (%s), so pass it as --policy.", path, error.__cause__)
+        return False
+    return True
 
 
 def _split_prompts(
@@ -87,7 +94,7 @@ def _split_prompts(
         logger.warning(
             "The drafter's corpus holds all but %d of these prompts, so built-in ones are used.", len(unseen)
         )
-        return [], evaluation_prompts(EvalSettings(), options.seed)[0]
+        return [], list(evaluation_prompts(seed=options.seed))
     if in_corpus:
         logger.info("%d prompts are in the drafter's corpus, and are left out.", len(prompts) - len(unseen))
     if not options.prompts:

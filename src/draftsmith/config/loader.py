@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -99,7 +100,8 @@ def validated(schema: type[Model], content: Mapping[str, Any], prefix: str = "")
         raise DraftsmithError(f"{prefix}{key} is missing. Add it.")
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     message = message.replace("String should", "it should")
-    raise DraftsmithError(f"{prefix}{key} is {problem['input']!r}, but {message}." if key else f"{prefix}{message}.")
+    value = re.sub(r"[^\s/'\"]*:[^\s/'\"]*@", "...@", repr(problem["input"]))  # An address may hold a password.
+    raise DraftsmithError(f"{prefix}{key} is {value}, but {message}." if key else f"{prefix}{message}.")
 
 
 def dotted_keys(schema: type[BaseModel]) -> Iterator[str]:

@@ -29,7 +29,7 @@ class PromptSource(BaseModel):
     container: str | None = Field(
         default=None,
         description="Read the prompt file in this format instead of detecting it. The formats are "
-        "jsonl, json, csv, tsv, semicolon, pipe, column, text, xlsx, parquet and arrow.",
+        "jsonl, json, log, csv, tsv, semicolon, pipe, column, text, xlsx, parquet and arrow.",
     )
     fetch_images: bool = Field(default=False, description="Download the images that prompts name by an http(s) URL.")
     skip_bad_rows: bool = Field(

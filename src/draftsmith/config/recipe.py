@@ -1,11 +1,13 @@
 """The recipe schema. Every key is declared here, with its range; an unknown key is an error."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
@@ -14,6 +16,9 @@ Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk
 ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf"]
 Positive = Annotated[float, Field(gt=0)]
 BatchSizes = list[Annotated[int, Field(ge=1, le=4096)]]
+
+_LARGEST = 10**12
+_MAY_BE_LARGE = ("seed", "learning_rate", "max_grad_norm", "max_position_embeddings", "text_tokens")
 
 
 def _as_sources(value: Any) -> Any:
@@ -41,6 +46,16 @@ class Section(BaseModel):
         """In YAML, a section whose keys are all commented out is null."""
         return {} if content is None else content
 
+    @field_validator("*")
+    @classmethod
+    def _is_not_absurd(cls, value: Any, info: ValidationInfo) -> Any:
+        """Sizes are multiplied with each other, and must still fit a tensor's index. Names go into JSON and to Rust."""
+        if isinstance(value, int | float) and abs(value) > _LARGEST and info.field_name not in _MAY_BE_LARGE:
+            raise ValueError(f"it should be at most {_LARGEST:.0e}")
+        if isinstance(value, str | Path) and re.search("[\ud800-\udfff]", str(value)):
+            raise ValueError("it has bytes that are not UTF-8. Retype it, or rename the file")
+        return value
+
     def recorded_values(self, exclude: Set[str] = frozenset()) -> dict[str, Any]:
         """Return the values that a run records and fingerprints.
 
@@ -60,7 +75,9 @@ class RuntimeSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="float32, bfloat16 or float16. auto is bfloat16 where the hardware supports it."
     )
-    threads: int | None = Field(default=None, ge=1, description="The number of CPU threads. Default: one per core.")
+    threads: int | None = Field(
+        default=None, ge=1, le=4096, description="The number of CPU threads. Default: one per core."
+    )
     compile: bool | None = None
     graphs: bool = True
     shard_target: bool | None = None
@@ -106,10 +123,10 @@ class ServerSettings(Section):
     @field_validator("url")
     @classmethod
     def _is_plain_address(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
+        if "@" in url or "?" in url:
             # Not a ValueError, whose message would repeat the secret.
             raise DraftsmithError("corpus.server.url must hold no key. Put that in DRAFTSMITH_SERVER_KEY.")
+        parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("it should look like http://localhost:8000/v1")
         url = url.rstrip("/")

@@ -17,7 +17,6 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.utils.encoding import detect_encoding
-from draftsmith.utils.files import write_text
 
 MAX_BYTES = 1_000_000
 MAX_NESTING = 100
@@ -81,15 +80,15 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     return recipe
 
 
-def write_recipe_file(path: Path, content: Mapping[str, Any]) -> None:
-    """Write the settings atomically and in their order, so that `read_recipe_file` returns them unchanged."""
+def recipe_text(content: Mapping[str, Any]) -> str:
+    """Return the settings as YAML and in their order, so that `read_recipe_file` returns them unchanged."""
     yaml = _yaml()
     yaml.default_flow_style = False
     yaml.width = sys.maxsize
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(dict(content), text)
-    write_text(path, text.getvalue())
+    return text.getvalue()
 
 
 def parse_value(text: str) -> Any:

@@ -1,7 +1,7 @@
 """Builds a corpus shard by shard. Each shard has fixed prompts and seeds, so an interrupted build can resume."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,19 +14,21 @@ from draftsmith.corpus.shards import MANIFEST, VERSION_WITH_IMAGES, Manifest, sh
 from draftsmith.corpus.time_budget import prompts_within
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.engine import Engine
-from draftsmith.engine.multi_turn import first_prompt_messages
+from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.engine.request import EngineClient
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
-from draftsmith.prompts import PromptSource, Selection, select_prompts
-from draftsmith.utils.files import file_lock, fingerprint, refuse_if_stale
+from draftsmith.prompts import Conversation, PromptSource, Selection, select_prompts
+from draftsmith.utils.files import file_checksum, file_lock, fingerprint, go_on_hint, refuse_if_stale
 from draftsmith.utils.progress import progress
 
 if TYPE_CHECKING:
     from draftsmith.corpus.server import ServerConnection
+
+_SIZE_COUNTS = ("turns", "prompt_tokens", "most_responses")
 
 TargetLoader = Callable[[], LanguageModel]
 
@@ -34,7 +36,7 @@ TargetLoader = Callable[[], LanguageModel]
 class CorpusBuilder:
     """The constructor checks all that it can without the target's weights, and writes nothing.
 
-    Without `prompts`, the target writes its own. `exclude` holds the keys of the evaluation prompts.
+    Without `prompts`, the target writes its own. `exclude` holds the evaluation prompts.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class CorpusBuilder:
         spec: ModelSpec,
         chat: ChatTokenizer,
         prompts: Selection | None,
-        exclude: Collection[int],
+        exclude: Sequence[Conversation],
     ) -> None:
         self.folder = folder
         self.settings = recipe.corpus
@@ -59,7 +61,7 @@ class CorpusBuilder:
         self.manifest = Manifest(
             target=spec.name,
             sources=[source.path for source in self.settings.prompts],
-            excluded=fingerprint({"keys": sorted(exclude)}),
+            excluded=fingerprint({"keys": sorted({prompt.key for prompt in exclude})}),
             inputs={
                 "target": spec.revision,
                 "tokenizer": spec.tokenizer_digest,
@@ -70,11 +72,24 @@ class CorpusBuilder:
                 **{f"corpus.{key}": value for key, value in stated.items()},
             },
         )
+        self.manifest.corpus_id = fingerprint([self.manifest.inputs, self.manifest.excluded])
         self.is_finished = False
         if any(path.name != MANIFEST for path in folder.glob("[!.]*")):
             self._resume_from(Manifest.read(folder / MANIFEST))
-        if not self.is_finished:
-            self._check_prompts()
+        if not self.is_finished and self.settings.given_answers and not any(map(has_answer, prompts or ())):
+            raise DraftsmithError(
+                "Nothing to learn: corpus.given_answers asks for the prompts' own answers, and they have none. "
+                "Pass --prompts with answers, or set it to 0."
+            )
+        self._sizes = None if self.is_finished or prompts is None else self._measure(prompts)
+
+    def most_tokens(self, num_prompts: int) -> int:
+        """Return a bound on the size of a corpus of this many prompts."""
+        max_new_tokens = self.settings.max_new_tokens
+        if not self._sizes:
+            return num_prompts * (magpie.most_prompt_tokens(self.chat) + max_new_tokens)
+        whole = self._sizes["prompt_tokens"] + self._sizes["most_responses"] * max_new_tokens
+        return whole * num_prompts // self._sizes["conversations"]
 
     def run(
         self, load_target: TargetLoader, cache: HiddenStateCache | None = None, part: ProcessGroup = SINGLE_PROCESS
@@ -88,13 +103,14 @@ class CorpusBuilder:
         num_prompts = min(num_prompts, len(prompts))
         starts = range(0, num_prompts, settings.shard_rows)
         shards = [range(start, min(start + settings.shard_rows, num_prompts)) for start in starts]
-        # Only our engine returns hidden states. They wait in memory for their shard, so they must be likely to fit.
-        if cache and (
-            settings.given_answers or settings.server or not cache.fits(num_prompts * settings.max_new_tokens)
-        ):
-            cache = None
+        # Only our engine returns hidden states. They wait in memory for their shard, so they must be sure to fit.
+        if cache:
+            self._sizes = self._sizes or self._measure(prompts)
+            if settings.given_answers or settings.server or not cache.fits(self.most_tokens(num_prompts)):
+                cache = None
         self._write_shards(load_target, prompts, shards, cache, part)
-        self._finish(len(shards), {**prompts.counts, "conversations": num_prompts})
+        counts = {key: count for key, count in prompts.counts.items() if key not in _SIZE_COUNTS}
+        self._finish(len(shards), counts | {"conversations": num_prompts})
         if cache and self.is_finished and not cache.fits(self.manifest.counts["tokens"]):
             delete_cached_states(self.folder)  # Training uses all of them or none.
 
@@ -120,7 +136,9 @@ class CorpusBuilder:
     def _magpie_prompts(self, load_target: TargetLoader, num_prompts: int, part: ProcessGroup) -> Selection:
         folder = self.folder / "prompts"
         engine = self._new_engine(load_target, magpie.SAMPLING)
-        magpie.write_prompts(engine, self.chat, folder, num_prompts, self.seed, self.exclude, part)
+        magpie.write_prompts(
+            engine, self.chat, folder, num_prompts, self.seed, {prompt.key for prompt in self.exclude}, part
+        )
         return select_prompts([PromptSource(path=str(folder))], num_prompts, self.seed, self.exclude)
 
     def _write_shards(
@@ -137,7 +155,7 @@ class CorpusBuilder:
         missing = sorted(paths.keys() - written)
         engine = self._new_engine(load_target, self.settings, cache) if self._generates and missing else None
         generator = ResponseGenerator(self.settings, self.seed, self.chat, engine)
-        num_tokens = sum(shard_counts(paths[index])["tokens"] for index in written)
+        num_tokens = sum(self._shard_counts(paths[index])["tokens"] for index in written)
         total = sum(len(shards[index]) for index in paths)
         with progress("Writing the corpus", total, sum(len(shards[index]) for index in written)) as advance:
             for index in missing:
@@ -149,8 +167,8 @@ class CorpusBuilder:
                     delete_cached_states(self.folder, index)  # A shard that was lost may come out differently now.
                     num_tokens += shard.counts["tokens"]
                     if cache and cache.fits(num_tokens * min(part.world_size, len(shards))):
-                        cache.write(index, shard.hidden_states)
-                    write_shard(paths[index], shard.examples, shard.counts)
+                        cache.write(index, [example.token_ids for example in shard.examples], shard.hidden_states)
+                    write_shard(paths[index], shard.examples, shard.counts, self.manifest.corpus_id)
                     del shard  # Its hidden states would lie beside the next shard's.
 
     def _finish(self, num_shards: int, prompt_counts: dict[str, int]) -> None:
@@ -159,12 +177,14 @@ class CorpusBuilder:
             # A network file system answers a listing afresh, but may remember that a file was absent.
             if not set(paths) <= set(self.folder.iterdir()):
                 return
-            totals = Counter[str]()
+            totals = Counter(prompt_counts)
             self.manifest.shard_sizes = []
-            for counts in map(shard_counts, paths):
+            for counts in map(self._shard_counts, paths):
                 totals.update(counts)
                 self.manifest.shard_sizes.append(counts["rows"])
-            self.manifest.counts = prompt_counts | totals
+            self.manifest.counts = dict(totals)
+            if self.manifest.corpus_id:
+                self.manifest.shard_checksums = list(map(file_checksum, paths))
             if totals["images"]:
                 self.manifest.format_version = VERSION_WITH_IMAGES
             self.manifest.write(self.folder / MANIFEST)
@@ -196,7 +216,11 @@ class CorpusBuilder:
         wanted = dict(self.manifest.inputs)
         uses_server = wanted.pop("corpus.server", None)
         hint = f" (with --corpus {self.folder} to use this corpus as it is)"
-        refuse_if_stale(self.folder, stored.inputs, wanted, hint)
+        if stored.inputs.get("target") != wanted["target"]:
+            hint = go_on_hint(self.folder.parent) or hint
+        sources = ", ".join(self.manifest.sources) or "the target"
+        names = {"corpus.prompts": f"the prompts from {sources}", "target": f"the weights of {self.manifest.target}"}
+        refuse_if_stale(self.folder, stored.inputs, wanted, hint, names)
         shards = range(len(stored.shard_sizes or ()))
         self.is_finished = bool(shards) and all(shard_path(self.folder, index).exists() for index in shards)
         if not self.is_finished:
@@ -205,14 +229,14 @@ class CorpusBuilder:
             refuse_if_stale(self.folder, {"eval.prompts": stored.excluded}, {"eval.prompts": self.manifest.excluded})
         self.manifest = stored
 
-    def _check_prompts(self) -> None:
-        prompts = self.prompts or ()
-        if self.settings.given_answers and not any(map(has_answer, prompts)):
-            raise DraftsmithError(
-                "Nothing to learn: corpus.given_answers asks for the prompts' own answers, and they have none. "
-                "Pass --prompts with answers, or set it to 0."
-            )
-        if self.settings.max_prompt_tokens is None:
-            hint = ", or set corpus.max_prompt_tokens to drop such prompts"
-            for conversation in prompts:
-                self.chat.check_fits(conversation, first_prompt_messages(conversation), hint)
+    def _shard_counts(self, path: Path) -> dict[str, int]:
+        return shard_counts(path, self.manifest.corpus_id)
+
+    def _measure(self, prompts: Selection) -> Counter[str]:
+        """A run has measured its prompts as it chose them, unless the target wrote them or an older release chose."""
+        counts = Counter(prompts.counts)
+        if "turns" not in counts:
+            check = PromptCheck(self.chat, max_prompt_tokens=self.settings.max_prompt_tokens)
+            check.usable(prompts)
+            counts = check.counts
+        return counts + Counter(conversations=len(prompts))

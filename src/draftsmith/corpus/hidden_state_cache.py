@@ -1,12 +1,17 @@
 """A disk cache of the target's hidden states for a corpus, so that a small run need not compute them in every epoch.
 
 It has a file for each shard and layer, which holds the shard's examples end to end. Any file may be deleted.
+Its metadata holds a CRC-32 of its name, the shard's tokens and the states, so a file of another shard fails it too.
 """
 
+import logging
 import os
+import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -21,6 +26,8 @@ from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils.files import atomic_write, file_lock
 from draftsmith.utils.progress import progress
+
+logger = logging.getLogger(__name__)
 
 _DTYPE = torch.bfloat16  # The first token's residual stream can exceed the range of float16.
 _FOLDER = "states-v1"
@@ -42,20 +49,24 @@ class HiddenStateCache:
         return all(path.exists() for path in self._paths(shard))
 
     def fill(self, corpus: Corpus, target: LanguageModel, group: ProcessGroup) -> None:
-        """Compute the shards that are missing. Every rank must call this."""
+        """Compute the shards that are missing or damaged. Every rank must call this."""
         live = LiveSource(target, self.aux_layer_ids)
-        missing = [shard for shard in group.shard(range(len(corpus.shard_sizes))) if not self.has(shard)]
+        shards = group.shard(range(len(corpus.shard_sizes)))
+        for shard in shards:
+            self._delete_damaged(shard, corpus.shard(shard)["token_ids"].to_pylist())
+        missing = [shard for shard in shards if not self.has(shard)]
         with progress("Caching hidden states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
             for shard in missing:
                 computed = []
-                for row in corpus.shard(shard).select(["token_ids", "images"]).to_pylist():
+                rows = corpus.shard(shard).select(["token_ids", "images"]).to_pylist()
+                for row in rows:
                     example = Example(row["token_ids"], [], images=stored_images(row["images"], corpus.folder))
                     computed.append(live.read_one(example).map(lambda tensor: tensor.to("cpu", _DTYPE)))
                     advance(1)
-                self.write(shard, computed)
+                self.write(shard, [row["token_ids"] for row in rows], computed)
         group.barrier()
 
-    def write(self, shard: int, hidden_states: Sequence[HiddenStates]) -> None:
+    def write(self, shard: int, sequences: Sequence[list[int]], hidden_states: Sequence[HiddenStates]) -> None:
         """`hidden_states` holds those of each example of the shard, in bfloat16 on the CPU."""
         nearest_existing = next(filter(Path.exists, (self.folder, *self.folder.parents)))
         if not os.access(nearest_existing, os.W_OK):
@@ -70,8 +81,9 @@ class HiddenStateCache:
                 parts = [
                     each.last if is_last else each.aux.split(self._hidden_size, -1)[index] for each in hidden_states
                 ]
+                states = torch.cat(parts) if parts else torch.zeros(0, dtype=_DTYPE)
                 with atomic_write(path) as partial:
-                    save_file({"states": torch.cat(parts) if parts else torch.zeros(0)}, partial)
+                    save_file({"states": states}, partial, {"crc32": _checksum(path, sequences, states)})
 
     def read(self, example: Example) -> HiddenStates | None:
         """Return None for an example that is not from the corpus."""
@@ -88,8 +100,35 @@ class HiddenStateCache:
         *layer_inputs, last = parts
         return HiddenStates.of_layers(last, layer_inputs)
 
+    def _delete_damaged(self, shard: int, sequences: Sequence[list[int]]) -> None:
+        for path in filter(Path.exists, self._paths(shard)):
+            if not _is_intact(path, sequences):
+                logger.warning("%s is damaged, so it is computed again.", path)
+                with suppress(OSError):
+                    path.unlink()
+                if path.exists():
+                    raise DraftsmithError(f"{path} is damaged and read-only. Set corpus.keep_states_gb=0.")
+
     def _paths(self, shard: int) -> list[Path]:
         return [self.folder / f"shard-{shard:05d}.{name}.safetensors" for name in self._names]
+
+
+def _checksum(path: Path, sequences: Sequence[list[int]], states: torch.Tensor) -> str:
+    checksum = zlib.crc32(path.name.encode())
+    for token_ids in sequences:
+        checksum = zlib.crc32(np.array(token_ids, "<i4").tobytes(), checksum)
+    return str(zlib.crc32(states.contiguous().view(torch.uint8).numpy().data, checksum))
+
+
+def _is_intact(path: Path, sequences: Sequence[list[int]]) -> bool:
+    """A file of the first release has no checksum, so only its length can be checked."""
+    try:
+        with safe_open(path, "pt") as file:
+            states = file.get_tensor("states")
+            recorded = (file.metadata() or {}).get("crc32")
+    except (OSError, SafetensorError):
+        return False
+    return len(states) == sum(map(len, sequences)) and recorded in (None, _checksum(path, sequences, states))
 
 
 def delete_cached_states(corpus_folder: Path, shard: int | None = None) -> None:

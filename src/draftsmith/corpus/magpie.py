@@ -62,6 +62,12 @@ def write_prompts(
         raise DraftsmithError("The target wrote no usable prompt of its own. Pass --prompts FILE.")
 
 
+def most_prompt_tokens(chat: ChatTokenizer) -> int:
+    """The quarter on top is for text that tokenizes less well than it was generated."""
+    messages = [{"role": "user", "content": "a"}]
+    return len(chat.encode(Conversation(messages), messages).token_ids) + _MAX_CHAT_TOKENS * 5 // 4
+
+
 def _generate(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[str]:
     prefix = chat.user_prefix()
     is_chat = bool(chat.tokenizer.chat_template)

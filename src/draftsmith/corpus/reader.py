@@ -1,14 +1,16 @@
 """Reads a finished corpus a shard at a time, so that memory does not grow with its size."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from draftsmith.corpus.shards import IMAGES_COLUMN, MANIFEST, Manifest, read_shard, shard_path
+from draftsmith.corpus.shards import IMAGES_COLUMN, MANIFEST, Manifest, read_shard, shard_path, unusable_shard
 from draftsmith.errors import DraftsmithError
+from draftsmith.prompts import Conversation
+from draftsmith.utils.files import file_checksum
 
 
 class Corpus:
@@ -22,6 +24,11 @@ class Corpus:
             raise DraftsmithError(f"The corpus in {folder} is unfinished. Run the command that began it again.")
         self.shard_sizes: list[int] = self.manifest.shard_sizes
         counts = self.manifest.counts
+        checksums = self.manifest.shard_checksums or self.shard_sizes
+        if sum(self.shard_sizes) != counts.get("rows") or len(checksums) != len(self.shard_sizes):
+            raise DraftsmithError(
+                f"{self.folder / MANIFEST} does not list all the examples that it counts. Restore it."
+            )
         if not counts.get("reply_tokens"):
             raise DraftsmithError(
                 f"Nothing to learn: the corpus in {self.folder} has no response ({counts.get('too_long', 0)} prompts "
@@ -32,10 +39,21 @@ class Corpus:
         return sum(self.shard_sizes)
 
     def shard(self, index: int) -> pa.Table:
-        table = read_shard(shard_path(self.folder, index), ["token_ids", "reply_mask", "prompt_key", "images"])
+        table = self.read_checked(index, ["token_ids", "reply_mask", "prompt_key", "images"])
         if "images" in table.column_names:
             return table
         return table.append_column(IMAGES_COLUMN, pa.nulls(len(table), IMAGES_COLUMN.type))
+
+    def read_checked(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
+        path = shard_path(self.folder, index)
+        table = read_shard(path, columns)
+        checksums = self.manifest.shard_checksums
+        if len(table) != self.shard_sizes[index] or (checksums and file_checksum(path) != checksums[index]):
+            raise unusable_shard(path, f"is not the shard that {MANIFEST} records")
+        return table
+
+    def prompt_keys(self, index: int) -> np.ndarray:
+        return self.read_checked(index, ["prompt_key"])["prompt_key"].to_numpy()
 
     def response_token_counts(self, vocab_size: int) -> np.ndarray:
         """Return how often each token of the vocabulary occurs in the responses."""
@@ -45,10 +63,13 @@ class Corpus:
             counts += np.bincount(token_ids.to_numpy(), minlength=vocab_size)
         return counts
 
-    def find_prompts(self, keys: Collection[int]) -> set[int]:
-        """Return the keys of those prompts that the corpus has a response to."""
+    def find_prompts(self, conversations: Sequence[Conversation]) -> set[int]:
+        """Return the keys of those conversations of which the corpus holds the whole, a beginning or a continuation."""
+        wanted = {conversation.key: set(conversation.turn_keys) for conversation in conversations}
         found: set[int] = set()
         for index in range(len(self.shard_sizes)):
-            column = read_shard(shard_path(self.folder, index), ["prompt_key"])["prompt_key"]
-            found.update(set(column.to_pylist()).intersection(keys))
+            table = self.read_checked(index, ["prompt_key", "earlier_keys"])
+            whole = set(table["prompt_key"].to_pylist())
+            earlier = set(pc.list_flatten(table[1]).to_pylist()) if table.num_columns > 1 else set()
+            found.update(key for key, turn_keys in wanted.items() if key in earlier or turn_keys & whole)
         return found

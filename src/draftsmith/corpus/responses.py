@@ -1,13 +1,14 @@
 """Turns conversations into a shard's examples, with the target's responses or with the answers that the file gives."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from draftsmith.config.recipe import CorpusSettings
 from draftsmith.corpus.shards import Example
 from draftsmith.engine.multi_turn import collect_responses, first_prompt_messages, stream_responses, turns
-from draftsmith.engine.request import EngineClient
+from draftsmith.engine.request import EngineClient, RequestOutput
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.vision import PromptImages
@@ -40,7 +41,7 @@ class ResponseGenerator:
         self, conversations: Sequence[Conversation], start: int, advance: Callable[[float], None]
     ) -> GeneratedShard:
         """`start` is the first conversation's index in the corpus. A conversation's seed follows from its index."""
-        counts = dict.fromkeys(_COUNTS, 0)
+        counts = Counter(dict.fromkeys(_COUNTS, 0))
         answered: dict[int, list[TurnTokens]] = {}
         to_generate: dict[int, Conversation] = {}
         for index, conversation in enumerate(conversations, start):
@@ -55,17 +56,17 @@ class ResponseGenerator:
                 counts["without_answer"] += 1
         advance(len(conversations) - len(to_generate))
 
-        states_by_input: dict[Hashable, HiddenStates] = {}
-        if self.engine:
-            seeds = [derive_seed(self.seed, "corpus", index) for index in to_generate]
-            prompts = list(to_generate.values())
-            stream = stream_responses(self.engine, self.chat, prompts, seeds, self.settings.max_new_tokens)
-            for index, outputs in zip(to_generate, collect_responses(stream, advance=advance), strict=True):
-                answered[index] = [TurnTokens(out.request.prompt, out.token_ids, out.request.images) for out in outputs]
-                for output in outputs:
-                    if output.hidden_states:
-                        example = Example(output.request.prompt + output.token_ids, [], images=output.request.images)
-                        states_by_input[example.target_input] = output.hidden_states
+        hidden_states: list[HiddenStates] = []
+        for index, outputs in zip(to_generate, self._respond(to_generate, advance), strict=True):
+            last = outputs[-1]
+            if not last.token_ids:  # A server declined this turn.
+                reason = "filtered" if last.finish_reason == "abort" else "too_long"
+                counts[reason if len(outputs) == 1 else "ended_early"] += 1
+            elif last.finish_reason == "context":
+                counts["ended_early"] += 1
+            outputs = [output for output in outputs if output.token_ids]
+            answered[index] = [TurnTokens(out.request.prompt, out.token_ids, out.request.images) for out in outputs]
+            hidden_states += [output.hidden_states for output in outputs if output.hidden_states]
 
         examples = []
         for index, own_turns in sorted(answered.items()):
@@ -76,8 +77,27 @@ class ResponseGenerator:
         counts["reply_tokens"] = sum(sum(example.loss_mask) for example in examples)
         if num_images := sum(len(example.images.files) for example in examples if example.images):
             counts["images"] = num_images
-        hidden_states = [states_by_input[example.target_input] for example in examples] if states_by_input else []
         return GeneratedShard(examples, counts, hidden_states)
+
+    def _respond(
+        self, conversations: dict[int, Conversation], advance: Callable[[float], None]
+    ) -> list[list[RequestOutput]]:
+        """Of the turns that will share an example, only the last keeps its hidden states, which cover the others."""
+        if not self.engine:
+            return []
+        last_turns: dict[int, RequestOutput] = {}
+
+        def drop_covered_states(output: RequestOutput) -> None:
+            if output.finish_reason:
+                earlier = last_turns.get(output.index)
+                if earlier and _continues(earlier.request.prompt + earlier.token_ids, output.request.prompt):
+                    earlier.hidden_states = None
+                last_turns[output.index] = output
+
+        seeds = [derive_seed(self.seed, "corpus", index) for index in conversations]
+        prompts = list(conversations.values())
+        stream = stream_responses(self.engine, self.chat, prompts, seeds, self.settings.max_new_tokens)
+        return collect_responses(stream, drop_covered_states, advance)
 
     def _is_too_long(self, conversation: Conversation) -> bool:
         if not self.settings.max_prompt_tokens:
@@ -86,7 +106,7 @@ class ResponseGenerator:
         return len(prompt.token_ids) > min(self.settings.max_prompt_tokens, self.chat.max_model_len - 1)
 
     def _given_turns(self, conversation: Conversation) -> Iterator[TurnTokens]:
-        for history, answer in turns(conversation):
+        for history, answer, _ in turns(conversation):
             prompt, images = self.chat.encode(conversation, history)
             max_tokens = min(self.settings.max_new_tokens, self.chat.max_model_len - len(prompt))
             if not answer or max_tokens < 1:
@@ -102,12 +122,18 @@ def join_turns(answered: Iterable[TurnTokens], conversation: Conversation) -> li
     example, so that every response is learnt after the tokens that it really followed.
     """
     examples: list[Example] = []
+    key = conversation.key
+    earlier_keys = tuple(conversation.turn_keys[:-1])
     for prompt, response, images in answered:
-        continues = examples and prompt[: len(examples[-1].token_ids)] == examples[-1].token_ids
+        continues = examples and _continues(examples[-1].token_ids, prompt)
         loss_mask = examples.pop().loss_mask if continues else []
         loss_mask = loss_mask + [False] * (len(prompt) - len(loss_mask)) + [True] * len(response)
-        examples.append(Example(prompt + response, loss_mask, conversation.key, conversation.category, images=images))
+        examples.append(Example(prompt + response, loss_mask, key, conversation.category, None, images, earlier_keys))
     return examples
+
+
+def _continues(token_ids: list[int], next_prompt: list[int]) -> bool:
+    return next_prompt[: len(token_ids)] == token_ids
 
 
 def has_answer(conversation: Conversation) -> bool:

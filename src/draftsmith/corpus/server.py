@@ -2,16 +2,19 @@
 
 import logging
 import os
+import re
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import openai
 
 from draftsmith.config.recipe import SamplingParams, ServerSettings
-from draftsmith.engine.request import Request, RequestOutput
+from draftsmith.engine.request import FollowUp, Request, RequestOutput, no_follow_up
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 
@@ -29,6 +32,14 @@ _NO_PENALTIES = {
     "frequency_penalty": 0,
 }
 _REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError, openai.NotFoundError)
+_CONTEXT_REFUSAL = re.compile(
+    r"context (length|size|window)|maximum (allowed|model) length|max_model_len", re.IGNORECASE
+)
+_LLAMA_CPP_SAMPLERS = ["temperature", "top_k", "top_p"]  # By default it applies the temperature last.
+# With any other finish reason, such as "abort" or "error", the response is not one that the target gave.
+_STOPPED = ("stop", "eos", "eos_token")
+_CUT_OFF = ("length", "limit", "repetition")
+_MAX_BACKOFF_SECONDS = 8
 
 
 class _Dialect(NamedTuple):
@@ -56,8 +67,11 @@ class ServerConnection:
         probe_ids = chat.tokenizer.encode(_PROBE, add_special_tokens=False)
         with self._explain_errors():
             self.model = settings.model or self._only_model()
+            self.max_model_len = min(chat.max_model_len, self._stated_max_model_len() or chat.max_model_len)
             self._check_tokenizer(probe_ids)
             self._dialect = self._find_dialect(Request(probe_ids, 1))
+        if self.max_model_len < chat.max_model_len:
+            logger.info("The server's context has %d tokens, so conversations end there.", self.max_model_len)
         if not (self._dialect.sends_ids and self._dialect.receives_ids):
             logger.warning("The server does not both take and return token IDs, so text is tokenized again.")
         if not self._dialect.extra_body:
@@ -70,24 +84,60 @@ class ServerConnection:
         return {"model": self.model, "prompts": forms[dialect.sends_ids], "replies": forms[dialect.receives_ids]}
 
     def generate(self, index: int, request: Request, sampling: SamplingParams) -> RequestOutput:
-        with self._explain_errors():
-            choice = self._complete(request, sampling, self._dialect)
+        """The output has no tokens if the prompt does not fit the server's context, or if a filter has blocked it."""
+        for attempt in range(self.settings.retries + 1):
+            if attempt:
+                time.sleep(min(2**attempt / 4, _MAX_BACKOFF_SECONDS))
+            with self._explain_errors():
+                choice = self._complete_within_context(request, sampling)
+                if choice is None:
+                    return RequestOutput(index, request, finish_reason="context")
+                reason = choice.get("finish_reason")
+                if reason == "content_filter":
+                    return RequestOutput(index, request, finish_reason="abort")
+                if token_ids := self._real_response(request, choice):
+                    is_stopped = token_ids[-1] in self.chat.stop_ids
+                    return RequestOutput(index, request, token_ids, finish_reason="stop" if is_stopped else "length")
+        raise DraftsmithError(
+            f"The server at {self.settings.url} gave no whole response in {attempt + 1} tries (its finish reason was "
+            f"{reason!r:.40}). Check its log. Finished shards are kept: run the same command again."
+        )
+
+    def _complete_within_context(self, request: Request, sampling: SamplingParams) -> dict[str, Any] | None:
+        """A server may not state its context. SGLang also keeps some of it for draft tokens."""
+        while self._max_tokens(request) > 0:
+            try:
+                return self._complete(request, sampling, self._dialect)
+            except openai.BadRequestError as error:
+                if not _CONTEXT_REFUSAL.search(error.message):
+                    raise
+            request = request._replace(max_new_tokens=self._max_tokens(request) // 2)
+        return None
+
+    def _real_response(self, request: Request, choice: dict[str, Any]) -> list[int] | None:
+        """Return the tokens up to the first stop token, or None if the server broke the response off."""
+        reason = choice.get("finish_reason")
+        # We send no stop strings. SGLang names one when the logits were NaN.
+        if any(isinstance(choice.get(key), str) for key in ("stop_reason", "matched_stop")) and reason in _STOPPED:
+            return None
         text = choice.get("text") or ""
         token_ids = choice.get("token_ids") if self._dialect.receives_ids else None
         if token_ids is None:
             if self._dialect.receives_ids and text:
                 raise DraftsmithError(f"{self.settings.url} has stopped returning token IDs. Run the command again.")
             token_ids = self.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if not token_ids or choice.get("finish_reason") == "stop":  # Some servers leave the stop token out.
+        if not all(0 <= token_id < self.chat.vocab_size for token_id in token_ids):
+            return None
+        if reason in _STOPPED:  # Some servers leave the stop token out.
             token_ids = [*token_ids, self.chat.end_of_turn]
-        token_ids = token_ids[: self._max_tokens(request)]
-        for length, token_id in enumerate(token_ids, 1):
-            if token_id in self.chat.stop_ids:
-                return RequestOutput(index, request, token_ids[:length], finish_reason="stop")
-        return RequestOutput(index, request, token_ids, finish_reason="length")
+        max_tokens = self._max_tokens(request)
+        stops = [length for length, token_id in enumerate(token_ids, 1) if token_id in self.chat.stop_ids]
+        shows_its_end = bool(stops) or len(token_ids) >= max_tokens
+        is_real = reason in (*_STOPPED, *_CUT_OFF) or (reason is None and shows_its_end)
+        return token_ids[: min([*stops, max_tokens])] if is_real else None
 
     def _max_tokens(self, request: Request) -> int:
-        return min(request.max_new_tokens, self.chat.max_model_len - len(request.prompt))
+        return min(request.max_new_tokens, self.max_model_len - len(request.prompt))
 
     def _complete(self, request: Request, sampling: SamplingParams, dialect: _Dialect) -> dict[str, Any]:
         text = self.chat.tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False)
@@ -107,8 +157,7 @@ class ServerConnection:
             return self._post("/completions", body)["choices"][0]
         # This is llama.cpp's own route. Its OpenAI route gives only the last ID of a character of several tokens.
         result = self._post(f"{self._root}/completion", body | {"n_predict": body["max_tokens"]})
-        finish_reason = "length" if result["stop_type"] == "limit" else "stop"
-        return {"token_ids": result["tokens"], "text": result["content"], "finish_reason": finish_reason}
+        return {"token_ids": result["tokens"], "text": result["content"], "finish_reason": result["stop_type"]}
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return self._client.post(route, body={"model": self.model, **body}, cast_to=object)
@@ -116,8 +165,13 @@ class ServerConnection:
     def _find_dialect(self, probe: Request) -> _Dialect:
         """Return the first dialect that gets token IDs back, or else the first that works at all."""
         shared = _NO_PENALTIES | {"stop_token_ids": sorted(self.chat.stop_ids), "add_special_tokens": False}
+        shared["skip_special_tokens"] = False
         # The first is vLLM's and SGLang's, and the second llama.cpp's. Other servers may refuse unknown keys.
-        extra_bodies = [shared | {"return_token_ids": True}, shared | {"return_tokens": True}, {}]
+        extra_bodies = [
+            shared | {"return_token_ids": True},
+            shared | {"return_tokens": True, "samplers": _LLAMA_CPP_SAMPLERS},
+            {},
+        ]
         refusals = []
         for sends_ids in (True, False):
             working = []
@@ -138,6 +192,17 @@ class ServerConnection:
         if len(names) != 1:
             raise DraftsmithError(f"{self.settings.url} serves {len(names)} models. Name one in corpus.server.model.")
         return names[0]
+
+    def _stated_max_model_len(self) -> int | None:
+        """vLLM and SGLang state it with the model, and llama.cpp among its properties."""
+        with suppress(openai.APIStatusError, LookupError, TypeError):
+            listed: Any = self._client.get("/models", cast_to=object)
+            if length := {model["id"]: model for model in listed["data"]}[self.model].get("max_model_len"):
+                return int(length)
+        with suppress(openai.APIStatusError, LookupError, TypeError):
+            properties: Any = self._client.get(f"{self._root}/props", cast_to=object, options={"max_retries": 0})
+            return int(properties["default_generation_settings"]["n_ctx"])
+        return None
 
     def _check_tokenizer(self, probe_ids: list[int]) -> None:
         body = {"prompt": _PROBE, "content": _PROBE, "add_special_tokens": False}
@@ -181,9 +246,24 @@ class ServerEngine:
     connection: ServerConnection
     sampling: SamplingParams
 
-    def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]:
+    def stream(self, requests: Sequence[Request], follow_up: FollowUp = no_follow_up) -> Iterator[RequestOutput]:
+        results: SimpleQueue[RequestOutput | BaseException] = SimpleQueue()
         # With the threads of `concurrent.futures`, a stalled request would keep the process from exiting.
         with ThreadPool(self.connection.settings.concurrency) as pool:
-            yield from pool.imap_unordered(
-                lambda numbered: self.connection.generate(*numbered, self.sampling), enumerate(requests)
-            )
+
+            def submit(index: int, request: Request) -> None:
+                pool.apply_async(
+                    self.connection.generate, (index, request, self.sampling), {}, results.put, results.put
+                )
+
+            for index, request in enumerate(requests):
+                submit(index, request)
+            num_open = len(requests)
+            while num_open:
+                if isinstance(output := results.get(), BaseException):
+                    raise output
+                yield output
+                if next_request := follow_up(output):
+                    submit(output.index, next_request)
+                else:
+                    num_open -= 1

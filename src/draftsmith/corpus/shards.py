@@ -35,6 +35,8 @@ IMAGES_COLUMN = pa.field(
         }
     ),
 )
+# Only a shard with chats of several turns has this column.
+EARLIER_KEYS_COLUMN = pa.field("earlier_keys", pa.list_(pa.int64()))
 VERSION_WITH_IMAGES = 2  # An older release would train on image tokens without their images.
 
 
@@ -50,6 +52,7 @@ class Example(NamedTuple):
     category: str | None = None
     location: Location | None = None  # set on an example that was read from a corpus
     images: PromptImages | None = None
+    earlier_keys: tuple[int, ...] = ()  # the `prompt_key` that the conversation had at each earlier user turn
 
     @property
     def target_input(self) -> Hashable:
@@ -66,7 +69,9 @@ class Manifest(Record):
     excluded: str  # a fingerprint of the evaluation prompts that were kept out
     budget_rows: int | None = None  # the number of prompts that `corpus.minutes` allowed, measured once
     server: dict[str, str] | None = None  # `ServerConnection.describe`, if a server generated the responses
-    # These two are set once the last shard is written.
+    corpus_id: str | None = None  # Each shard states it too. Older corpora have none.
+    # These are set once the last shard is written.
+    shard_checksums: list[int] | None = None  # the CRC-32 of each file
     shard_sizes: list[int] | None = None
     counts: dict[str, int] = Field(default_factory=dict)
 
@@ -75,7 +80,13 @@ def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.parquet"
 
 
-def write_shard(path: Path, examples: Sequence[Example], counts: Mapping[str, int]) -> None:
+def shard_id(path: Path, corpus_id: str | None) -> str:
+    return f"{corpus_id}/{path.name}" if corpus_id else ""
+
+
+def write_shard(
+    path: Path, examples: Sequence[Example], counts: Mapping[str, int], corpus_id: str | None = None
+) -> None:
     """A shard carries its own counts, so an interrupted build can resume from the shards alone."""
     columns = {
         "token_ids": [example.token_ids for example in examples],
@@ -83,10 +94,17 @@ def write_shard(path: Path, examples: Sequence[Example], counts: Mapping[str, in
         "prompt_key": [example.prompt_key for example in examples],
         "category": [example.category for example in examples],
     }
-    table = pa.table(columns, SCHEMA.with_metadata({"counts": json.dumps(counts)}))
+    table = pa.table(columns, SCHEMA.with_metadata({"counts": json.dumps(counts), "id": shard_id(path, corpus_id)}))
+    if any(example.earlier_keys for example in examples):
+        keys = pa.array([example.earlier_keys for example in examples], EARLIER_KEYS_COLUMN.type)
+        table = table.append_column(EARLIER_KEYS_COLUMN, keys)
     if any(example.images for example in examples):
         stored = [example.images and _store_images(example.images, path.parent) for example in examples]
         table = table.append_column(IMAGES_COLUMN, pa.array(stored, IMAGES_COLUMN.type))
+    write_table(table, path)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
     with atomic_write(path) as partial:
         pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
 
@@ -117,10 +135,15 @@ def read_shard(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             return file.read(columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
-        raise DraftsmithError(
-            f"{path} is missing or damaged. Delete it, and run the command that wrote the corpus again."
-        ) from error
+        raise unusable_shard(path, "is missing or damaged") from error
 
 
-def shard_counts(path: Path) -> dict[str, int]:
-    return json.loads(read_shard(path, []).schema.metadata[b"counts"])
+def shard_counts(path: Path, corpus_id: str | None = None) -> dict[str, int]:
+    metadata = read_shard(path, []).schema.metadata or {}
+    if b"counts" not in metadata or (corpus_id and metadata.get(b"id", b"").decode() != shard_id(path, corpus_id)):
+        raise unusable_shard(path, "is not the shard that this corpus wrote there")
+    return json.loads(metadata[b"counts"])
+
+
+def unusable_shard(path: Path, fault: str) -> DraftsmithError:
+    return DraftsmithError(f"{path} {fault}. Delete it, and run the command that wrote the corpus again.")

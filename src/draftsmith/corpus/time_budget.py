@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from draftsmith.config.recipe import CorpusSettings
 from draftsmith.engine.engine import Engine
-from draftsmith.engine.multi_turn import first_prompt_messages, turns
+from draftsmith.engine.multi_turn import turns
 from draftsmith.engine.request import Request
 from draftsmith.engine.speculative_config import autoregressive_config
 from draftsmith.models.chat_tokenizer import ChatTokenizer
@@ -56,7 +56,8 @@ def seconds_per_prompt(
         return seconds_per_token * (_MAGPIE_PROMPT_COST + response_cost)
     costs = []
     for conversation in prompts[:64]:
-        prompt = chat.encode(conversation, first_prompt_messages(conversation))
-        prompt_cost = _PROMPT_TOKEN_COST * len(prompt.token_ids)
-        costs.append((prompt_cost + response_cost) * len(list(turns(conversation))))
+        histories = [turn.history for turn in turns(conversation)]
+        # The KV cache carries from turn to turn, so each token of the history is prefilled about once.
+        prompt_cost = _PROMPT_TOKEN_COST * len(chat.encode(conversation, histories[-1]).token_ids)
+        costs.append(prompt_cost + response_cost * len(histories))
     return seconds_per_token * statistics.mean(costs)

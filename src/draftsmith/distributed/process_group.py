@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.utils import launcher
+from draftsmith.utils.terminal import write_line
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -151,5 +151,5 @@ def _report_failure(store: dist.Store, rank: int, error: BaseException) -> None:
 def _exit_with(notice: str) -> NoReturn:
     """A notice is an exit status, a space and a message."""
     status, _, message = notice.partition(" ")
-    print(message, file=sys.stderr, flush=True)
+    write_line(message)
     os._exit(int(status))

@@ -12,6 +12,7 @@ from draftsmith.models.introspection import UNLIMITED_LENGTH
 # The other types rescale with the sequence length, or need a config class of their model's own.
 PORTABLE_ROPE = ("linear", "llama3", "yarn")
 _TARGET_ONLY_ROPE_KEYS = ("partial_rotary_factor", "mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
+_MAX_SIZE = 2**24
 
 _RECIPE_KEYS = {
     "layers": "num_hidden_layers",
@@ -34,22 +35,22 @@ _STORED_KEYS = {name: key for key, name in _RECIPE_KEYS.items()} | {
 class DrafterConfig(Section):
     model_config = ConfigDict(alias_generator=lambda name: _STORED_KEYS.get(name, name), validate_by_name=True)
 
-    hidden_size: int = Field(ge=1)
+    hidden_size: int = Field(ge=1, le=_MAX_SIZE)
     target_vocab_size: int = Field(ge=1)
-    num_attention_heads: int = Field(ge=1)
-    num_key_value_heads: int = Field(ge=1)
+    num_attention_heads: int = Field(ge=1, le=_MAX_SIZE)
+    num_key_value_heads: int = Field(ge=1, le=_MAX_SIZE)
     head_dim: int = Field(ge=2)
     rope_parameters: dict[str, Any]
     max_position_embeddings: int = Field(ge=1)
-    intermediate_size: int = Field(ge=1)
-    draft_vocab_size: int = Field(ge=1)
+    intermediate_size: int = Field(ge=1, le=_MAX_SIZE)
+    draft_vocab_size: int = Field(ge=1, le=_MAX_SIZE)
     mask_token_id: int = Field(ge=0)
     train_head: bool = False
     depth: int = Field(default=1, ge=1)
     num_hidden_layers: int = Field(default=1, ge=1)
     aux_layer_ids: tuple[int, ...] = ()
     prefix_attention: bool = False
-    markov_rank: int = Field(default=0, ge=0)
+    markov_rank: int = Field(default=0, ge=0, le=_MAX_SIZE)
     anchors: int = Field(default=0, ge=0)
     # No recipe sets these. They differ only in drafters that other tools made, and keep the engines' names.
     rms_norm_eps: float = Field(default=1e-6, gt=0)

@@ -1,5 +1,6 @@
 """draftsmith.json, the record beside a drafter's weights that says what the drafter was trained for."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ from pydantic import BaseModel, Field
 from draftsmith.config.recipe import ExportFormat, TemplateSettings
 from draftsmith.drafters.families import FAMILIES, TRAINING_FREE
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.model_files import find_file
-from draftsmith.utils.files import Record
+from draftsmith.models.model_files import check_links, find_file
+from draftsmith.utils.files import Record, file_checksum
+
+logger = logging.getLogger(__name__)
 
 RECORD_FILE = "draftsmith.json"
 ACCEPTANCE_HEAD_FILE = "acceptance_head.safetensors"
@@ -64,6 +67,12 @@ class DrafterRecord(Record):
     tuning: dict[str, Any] | None = None  # how the policy was chosen, if it was chosen by measuring
     tuned: list[Tuned] = Field(default_factory=list)
     export: Export | None = None
+    checksums: dict[str, int] = Field(default_factory=dict)  # the CRC-32 of each weight file. Older records have none
+
+    @property
+    def template_keys(self) -> list[str]:
+        """Return the keys with which the record changes every prompt, and so the target's responses."""
+        return [f"template.{key}" for key in self.template.model_dump(exclude_defaults=True)]
 
     @property
     def format(self) -> ExportFormat:
@@ -87,12 +96,33 @@ def read_record(name: str) -> DrafterRecord | None:
     path = find_file(name, RECORD_FILE)
     if not path:
         return None
+    check_links(name)
     record = DrafterRecord.read(path)
     if record.family not in FAMILIES:
         raise DraftsmithError(
             f"{name} is of the family {record.family}, which this version of Draftsmith does not support. Upgrade it."
         )
     return record
+
+
+def weight_checksums(folder: Path) -> dict[str, int]:
+    files = sorted(path for pattern in ("*.safetensors", "*.gguf") for path in folder.rglob(pattern))
+    return {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}
+
+
+def check_weights(name: str, record: DrafterRecord) -> None:
+    """Other tools may go on to train or to quantize an export, so only a run's own drafter is refused."""
+    for filename, checksum in record.checksums.items():
+        path = find_file(name, filename)
+        if path and file_checksum(path) != checksum:
+            message = f"{name}: {filename} is damaged, or has been changed since Draftsmith wrote it."
+            if not record.export:
+                raise DraftsmithError(f'{message} Restore it, or remove "checksums" from {RECORD_FILE} to use it.')
+            logger.warning("%s", message)
+
+
+def describe_template(keys: list[str]) -> str:
+    return f"This drafter CHANGES THE PROMPTS, and so the responses: it comes with settings for {' and '.join(keys)}."
 
 
 def refuse_run_folder(name: str) -> None:

@@ -8,19 +8,21 @@ import torch
 from draftsmith.drafters.base import Drafter
 from draftsmith.engine.hidden_state_buffer import HiddenStateBuffer
 from draftsmith.engine.model_runner import ModelRunner
-from draftsmith.engine.request import Request, RequestOutput, finished_outputs
+from draftsmith.engine.request import FollowUp, Request, RequestOutput, finished_outputs, no_follow_up
 from draftsmith.engine.scheduler import Scheduler
 from draftsmith.engine.speculative_config import SpeculativeConfig
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.buckets import kv_len_bucket
 from draftsmith.models.execution import Execution
-from draftsmith.models.hardware import free_memory
+from draftsmith.models.free_memory import free_memory
 from draftsmith.models.language_model import LanguageModel
 
 logger = logging.getLogger(__name__)
 
 _MEMORY_UTILIZATION = 0.8  # the share of the free memory that the running sequences may take
 _DISTRIBUTIONS_PER_NODE = 6  # sampling and verification hold about this many at once
+# A follow-up that keeps its KV cache is prefilled by itself. With fewer tokens to keep, a batch of them is faster.
+_MIN_KEPT_TOKENS = {"cpu": 32, "cuda": 256}
 
 
 class Engine:
@@ -53,8 +55,8 @@ class Engine:
         self._hidden_state_layers = hidden_state_layers
         self._scheduler = Scheduler(stop_ids, target.max_model_len)
         self._runner: ModelRunner | None = None
-        self._needed_slots = batch_size  # `stream` knows all of its requests, and lowers this to their number
-        self._allocated_for = 0  # what `_needed_slots` was when the runner was made, which memory may not have allowed
+        self._knows_all_requests = False  # Under `stream` it does, and needs no more slots than there are requests.
+        self._allocated_for = 0  # the number of slots that the runner was to have, which memory may not have allowed
 
     @property
     def has_unfinished_requests(self) -> bool:
@@ -73,7 +75,7 @@ class Engine:
                 f"A prompt has {len(request.prompt)} tokens; {self.target.name} takes 1 to {longest}."
             )
         if not self.has_unfinished_requests:
-            self._needed_slots = self.batch_size  # more requests may follow
+            self._knows_all_requests = False
         return self._scheduler.add(request)
 
     def abort(self, output: RequestOutput) -> None:
@@ -92,9 +94,8 @@ class Engine:
             self._allocate()
         runner = self._runner
         assert runner
-        # If a request needs a longer KV cache, none is admitted until the running ones have ended.
-        can_admit = runner.max_seq_len >= self._needed_seq_len
-        prefills = scheduler.admit(runner.num_slots, runner.padded_length, runner.static_shapes) if can_admit else []
+        prefills = scheduler.resume()
+        prefills += scheduler.admit(runner.num_slots, self._slot_len, runner.padded_length, runner.static_shapes)
         for prefill in prefills:
             for output, token in zip(prefill.outputs, runner.prefill(prefill), strict=True):
                 scheduler.append_tokens(output, [token])
@@ -109,14 +110,18 @@ class Engine:
     def generate(self, requests: Sequence[Request]) -> list[RequestOutput]:
         return finished_outputs(self, requests)
 
-    def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]:
+    def stream(self, requests: Sequence[Request], follow_up: FollowUp = no_follow_up) -> Iterator[RequestOutput]:
         """Run just these requests, and yield an output each time it grows. The last time, it has a `finish_reason`."""
         self._abort_all()
         for request in requests:
             self.add_request(request)
-        self._needed_slots = min(self.batch_size, len(requests))
+        self._knows_all_requests = True
+        min_kept_tokens = _MIN_KEPT_TOKENS.get(self.target.device.type, 0)
         while self.has_unfinished_requests:
-            yield from self.step()
+            for output in self.step():
+                yield output
+                if output.finish_reason and (next_turn := follow_up(output)):
+                    self._scheduler.add_follow_up(output, next_turn, self._slot_len, min_kept_tokens)
 
     def release(self) -> None:
         """Drop the KV cache, and the CUDA graphs, which hold the addresses of the weights."""
@@ -124,11 +129,20 @@ class Engine:
         self._runner = None
 
     def new_runner(self, num_slots: int, max_seq_len: int) -> ModelRunner:
-        return ModelRunner(self.target, self.drafter, self.config, num_slots, max_seq_len, self._hidden_state_layers)
+        layers = self._hidden_state_layers
+        return ModelRunner(
+            self.target, self.drafter, self.config, num_slots, max_seq_len, layers, self._needs_snapshots
+        )
 
     @property
-    def _needed_seq_len(self) -> int:
-        return self._scheduler.max_seq_len + self.config.max_nodes
+    def _slot_len(self) -> int:
+        """Return the length of the longest sequence that the runner holds, with room for a tree."""
+        return self._runner.max_seq_len - self.config.max_nodes if self._runner else 0
+
+    @property
+    def _needs_snapshots(self) -> bool:
+        has_chats = any(output.request.final_len for output in self._scheduler.waiting)
+        return has_chats and not all(backend.can_rewind for backend in self._backends)
 
     @torch.inference_mode()
     def _abort_all(self) -> None:
@@ -150,14 +164,18 @@ class Engine:
 
     def _allocate(self) -> None:
         """Make a runner for the waiting requests. One that is large enough is kept, and its CUDA graphs with it."""
-        max_seq_len = self._needed_seq_len
-        if self._runner and self._runner.max_seq_len >= max_seq_len and self._allocated_for >= self._needed_slots:
+        num_requests, slot_len = self._scheduler.next_cache_size(self.batch_size)
+        is_for_all = num_requests == len(self._scheduler.waiting) and not self._knows_all_requests
+        num_slots = self.batch_size if is_for_all else min(self.batch_size, num_requests)
+        is_large_enough = self._slot_len >= slot_len and self._allocated_for >= num_slots
+        if self._runner and is_large_enough and self._runner.has_snapshots >= self._needs_snapshots:
             return
         self._runner = None  # its memory may be needed for the next
-        self._allocated_for = self._needed_slots
+        self._allocated_for = num_slots
+        max_seq_len = slot_len + self.config.max_nodes
         if self.target.hardware.static_shapes:
             max_seq_len = kv_len_bucket(max_seq_len)
-        self._runner = self.new_runner(self._slots_that_fit(self._needed_slots, max_seq_len), max_seq_len)
+        self._runner = self.new_runner(self._slots_that_fit(num_slots, max_seq_len), max_seq_len)
 
     def _slots_that_fit(self, num_slots: int, max_seq_len: int) -> int:
         nodes = self.config.max_nodes
@@ -167,6 +185,7 @@ class Engine:
         sampling_bytes = _DISTRIBUTIONS_PER_NODE * nodes * self.target.vocab_size * torch.float32.itemsize
         slot_bytes = max_seq_len * token_bytes + self._backend.workspace_bytes(nodes, max_seq_len) + sampling_bytes
         slot_bytes += sum(backend.cache_bytes(max_seq_len, nodes) for backend in self._backends)
+        slot_bytes *= 2 if self._needs_snapshots else 1
         free = free_memory(self.target.device)
         fitting = int(_MEMORY_UTILIZATION * free) // slot_bytes
         if not fitting:

@@ -25,6 +25,7 @@ from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.tensors import batched_index
 from draftsmith.models.vision import PromptImages
+from draftsmith.utils.sequences import common_prefix_len
 
 # A round's results go to the host in one tensor: a column for each of these counts, and then the new tokens.
 _COUNT_COLUMNS = ("num_accepted", "num_verified", "num_drafted", "last_node")
@@ -46,7 +47,8 @@ class ModelRunner:
     """The runner holds the KV cache, the drafter's state and the tokens of each slot. The scheduler assigns slots.
 
     A prefix that the prompts share has a slot of its own, after the others. It could not be copied from a running
-    sequence, since neither a recurrent state nor a sliding window keeps it.
+    sequence, since neither a recurrent state nor a sliding window keeps it. For the same reason, `has_snapshots`
+    gives each slot a second one, which holds the part of a chat that the chat template no longer rewrites.
     """
 
     def __init__(
@@ -57,14 +59,21 @@ class ModelRunner:
         num_slots: int,
         max_seq_len: int,
         hidden_state_layers: Sequence[int] | None = None,
+        has_snapshots: bool = False,
     ) -> None:
         self.target = target
         self.sampling = config.sampling
         self.num_slots = num_slots
         self.prefix_slot = num_slots
-        self._cached_prefix: list[int] = []
-        if num_slots > 1:
-            num_slots += 1
+        self.has_snapshots = has_snapshots
+        self._can_rewind = target.backend.can_rewind and not (
+            drafter and drafter.backend and not drafter.backend.can_rewind
+        )
+        self._cached_prefixes: dict[int, list[int]] = {}  # for the slots after the running ones
+        first_snapshot = num_slots + (num_slots > 1)
+        self._snapshot_slots = list(range(first_snapshot, first_snapshot + num_slots * has_snapshots))
+        self._last_prompts: list[list[int]] = [[]] * num_slots
+        num_slots = first_snapshot + len(self._snapshot_slots)
         self.max_seq_len = max_seq_len
         self.static_shapes = target.hardware.static_shapes
         self.graphs = CUDAGraphRunner(target.hardware.use_cuda_graphs and not target.backend.slow_reason)
@@ -97,6 +106,8 @@ class ModelRunner:
         slots = slice(prefill.first_slot, prefill.first_slot + len(prompts))
         longest = max(map(len, prompts))
         assert len(prompts) == 1 or longest - prefill.prefix_len <= MAX_PREFILL_TOKENS
+        prefix_len = self._restore_prefix(prefill, slots)
+        self._last_prompts[slots] = prompts
         token_ids = self._token_ids[slots]
         token_ids[:, :longest] = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
         prompt_lens = self._seq_lens[slots]
@@ -104,12 +115,8 @@ class ModelRunner:
         self._paused_at[slots] = prompt_lens
         self._seeds[slots] = torch.tensor([output.request.seed for output in prefill.outputs])
         self._is_running[slots] = 1
-        if prefill.prefix_len:
-            self._cache_prefix(prompts[0][: prefill.prefix_len + 1])
-            for slot in range(slots.start, slots.stop):
-                self._copy_sequence(self.prefix_slot, slot, prefill.prefix_len)
 
-        for chunk in self._chunks(prefill.prefix_len, longest, prefill.outputs[0].request.images):
+        for chunk in self._chunks(prefix_len, longest, prefill.outputs[0].request.images):
             accepted = self._prefill_chunk(slots, prompt_lens, chunk)
             if chunk.end >= longest:
                 context = self._context(slots, chunk.end, prompt_lens - 1, self.static_shapes)
@@ -162,13 +169,16 @@ class ModelRunner:
             self._copy_sequence(last_slot, slot, last_seq_len)
             for values in (self._token_ids, self._seq_lens, self._seeds, self._paused_at):
                 values[slot] = values[last_slot]
+            self._last_prompts[slot] = self._last_prompts[last_slot]
+            if snapshots := self._snapshot_slots:
+                snapshots[slot], snapshots[last_slot] = snapshots[last_slot], snapshots[slot]
         self._seq_lens[last_slot] = 0
         self._is_running[last_slot] = 0
 
     def clear(self) -> None:
         self._seq_lens.zero_()
         self._is_running.zero_()
-        self._cached_prefix = []  # the drafter may have been trained since
+        self._cached_prefixes.clear()  # the drafter may have been trained since
 
     def run_target(self, batch: ForwardBatch, compiled: bool = False, start: LayerInput | None = None) -> HiddenStates:
         """Run the target's forward pass. `ReplayEngine`'s runner replaces this and `verify` with a recorded trace."""
@@ -183,17 +193,41 @@ class ModelRunner:
             self.drafter_state.observe(replace(proposal.tree, valid=valid), logits)
         return verifier(proposal, logits, context)
 
-    def _cache_prefix(self, token_ids: list[int]) -> None:
-        """Put all but the last of the tokens into the prefix's slot, unless they are there."""
-        if token_ids == self._cached_prefix:
-            return
-        slots = slice(self.prefix_slot, self.prefix_slot + 1)
+    def _restore_prefix(self, prefill: Prefill, slots: slice) -> int:
+        """Give the slots as many of their prompts' first tokens as need not be computed, and return that number."""
+        prompt = prefill.outputs[0].request.prompt
+        prefix_len = prefill.prefix_len
+        source = self.prefix_slot
+        if prefill.is_follow_up and self._can_rewind:
+            drafter_len = int(self._paused_at[slots.start]) if self._is_drafter_paused else len(prompt)
+            return min(prefix_len, drafter_len - 1)
+        if prefill.is_follow_up:
+            if not self.has_snapshots:
+                return 0
+            prefix_len = max(0, common_prefix_len(self._last_prompts[slots.start], prompt) - 1)
+            source = self._snapshot_slots[slots.start]
+        if prefix_len:
+            self._cache_prefix(source, prompt[: prefix_len + 1])
+            for slot in range(slots.start, slots.stop):
+                self._copy_sequence(source, slot, prefix_len)
+        return prefix_len
+
+    def _cache_prefix(self, slot: int, token_ids: list[int]) -> None:
+        """Put all but the last of the tokens into the slot. It goes on from what that or the prefix's slot holds."""
+        begin = 0
+        for source in (slot, self.prefix_slot):
+            cached = self._cached_prefixes.get(source, [])
+            if len(cached) > begin + 1 and token_ids[: len(cached)] == cached:
+                begin = len(cached) - 1
+                if source != slot:
+                    self._copy_sequence(source, slot, begin)
+        slots = slice(slot, slot + 1)
         prefix_len = len(token_ids) - 1
         self._token_ids[slots, : len(token_ids)] = torch.tensor(token_ids)
         self._seq_lens[slots] = prefix_len
-        for chunk in self._chunks(0, prefix_len):
+        for chunk in self._chunks(begin, prefix_len):
             self._extend(self._prefill_chunk(slots, self._seq_lens[slots], chunk))
-        self._cached_prefix = token_ids
+        self._cached_prefixes[slot] = token_ids
 
     def _prefill_chunk(self, slots: slice, prompt_lens: Tensor, chunk: _Chunk) -> AcceptedTokens:
         """Run the target. The result's token IDs are a view, so a token that is sampled later shows in them."""

@@ -36,7 +36,9 @@ class TargetTrace:
         self, target: LanguageModel, outputs: Sequence[RequestOutput], aux_layer_ids: Collection[int] | None
     ) -> None:
         """With None for `aux_layer_ids`, it keeps no hidden states and does not run the target."""
-        self.requests = [output.request._replace(max_new_tokens=len(output.token_ids), seed=0) for output in outputs]
+        self.requests = [
+            output.request._replace(max_new_tokens=len(output.token_ids), seed=0, final_len=0) for output in outputs
+        ]
         sequences = [
             torch.tensor([output.request.prompt + output.token_ids], device=target.device) for output in outputs
         ]

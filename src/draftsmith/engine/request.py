@@ -1,6 +1,6 @@
 """What goes into an engine, and what comes out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ class Request(NamedTuple):
     max_new_tokens: int
     seed: int = 0
     images: PromptImages | None = None
+    final_len: int = 0  # for a turn of a chat: about how long its last turn will be, so that one slot holds them all
 
     @classmethod
     def of(cls, prompt: TokenizedPrompt, max_new_tokens: int, seed: int) -> "Request":
@@ -34,7 +35,7 @@ class RoundStats(NamedTuple):
 
 @dataclass
 class RequestOutput:
-    index: int  # it counts the requests since the engine was last idle
+    index: int  # it counts the requests since the engine was last idle, and a follow-up keeps it
     request: Request
     token_ids: list[int] = field(default_factory=list)  # the new tokens, with the stop token
     rounds: list[RoundStats] = field(default_factory=list)
@@ -46,10 +47,18 @@ class RequestOutput:
         return len(self.request.prompt) + len(self.token_ids)
 
 
+# It is called once a finished output has been yielded, and returns the request for the chat's next turn, if any.
+FollowUp = Callable[[RequestOutput], Request | None]
+
+
+def no_follow_up(output: RequestOutput) -> None:
+    return None
+
+
 class EngineClient(Protocol):
     """Our engine and a client of a server both have this interface."""
 
-    def stream(self, requests: Sequence[Request]) -> Iterator[RequestOutput]: ...
+    def stream(self, requests: Sequence[Request], follow_up: FollowUp = no_follow_up) -> Iterator[RequestOutput]: ...
 
 
 def finished_outputs(engine: EngineClient, requests: Sequence[Request]) -> list[RequestOutput]:

@@ -5,11 +5,15 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from draftsmith.engine.request import Request, RequestOutput
+from draftsmith.utils.sequences import common_prefix_len
 
 MAX_PREFILL_TOKENS = 1024  # in one forward pass, over all of its sequences
 _MIN_FREE_FRACTION = 1 / 8  # admission waits for this many slots, as a small prefill costs as much as a round
 _MIN_SHARED_PREFIX = 9  # a shorter one is not worth a copy
 _MAX_CPU_PADDING = 32  # a CPU pays for every padding token of a prefill, and a GPU has room for them
+# All slots are of one length. A few long requests wait for a KV cache of their own if they would waste this much.
+_MAX_WASTE_FACTOR = 4
+_FREE_CACHE_TOKENS = 2**14
 
 
 class Prefill(NamedTuple):
@@ -18,6 +22,7 @@ class Prefill(NamedTuple):
     first_slot: int
     outputs: list[RequestOutput]
     prefix_len: int  # this many of their first tokens are computed once for all requests, and then copied
+    is_follow_up: bool = False  # then the one request's slot holds the prefix, from the turn before
 
 
 class Scheduler:
@@ -28,7 +33,9 @@ class Scheduler:
         self._max_model_len = max_model_len
         self.waiting: deque[RequestOutput] = deque()
         self.running: list[RequestOutput] = []  # in the order of their slots
-        self.max_seq_len = 0  # a KV cache of this length holds any waiting request
+        self._follow_ups: list[
+            tuple[RequestOutput, int]
+        ] = []  # running but not prefilled, each with its prefix's length
         # These describe the requests that were added since the scheduler was last idle.
         self._num_requests = 0
         self._num_text_requests = 0
@@ -40,18 +47,36 @@ class Scheduler:
 
     def add(self, request: Request) -> RequestOutput:
         if not self.has_unfinished_requests:
-            self.max_seq_len = 0
             self._num_requests = 0
             self._num_text_requests = 0
-        self.max_seq_len = max(self.max_seq_len, self._max_seq_len_of(request))
-        if not request.images:
-            earlier = self._common_prefix if self._num_text_requests else request.prompt
-            self._common_prefix = _common_prefix(earlier, request.prompt)
-            self._num_text_requests += 1
+        self._narrow_common_prefix(request)
         output = RequestOutput(self._num_requests, request)
         self._num_requests += 1
         self.waiting.append(output)
         return output
+
+    def add_follow_up(self, finished: RequestOutput, request: Request, slot_len: int, min_prefix_len: int) -> None:
+        """A chat's next turn takes over the slot of the last, if it fits and enough of the KV cache still holds."""
+        output = RequestOutput(finished.index, request)
+        # The last token was never run. One more is held back, because a drafter's state may depend on the next.
+        prefix_len = common_prefix_len(finished.request.prompt + finished.token_ids, request.prompt) - 1
+        fits = self._seq_len_of(request._replace(final_len=0)) <= slot_len
+        if fits and prefix_len >= min_prefix_len and not request.images:
+            slot = next(slot for slot, other in enumerate(self.running) if other is finished)
+            self.running[slot] = output
+            self._follow_ups.append((output, prefix_len))
+        else:
+            self._narrow_common_prefix(request)
+            self.waiting.appendleft(output)
+
+    def next_cache_size(self, max_slots: int) -> tuple[int, int]:
+        """Return the number of waiting requests that the next KV cache is for, and the length of its slots."""
+        lengths = sorted(self._seq_len_of(output.request) for output in self.waiting)
+        while True:
+            longest = lengths[-max_slots:]
+            if len(longest) * longest[-1] <= max(_FREE_CACHE_TOKENS, _MAX_WASTE_FACTOR * sum(longest)):
+                return len(lengths), longest[-1]
+            lengths.pop()
 
     def abort(self, output: RequestOutput) -> None:
         if output.finish_reason:
@@ -60,13 +85,13 @@ class Scheduler:
         is_waiting = not output.token_ids  # the prefill gives a request its first token
         if is_waiting:
             self.waiting = deque(other for other in self.waiting if other is not output)
-            self.max_seq_len = max((self._max_seq_len_of(other.request) for other in self.waiting), default=0)
 
     def abort_all(self) -> None:
         for output in (*self.waiting, *self.running):
             output.finish_reason = output.finish_reason or "abort"
         self.waiting.clear()
         self.running.clear()
+        self._follow_ups.clear()
 
     def free_finished(self, free_slot: Callable[[int, int, int], None]) -> None:
         """Move the last running request into each finished one's slot. `free_slot` does the same to the tensors."""
@@ -76,15 +101,29 @@ class Scheduler:
                 self.running[slot] = self.running[-1]
                 self.running.pop()
 
-    def admit(self, num_slots: int, padded_length: Callable[[int], int], static_shapes: bool) -> list[Prefill]:
-        """Move waiting requests into the free slots, and return their prefills.
+    def resume(self) -> list[Prefill]:
+        """Return the prefills of the follow-ups that have taken over a slot."""
+        slots = {id(output): slot for slot, output in enumerate(self.running)} if self._follow_ups else {}
+        prefills = [Prefill(slots[id(output)], [output], length, True) for output, length in self._follow_ups]
+        self._follow_ups = []
+        return prefills
+
+    def admit(
+        self, num_slots: int, slot_len: int, padded_length: Callable[[int], int], static_shapes: bool
+    ) -> list[Prefill]:
+        """Move waiting requests into the free slots, and return their prefills. Longer ones go on waiting.
 
         A prefix that all prompts share, such as a system prompt, is computed once and then copied.
         """
         num_free = num_slots - len(self.running)
         if num_free < min(len(self.waiting), max(1, int(_MIN_FREE_FRACTION * num_slots))):
             return []
-        admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), num_free))]
+        admitted: list[RequestOutput] = []
+        too_long: list[RequestOutput] = []
+        while self.waiting and len(admitted) < num_free:
+            output = self.waiting.popleft()
+            (admitted if self._seq_len_of(output.request) <= slot_len else too_long).append(output)
+        self.waiting.extend(too_long)
 
         is_shared = num_slots > 1 and self._num_text_requests > 1 and len(self._common_prefix) >= _MIN_SHARED_PREFIX
         # One token is held back, because a drafter's state may depend on the token that follows.
@@ -124,10 +163,11 @@ class Scheduler:
                 return count
         return len(token_ids)
 
-    def _max_seq_len_of(self, request: Request) -> int:
-        return min(self._max_model_len, len(request.prompt) + request.max_new_tokens)
+    def _narrow_common_prefix(self, request: Request) -> None:
+        if not request.images:
+            earlier = self._common_prefix if self._num_text_requests else request.prompt
+            self._common_prefix = earlier[: common_prefix_len(earlier, request.prompt)]
+            self._num_text_requests += 1
 
-
-def _common_prefix(first: list[int], second: list[int]) -> list[int]:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return first[: next(differences, len(second))]
+    def _seq_len_of(self, request: Request) -> int:
+        return min(self._max_model_len, max(request.final_len, len(request.prompt) + request.max_new_tokens))

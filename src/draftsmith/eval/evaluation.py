@@ -30,6 +30,7 @@ from draftsmith.utils.seeds import derive_seed
 from draftsmith.utils.version import VERSION
 
 BASELINE = ""  # the name of the engine without a drafter, which no drafter can have
+_MAX_TRACE_TOKENS = 2**15
 
 Responses = list[list[RequestOutput]]  # for each prompt, the output of each turn
 
@@ -157,24 +158,34 @@ class Evaluation:
         """Return, for each prompt, each candidate's outputs."""
         batch_size = self.settings.untimed_batch_size
         drafters = [candidate.drafter for candidate in candidates.values()]
-        by_prompt = []
-        with progress("Replaying the responses", len(reference)) as advance:
-            for start in range(0, len(reference), batch_size):
-                batch = reference[start : start + batch_size]
-                trace = TargetTrace.for_drafters(self.target, flatten(batch), drafters)
-                outputs = {
-                    name: iter(ReplayEngine(self.target, trace, config, drafter, batch_size).run())
-                    for name, (config, drafter) in candidates.items()
-                }
-                for turns in batch:
-                    by_prompt.append({name: [next(outputs[name]) for _ in turns] for name in candidates})
+        outputs = flatten(reference)
+        replayed: dict[str, list[RequestOutput]] = {name: [] for name in candidates}
+        with progress("Replaying the responses", len(outputs)) as advance:
+            for batch in _trace_batches(outputs, batch_size):
+                trace = TargetTrace.for_drafters(self.target, batch, drafters)
+                for name, (config, drafter) in candidates.items():
+                    replayed[name] += ReplayEngine(self.target, trace, config, drafter, batch_size).run()
                 advance(len(batch))
-        return by_prompt
+        remaining = {name: iter(own_outputs) for name, own_outputs in replayed.items()}
+        return [{name: [next(remaining[name]) for _ in turns] for name in candidates} for turns in reference]
 
     def _stream(self, engine: Engine, indices: Sequence[int], max_new_tokens: int) -> Iterator[Progress]:
         prompts = [self.prompts[index] for index in indices]
         seeds = [derive_seed(self.seed, index) for index in indices]
         return stream_responses(engine, self.chat, prompts, seeds, max_new_tokens)
+
+
+def _trace_batches(outputs: Sequence[RequestOutput], batch_size: int) -> Iterator[list[RequestOutput]]:
+    """A trace pads its hidden states to its longest sequence, so long ones come in smaller batches."""
+    batch: list[RequestOutput] = []
+    for output in outputs:
+        padded_tokens = (len(batch) + 1) * max(each.seq_len for each in (output, *batch))
+        if batch and (len(batch) == batch_size or padded_tokens > _MAX_TRACE_TOKENS):
+            yield batch
+            batch = []
+        batch.append(output)
+    if batch:
+        yield batch
 
 
 def flatten(responses: Sequence[Sequence[RequestOutput]]) -> list[RequestOutput]:
@@ -183,4 +194,4 @@ def flatten(responses: Sequence[Sequence[RequestOutput]]) -> list[RequestOutput]
 
 def prompt_contents(prompts: Sequence[Conversation]) -> list[object]:
     """Return all of the prompts that affects a report, for a fingerprint."""
-    return [(prompt.portable_messages, prompt.tools, prompt.category) for prompt in prompts]
+    return [(prompt.portable_messages, prompt.tools, prompt.category, *prompt.template_inputs) for prompt in prompts]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.request import RequestOutput
@@ -27,7 +28,8 @@ def check_exactness(
     target: LanguageModel, outputs: Sequence[RequestOutput], group: ProcessGroup = SINGLE_PROCESS
 ) -> Exactness:
     """Sort greedy responses into identical ones, ties and mismatches. float32 allows no tie."""
-    deviations = group.map(outputs, partial(_check_all, target))
+    by_run = group.map(_runs_of_turns(outputs), partial(_check_all, target))
+    deviations = [deviation for run in by_run for deviation in run]
     differences = [
         Difference(reply=index, position=deviation.position, logit_gap=deviation.logit_gap)
         for index, deviation in enumerate(deviations)
@@ -43,26 +45,51 @@ def check_exactness(
     )
 
 
-def _check_all(target: LanguageModel, outputs: Sequence[RequestOutput]) -> list[_Deviation | None]:
+def _check_all(target: LanguageModel, runs: Sequence[list[RequestOutput]]) -> list[list[_Deviation | None]]:
     deviations = []
-    with progress("Checking the output", len(outputs)) as advance:
-        for output in outputs:
-            deviations.append(_check(target, output))
+    with progress("Checking the output", len(runs)) as advance:
+        for turns in runs:
+            deviations.append(_check(target, turns))
             advance(1)
     return deviations
 
 
-def _check(target: LanguageModel, output: RequestOutput) -> _Deviation | None:
+def _runs_of_turns(outputs: Sequence[RequestOutput]) -> list[list[RequestOutput]]:
+    """Group the turns of which each begins with all the tokens of the one before, so that one pass checks them."""
+    runs: list[list[RequestOutput]] = []
+    earlier: list[int] = []
+    for output in outputs:
+        if earlier and output.request.prompt[: len(earlier)] == earlier and not output.request.images:
+            runs[-1].append(output)
+        else:
+            runs.append([output])
+        earlier = output.request.prompt + output.token_ids
+    return runs
+
+
+def _check(target: LanguageModel, turns: list[RequestOutput]) -> list[_Deviation | None]:
+    last = turns[-1]
+    sequence = last.request.prompt + last.token_ids
+    positions = [position for turn in turns for position in range(len(turn.request.prompt), turn.seq_len)]
+    token_ids = torch.tensor([sequence[position] for position in positions], device=target.device)
+    parts = []
+    start = 0
+    for logits in target.reference_logit_chunks(sequence[:-1], [each - 1 for each in positions], last.request.images):
+        chosen = token_ids[start : start + len(logits)]
+        best_logits, best_ids = logits.max(-1)
+        gaps = best_logits - logits.gather(1, chosen[:, None])[:, 0]
+        parts.append(torch.stack([best_ids != chosen, gaps, best_logits]))
+        start += len(logits)
+    by_turn = torch.cat(parts, 1).split([len(turn.token_ids) for turn in turns], 1)
+    return [
+        _first_deviation(differs.bool(), gaps, best, target.lm_head.weight.dtype) for differs, gaps, best in by_turn
+    ]
+
+
+def _first_deviation(differs: Tensor, gaps: Tensor, best_logits: Tensor, dtype: torch.dtype) -> _Deviation | None:
     """Return the first mismatch, or else the first tie."""
-    token_ids = torch.tensor(output.token_ids, device=target.device)
-    request = output.request
-    logits = target.reference_logits(request.prompt + output.token_ids[:-1], len(token_ids), request.images)
-    best_logits, best_ids = logits.max(-1)
-    differs = best_ids != token_ids
     if not differs.any():
         return None
-    gaps = best_logits - logits.gather(1, token_ids[:, None])[:, 0]
-    dtype = target.lm_head.weight.dtype
     tolerance = 0.0 if dtype == torch.float32 else _ROUNDING_UNITS * torch.finfo(dtype).eps
     mismatches = differs & ~(gaps < tolerance * best_logits.abs().clamp(min=_SMALLEST_SCALE))
     is_tie = not mismatches.any()

@@ -5,21 +5,18 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftsmith.config.recipe import EvalSettings
-from draftsmith.prompts import Conversation, select_prompts
+from draftsmith.prompts import Conversation, PromptSource, select_prompts
 
 
 def evaluation_prompts(
-    settings: EvalSettings, seed: int, with_images: bool = False
-) -> tuple[list[Conversation], set[int]]:
-    """Return a seeded sample of `settings.rows` prompts, and the keys of all prompts that it was drawn from."""
-    prompts: Sequence[Conversation]
-    if settings.prompts:
-        prompts = select_prompts(settings.prompts, None, seed, with_images=with_images)
-    else:
-        prompts = _built_in("evaluation")
-        random.Random(seed).shuffle(prompts)
-    return list(prompts[: settings.rows]), {prompt.key for prompt in prompts}
+    sources: Sequence[PromptSource] = (), seed: int = 0, with_images: bool = False, is_legacy: bool = False
+) -> Sequence[Conversation]:
+    """Return all of the sources' conversations, or else the built-in ones, in a seeded order."""
+    if sources:
+        return select_prompts(sources, None, seed, with_images=with_images, is_legacy=is_legacy)
+    prompts = _built_in("evaluation")
+    random.Random(seed).shuffle(prompts)
+    return prompts
 
 
 def calibration_prompts() -> list[Conversation]:

@@ -4,7 +4,8 @@ import itertools
 
 from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.engine.request import RequestOutput
-from draftsmith.models.chat_tokenizer import ChatTokenizer, message_text
+from draftsmith.models.chat_template import message_text
+from draftsmith.models.chat_tokenizer import ChatTokenizer, Detokenizer
 from draftsmith.prompts import Conversation
 from draftsmith.report.schema import Sample, TokenSource
 
@@ -17,11 +18,10 @@ def annotated_sample(chat: ChatTokenizer, prompt: Conversation, output: RequestO
         sources.append("corrected" if stats.num_verified > stats.num_accepted else "target")
     pieces = []
     num_tokens = 0
-    num_characters = 0
-    for source, tokens in itertools.groupby(sources[: len(output.token_ids)]):
-        num_tokens += len(list(tokens))
-        text = chat.decode(output.token_ids[:num_tokens], is_whole=num_tokens == len(output.token_ids))
-        if len(text) > num_characters:
-            pieces.append((source, text[num_characters:]))
-            num_characters = len(text)
+    detokenizer = Detokenizer(chat)
+    for source, group in itertools.groupby(sources[: len(output.token_ids)]):
+        token_ids = output.token_ids[num_tokens : num_tokens + len(list(group))]
+        num_tokens += len(token_ids)
+        if text := detokenizer.add(token_ids, is_last=num_tokens == len(output.token_ids)):
+            pieces.append((source, text))
     return Sample(prompt=message_text(first_prompt_messages(prompt)[-1]), pieces=pieces)

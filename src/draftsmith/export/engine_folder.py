@@ -13,7 +13,7 @@ from draftsmith.drafters.weights import WEIGHTS_FILE, DrafterWeights, read_tenso
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.converter import Converter, ExportJob
 from draftsmith.export.tensors import rename
-from draftsmith.models.model_files import find_file
+from draftsmith.models.model_files import check_links, find_file, indexed_weight_files
 
 CONFIG_FILE = "config.json"
 
@@ -25,6 +25,7 @@ def write_engine_folder(converter: Converter, job: ExportJob, folder: Path) -> N
 
 def read_engine_folder(converter: Converter, name: str, target_config: Any, allow_pickle: bool) -> DrafterWeights:
     """Read a folder or Hub repository in an engine's layout, whether Draftsmith or another tool wrote it."""
+    check_links(name)
     if find_file(name, "mask_embedding.pt"):
         raise DraftsmithError(f"{name} has a mask embedding of its own, which Draftsmith does not support.")
     config_json = read_json(name, CONFIG_FILE)
@@ -58,8 +59,7 @@ def _describe(error: Exception) -> str:
 
 
 def _read_weight_files(converter: Converter, name: str, allow_pickle: bool) -> dict[str, Tensor]:
-    shards = set(read_json(name, f"{WEIGHTS_FILE}.index.json").get("weight_map", {}).values())
-    if shards:
+    if shards := indexed_weight_files(name, f"{WEIGHTS_FILE}.index.json", allow_pickle=False):
         return {key: tensor for shard in shards for key, tensor in read_tensors(name, shard).items()}
     for filename in converter.weight_files:
         if path := find_file(name, filename):

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from huggingface_hub import (
     CommitOperation,
     CommitOperationAdd,
@@ -17,13 +18,15 @@ from huggingface_hub import (
 from huggingface_hub.utils import httpx
 
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import MANIFEST, Manifest, read_shard, shard_path
-from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, Measured
+from draftsmith.corpus.shards import MANIFEST, Manifest, shard_path, write_table
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, Measured, check_weights, weight_checksums
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.engine_folder import read_json
 from draftsmith.export.loading import family_of, read_draft_model, required_file, weights_digest
 from draftsmith.export.model_card import CARD_FILE, find_measured, render_card
+from draftsmith.models.model_files import check_links
 from draftsmith.models.model_spec import ModelSpec
+from draftsmith.utils.files import file_checksum
 from draftsmith.utils.templates import render
 
 logger = logging.getLogger(__name__)
@@ -49,7 +52,8 @@ class Upload(NamedTuple):
 
 def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo: str, report: Path | None) -> Upload:
     name = str(folder)
-    # Nothing damaged is uploaded. A feature drafter is checked when it is read for its card.
+    # Nothing damaged is uploaded. A feature drafter's tensors are checked when it is read for its card.
+    check_weights(name, record)
     for filename in record.extra_files:
         required_file(name, filename)
     if not family_of(name).needs_hidden_states:
@@ -59,6 +63,7 @@ def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo
     if not measured:
         logger.warning("No report measured these weights, so the card has no figures. Pass --report to quote one.")
     public = _public_record(record, weights_digest(name), measured)
+    public.checksums = {key: crc for key, crc in weight_checksums(folder).items() if re.fullmatch(_DRAFTER_FILES, key)}
     files: dict[str, Path | bytes] = {RECORD_FILE: public.model_dump_json(indent=2).encode()}
     for path in folder.rglob("*"):
         filename = path.relative_to(folder).as_posix()
@@ -70,16 +75,17 @@ def prepare_drafter(folder: Path, record: DrafterRecord, target: ModelSpec, repo
     return Upload("model", files | {CARD_FILE: card.encode()}, card, RECORD_FILE, _DRAFTER_FILES)
 
 
-def prepare_corpus(folder: Path, repo: str) -> Upload:
+def prepare_corpus(folder: Path, repo: str, scratch: Path) -> Upload:
+    """A shard with categories is written again without them, into `scratch`."""
     corpus = Corpus(folder)
+    check_links(str(corpus.folder))
     if corpus.manifest.counts.get("images"):
         raise DraftsmithError(f"The corpus in {corpus.folder} refers to images on this machine, so it is not uploaded.")
     public = _public_manifest(corpus.manifest)
+    paths = [_without_categories(corpus, index, scratch) for index in range(len(corpus.shard_sizes))]
+    public.shard_checksums = list(map(file_checksum, paths))
     files: dict[str, Path | bytes] = {MANIFEST: public.model_dump_json(indent=2).encode()}
-    for index in range(len(corpus.shard_sizes)):
-        path = shard_path(corpus.folder, index)
-        read_shard(path)  # nothing damaged is uploaded
-        files[path.name] = path
+    files |= {path.name: path for path in paths}
     logger.warning("A corpus holds your prompts and the target's responses, as token ids that anyone can decode.")
     configs = [{"config_name": "default", "data_files": "shard-*.parquet"}]
     metadata = DatasetCardData(tags=["speculative-decoding", "draftsmith"], configs=configs).to_yaml()
@@ -140,9 +146,19 @@ def _public_record(record: DrafterRecord, digest: str | None, measured: Measured
     return public
 
 
+def _without_categories(corpus: Corpus, index: int, scratch: Path) -> Path:
+    """A category may be the name of a customer or a project. Nothing damaged is uploaded either."""
+    table = corpus.read_checked(index)
+    if table["category"].null_count == len(table):
+        return shard_path(corpus.folder, index)
+    table = table.set_column(table.column_names.index("category"), "category", pa.nulls(len(table), pa.string()))
+    write_table(table, shard_path(scratch, index))
+    return shard_path(scratch, index)
+
+
 def _public_manifest(manifest: Manifest) -> Manifest:
     inputs = {key: value for key, value in manifest.inputs.items() if key in _PUBLIC_INPUTS or _is_number(value)}
-    kept = manifest.model_dump(include={"excluded", "shard_sizes", "counts"})
+    kept = manifest.model_dump(include={"excluded", "corpus_id", "shard_sizes", "counts"})
     public = Manifest(target=_hub_id(manifest.target, inputs["target"]), sources=[], inputs=inputs, **kept)
     if manifest.server is not None:
         public.server = {key: value for key, value in manifest.server.items() if key != "model"}

@@ -23,8 +23,10 @@ from draftsmith.drafters.record import (
     ADAPTER_FILES,
     RECORD_FILE,
     DrafterRecord,
+    check_weights,
     describe_change,
     read_record,
+    refuse_run_folder,
 )
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.drafters.weights import DrafterWeights, read_tensors
@@ -34,6 +36,7 @@ from draftsmith.export.engine_folder import CONFIG_FILE, read_engine_folder, rea
 from draftsmith.export.gguf import GGUF_FILE, read_gguf
 from draftsmith.export.tensors import share_target_weights
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.hardware import Hardware
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_files import find_file
 from draftsmith.models.model_spec import ModelSpec
@@ -41,10 +44,28 @@ from draftsmith.utils.files import digest_files
 
 logger = logging.getLogger(__name__)
 
+_MAX_DEPTH = 256
+_MAX_HEAD_DIM = 4096
+
 
 def family_of(name: str) -> type[TrainableDrafter]:
-    record = read_record(name)
-    return FAMILIES[record.family] if record else recognize_family(name, read_json(name, CONFIG_FILE))
+    if record := read_record(name):
+        return FAMILIES[record.family]
+    if find_file(name, "checkpoint.json"):
+        raise DraftsmithError(
+            f"{name} is a training checkpoint, which only its own run resumes from. Give that run's folder `drafter`."
+        )
+    refuse_run_folder(name)
+    return recognize_family(name, read_json(name, CONFIG_FILE))
+
+
+def recorded_target(name: str, record: DrafterRecord, hardware: Hardware) -> ModelSpec:
+    try:
+        return ModelSpec(record.target, hardware)
+    except DraftsmithError as error:
+        raise DraftsmithError(
+            f"{error} That is the target that {name} records. If it has moved, pass --target."
+        ) from error
 
 
 def check_drafter(name: str, target: ModelSpec) -> None:
@@ -52,6 +73,8 @@ def check_drafter(name: str, target: ModelSpec) -> None:
     if name in TRAINING_FREE:
         return
     record = read_record(name)
+    if record:
+        check_weights(name, record)
     if not family_of(name).needs_hidden_states:
         _check_tokenizer(name, target)
     elif record:
@@ -135,6 +158,7 @@ def read_weights(name: str, target_config: Any, allow_pickle: bool) -> DrafterWe
             f"{name} is for a target with hidden size {config.hidden_size} and {config.target_vocab_size} tokens, but "
             f"this one has {target_config.hidden_size} and {target_config.vocab_size}. Use its own target."
         )
+    _check_sizes(name, config, target_config.num_hidden_layers, len(weights.tensors))
     _check_rope(name, config)
     _check_tensors(name, weights.tensors, family.tensor_shapes(config))
     if weights.confidence:
@@ -180,6 +204,22 @@ def _check_signature(name: str, record: DrafterRecord, target: ModelSpec) -> Non
             f"{name} was trained on the hidden states of {record.target or 'another target'} ({expected}), and cannot "
             f"draft for {target.name} ({found}). Use its own target, or train a drafter for this one."
         )
+
+
+def _check_sizes(name: str, config: DrafterConfig, num_target_layers: int, num_tensors: int) -> None:
+    """These come before any module is built from the config, which an absurd size would take hours for."""
+    faults = {
+        f"reads a layer that the target's {num_target_layers} lack": not all(
+            0 <= layer_id < num_target_layers for layer_id in config.aux_layer_ids
+        ),
+        "states more layers than it has weights for": config.num_hidden_layers > num_tensors,
+        f"states a depth of over {_MAX_DEPTH}": config.depth > _MAX_DEPTH,
+        f"states a head size of over {_MAX_HEAD_DIM}": config.head_dim > _MAX_HEAD_DIM,
+        "has a mask token outside the vocabulary": config.mask_token_id >= config.target_vocab_size,
+    }
+    for fault, is_present in faults.items():
+        if is_present:
+            raise DraftsmithError(f"{name} {fault}. Correct its config.")
 
 
 def _check_rope(name: str, config: DrafterConfig) -> None:

@@ -1,5 +1,6 @@
 """A drafter's model card quotes a report only if that measured the very same weights on the very same target."""
 
+import logging
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import EvalResult, ModelCardData, metadata_load
 
 from draftsmith.config.recipe import ExportFormat
-from draftsmith.drafters.record import DrafterRecord, Measured, describe_change, read_record
+from draftsmith.drafters.record import DrafterRecord, Measured, describe_change, describe_template, read_record
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.engine_support import EngineSupport
@@ -17,10 +18,13 @@ from draftsmith.models.model_spec import ModelSpec
 from draftsmith.report.files import read_report
 from draftsmith.report.schema import BUILT_IN_PROMPTS, Report
 from draftsmith.report.text import verdict
-from draftsmith.utils.files import write_text
+from draftsmith.utils.files import is_unedited, stamped, write_text
 from draftsmith.utils.templates import render
 
+logger = logging.getLogger(__name__)
+
 CARD_FILE = "README.md"
+_COMMENT = "<!-- {} -->"
 
 _FIGURES = {
     "accepted_length": "Accepted length",
@@ -31,7 +35,12 @@ _FIGURES = {
 
 
 def write_card(folder: Path, record: DrafterRecord, target: ModelSpec) -> None:
-    write_text(folder / CARD_FILE, render_card(folder, record, target))
+    path = folder / CARD_FILE
+    card = render_card(folder, record, target)
+    if is_unedited(path, _COMMENT) or path.read_bytes() == card.encode():  # Older releases added no checksum.
+        write_text(path, stamped(card, _COMMENT))
+    else:
+        logger.info("%s is not as this release wrote it, so it is left as it is.", path)
 
 
 def render_card(folder: Path, record: DrafterRecord, target: ModelSpec, repo: str | None = None) -> str:
@@ -45,6 +54,7 @@ def render_card(folder: Path, record: DrafterRecord, target: ModelSpec, repo: st
         license=_license(target) if repo else None,
         record=record,
         change=None if record.target_change is None else describe_change(record.target_change),
+        template_change=describe_template(record.template_keys) if record.template_keys else None,
         is_lossy=_is_lossy(record.policy),
         measured=measured,
         commands={format: _commands(format, record, support, repo) for format in formats},
@@ -130,9 +140,9 @@ def _metadata(record: DrafterRecord, support: EngineSupport, measured: Measured 
     """Return the YAML block from which the Hub takes a card's tags and results."""
     results = []
     if measured:
-        dataset = f"{measured.conditions['Prompts']} prompts"
+        dataset = f"{measured.conditions.get('Prompts', 'Unknown')} prompts"
         for name, value in measured.figures.items():
-            title = f"{_FIGURES[name]} in Draftsmith's engine"
+            title = f"{_FIGURES.get(name, name)} in Draftsmith's engine"
             results.append(EvalResult("text-generation", "draftsmith-report", dataset, name, value, metric_name=title))
     family = record.family if support.family.needs_hidden_states else support.converter.drafter_class.family
     return ModelCardData(

@@ -6,7 +6,13 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from draftsmith.drafters.acceptance_head import AcceptanceHead
-from draftsmith.drafters.record import ACCEPTANCE_HEAD_FILE, ADAPTER_FOLDER, RECORD_FILE, DrafterRecord
+from draftsmith.drafters.record import (
+    ACCEPTANCE_HEAD_FILE,
+    ADAPTER_FOLDER,
+    RECORD_FILE,
+    DrafterRecord,
+    weight_checksums,
+)
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.policy import parse_schedule
 from draftsmith.models.model_spec import ModelSpec
@@ -23,6 +29,7 @@ def save_drafter(
             save_acceptance_head(drafter.acceptance_head, partial)
         if drafter.target_lora:
             drafter.target_lora.save(partial / ADAPTER_FOLDER)
+        record.checksums = weight_checksums(partial)
         record.write(partial / RECORD_FILE)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.families.draft_model import fit_vocabulary
 from draftsmith.drafters.feature_drafter import FeatureDrafter
-from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, weight_checksums
 from draftsmith.drafters.trainable import TrainingBatch
 from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
@@ -60,6 +60,7 @@ class ExportWriter:
                 shutil.copyfile(required_file(self.source, filename), path)
         export = self.record.export
         assert export
+        self.record.checksums = weight_checksums(self.folder)
         export.weights = weights_digest(str(self.folder))
         if self.drafts_like_source:
             export.source_weights = weights_digest(self.source)

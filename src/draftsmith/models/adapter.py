@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.model_files import explain_loading_errors, find_file
+from draftsmith.models.model_files import explain_loading_errors, find_file, where_to_load
 from draftsmith.models.quantization import dequantize_bitsandbytes
 
 CONFIG_FILE = "adapter_config.json"
@@ -70,7 +70,7 @@ class Adapter:
             model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
         try:
             check: Literal["error", "ignore"] = "error" if has_all_layers else "ignore"
-            adapted = PeftModel.from_pretrained(model, self.name, strict_adapter_check=check)
+            adapted = PeftModel.from_pretrained(model, where_to_load(self.name), strict_adapter_check=check)
             if any(re.search(_EMBEDDINGS_OR_HEAD + "lora_", key) for key in self._shapes):
                 # If the two are tied, merging into one would change the other too.
                 head = model.get_output_embeddings()

@@ -57,6 +57,7 @@ class DecodeCache(Protocol):
 class DecodeBackend(ABC):
     # A KV cache forgets a tree when it is overwritten, with no `commit`. A recurrent state does not.
     can_truncate: bool
+    can_rewind = False  # Its cache can be cut back to any earlier token, which a sliding window has forgotten.
     slow_reason: str | None = None  # set if it runs without batching, CUDA graphs or a pass that is split at a layer
 
     @abstractmethod

@@ -119,13 +119,6 @@ def tf32_matmuls(hardware: Hardware) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
-
-
 @contextmanager
 def explained_out_of_memory() -> Iterator[None]:
     try:
@@ -135,6 +128,12 @@ def explained_out_of_memory() -> Iterator[None]:
             "The GPU ran out of memory. For a large target, pass --device spread. In training, set "
             "train.gradient_checkpointing=true, or lower train.micro_batch_rows or drafter.vocab_size. "
             "In decoding, lower the batch size."
+        ) from error
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise DraftsmithError(
+            "The process ran out of memory. Raise its limit, or lower the batch size or train.micro_batch_rows."
         ) from error
 
 

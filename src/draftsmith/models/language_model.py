@@ -1,7 +1,8 @@
 """A whole causal language model. Targets and draft models are both of this class."""
 
+import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # The settings of a generation config that we do not apply, each with the value at which it has no effect.
 _IGNORED_SETTINGS = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "suppress_tokens": [], "bad_words_ids": []}
+_REFERENCE_CHUNK_TOKENS = 256
 
 
 class LanguageModel(EmbeddingsAndHead):
@@ -108,20 +110,42 @@ class LanguageModel(EmbeddingsAndHead):
             self._decoder(input_ids=token_ids, use_cache=False)
         return captured[0]
 
-    @torch.no_grad()
     def reference_logits(self, token_ids: Sequence[int], count: int, images: PromptImages | None = None) -> Tensor:
         """Return the last `count` logits of the unmodified model, which every check of exactness compares with."""
+        positions = range(len(token_ids) - count, len(token_ids))
+        return torch.cat(list(self.reference_logit_chunks(token_ids, positions, images)))
+
+    @torch.no_grad()
+    def reference_logit_chunks(
+        self, token_ids: Sequence[int], positions: Sequence[int], images: PromptImages | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the unmodified model's logits at these ascending positions, a few at a time."""
         input_ids = torch.tensor([token_ids], device=self.device)
+        indices = torch.tensor(positions, device=self.device)
         if not images:
-            logits = self.model(input_ids, use_cache=False, logits_to_keep=count).logits
-            return logits[0, -count:].float().to(self.device)
+            yield from self._logit_chunks(partial(self.model, use_cache=False), input_ids, indices)
+            return
         # As in `generate`, the response comes in a pass of its own, where an image token in it stands for no image.
-        prompt, response = input_ids.tensor_split([len(token_ids) - count + 1], 1)
+        prompt, response = input_ids.tensor_split([positions[0] + 1], 1)
         run = partial(self._vision.model, cache=DynamicCache(config=self.config), use_cache=True)
-        parts = [run(**self._vision.inputs(prompt, [images]), logits_to_keep=1).logits[0, -1:]]
-        if count > 1:
-            parts.append(run(input_ids=response).logits[0])
-        return torch.cat(parts).float().to(self.device)
+        yield run(**self._vision.inputs(prompt, [images]), logits_to_keep=1).logits[0, -1:].float().to(self.device)
+        if len(positions) > 1:
+            yield from self._logit_chunks(run, response, indices[1:] - prompt.shape[1])
+
+    def _logit_chunks(self, run: Callable[..., Any], input_ids: Tensor, indices: Tensor) -> Iterator[Tensor]:
+        """The model is called for each chunk, so that its own LM head is applied, but its decoder runs only once."""
+        outputs: list[Any] = []
+        forward = self._decoder.forward
+
+        def forward_once(*args: Any, **kwargs: Any) -> Any:
+            outputs[:] = outputs or [forward(*args, **kwargs)]
+            return copy.copy(outputs[0])
+
+        for chunk in indices.split(_REFERENCE_CHUNK_TOKENS):
+            with introspection.patched([Patch(self._decoder, "forward", forward_once)]):
+                logits = run(input_ids=input_ids, logits_to_keep=chunk).logits[0]
+            is_whole = len(logits) != len(chunk)  # A few models ignore `logits_to_keep`.
+            yield (logits.to(self.device)[chunk] if is_whole else logits).float().to(self.device)
 
     @cached_property
     def _vision(self) -> VisionModel:

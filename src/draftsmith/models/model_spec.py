@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -26,10 +27,18 @@ from draftsmith.models.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
 from draftsmith.models.adapter import Adapter
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.introspection import Patch, UnsupportedModelError, find_decoder, find_layers, patched
-from draftsmith.models.model_files import explain_loading_errors, find_file, revision_of
+from draftsmith.models.model_files import (
+    check_weight_file,
+    explain_loading_errors,
+    find_file,
+    indexed_weight_files,
+    revision_of,
+    where_to_load,
+)
 from draftsmith.utils.files import fingerprint
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_MAX_LAYERS = 1024
 
 
 class ModelSpec:
@@ -50,10 +59,13 @@ class ModelSpec:
             )
         self._folders = [file.parent for file in (config_file, adapter_file) if file]
         with explain_loading_errors(name):
-            self._whole_config = AutoConfig.from_pretrained(self.base, **self._options, **hub_kernels.config_options())
+            _check_num_layers(name, json.loads(config_file.read_bytes()))
+            self._whole_config = AutoConfig.from_pretrained(
+                where_to_load(self.base), **self._options, **hub_kernels.config_options()
+            )
             self.config = self._whole_config.get_text_config()
             tokenizer_name = name if find_file(name, "tokenizer_config.json") else self.base
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(tokenizer_name, **self._options)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(where_to_load(tokenizer_name), **self._options)
             # Older multimodal checkpoints keep their only template with the processor.
             if not self.tokenizer.chat_template and (path := find_file(tokenizer_name, "chat_template.json")):
                 self.tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
@@ -82,7 +94,7 @@ class ModelSpec:
         for name in {self.name, self.base}:
             if find_file(name, "generation_config.json"):
                 with explain_loading_errors(name):
-                    stated.append(GenerationConfig.from_pretrained(name).eos_token_id)
+                    stated.append(GenerationConfig.from_pretrained(where_to_load(name)).eos_token_id)
         lists = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
         return frozenset(token for ids in lists for token in ids)
 
@@ -94,6 +106,13 @@ class ModelSpec:
     def revision(self) -> str:
         """Return the Hub commit, or a digest of a folder's model files. Either changes when the weights do."""
         return "+".join(map(revision_of, self._folders))
+
+    def keep_older_revision(self, recorded: object) -> None:
+        """Older releases took the name of a folder under `snapshots/` for its revision, and their runs keep that."""
+        if recorded == "+".join(
+            each.name if each.parent.name == "snapshots" else revision_of(each) for each in self._folders
+        ):
+            self.revision = str(recorded)
 
     @cached_property
     def signature(self) -> dict[str, int | str]:
@@ -119,7 +138,7 @@ class ModelSpec:
     @cached_property
     def processor(self) -> Any:
         with explain_loading_errors(f"the image processor of {self.name}"):
-            return AutoProcessor.from_pretrained(self._processor_name, **self._options)
+            return AutoProcessor.from_pretrained(where_to_load(self._processor_name or self.name), **self._options)
 
     @cached_property
     def _processor_name(self) -> str | None:
@@ -210,13 +229,23 @@ class ModelSpec:
                 model = Adapter(str(adapter), adapter / ADAPTER_CONFIG_FILE, allow_pickle=False).merge_into(model)
         return model.eval()
 
+    def _check_weight_files(self) -> None:
+        allow_pickle = self.hardware.runtime.allow_pickle
+        indices = ["model.safetensors.index.json", *["pytorch_model.bin.index.json"] * allow_pickle]
+        if stated := getattr(self._whole_config, "transformers_weights", None):
+            check_weight_file(self.base, str(stated), allow_pickle)
+            indices += [stated] * stated.endswith(".json")
+        for index_file in indices:
+            indexed_weight_files(self.base, index_file, allow_pickle)
+
     def _load(
         self, model_class: Any, dtype: torch.dtype | str | None, spread: bool = False, has_all_layers: bool = True
     ) -> Any:
+        self._check_weight_files()
         options = hub_kernels.config_options() | quantization.loading_options(self.name, self._whole_config)
         with explain_loading_errors(self.name):
             loaded: Any = model_class.from_pretrained(
-                self.base,
+                where_to_load(self.base),
                 dtype=dtype or self.hardware.dtype,
                 device_map="auto" if spread else self.hardware.device,
                 use_safetensors=None if self.hardware.runtime.allow_pickle else True,
@@ -237,3 +266,12 @@ class ModelSpec:
         if spread and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
             raise DraftsmithError(f"{self.name} does not fit on the visible GPUs together. Add GPUs.")
         return model.eval()
+
+
+def _check_num_layers(name: str, config: dict[str, Any]) -> None:
+    """transformers would take hours to build the model, and some configs already list each layer."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_num_layers(name, value)
+        elif re.fullmatch("num_(hidden_)?layers|n_layers?", key) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise DraftsmithError(f"{name} states {value:,} layers, over the limit of {_MAX_LAYERS:,}.")

@@ -79,6 +79,7 @@ class TreeAttentionBackend(DecodeBackend):
             self._layers[0].register_forward_hook(lambda layer, inputs, output: layer_outputs.append(output)),
         ):
             self.specs = introspection.observe_attention(self._decoder, token_ids)
+        self.can_rewind = self.can_truncate and not any(spec.sliding_window for spec in self.specs.values())
         self._layers_return_tuples = isinstance(layer_outputs[0], tuple)
         self._one_layer_of_each_spec = {spec: layer_id for layer_id, spec in self.specs.items()}
         # Where the model is spread over several GPUs, the others hold about as much as the first.

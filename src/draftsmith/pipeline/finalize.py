@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
-from draftsmith.drafters.record import RECORD_FILE, DrafterRecord
+from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, check_weights
 from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.evaluation import Evaluation, prompt_contents
@@ -25,14 +25,15 @@ from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.measurement import Rival, identify, measure
+from draftsmith.pipeline.recipe_file import resolved_recipe_path
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
-from draftsmith.prompts import Conversation
+from draftsmith.prompts import Conversation, PromptSource
 from draftsmith.report.files import read_report, write_report
 from draftsmith.report.schema import StageResult, Tuning
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.tuning.calibration import CalibrationSet
 from draftsmith.tuning.policy_search import PolicyChooser
-from draftsmith.utils.files import fingerprint, refuse_if_stale
+from draftsmith.utils.files import fingerprint, go_on_hint, refuse_if_stale
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,9 @@ class Finalizer:
         candidates = {"drafter": recipe.eval.policies, **recipe.eval.rivals}
         self._candidates = {name: policies for name, policies in candidates.items() if policies}
         if self.is_saved:
-            refuse_if_stale(self.folder, {"fingerprint": self._record.fingerprint}, {"fingerprint": self._fingerprint})
+            key = "the recipe, the corpus or the target"
+            refuse_if_stale(self.folder, {key: self._record.fingerprint}, {key: self._fingerprint}, go_on_hint(out))
+            check_weights(str(self.folder), self._record)
 
     @property
     def changes_target(self) -> bool:
@@ -103,6 +106,7 @@ class Finalizer:
         inherited = self.drafter_init.record.policy if self.drafter_init.record else None
         record.policy = self._chosen_policies(record).get("drafter", inherited)
         record.target = self.spec.location
+        record.tuned = self._record.tuned  # `draftsmith tune` may have stored a policy in the meantime.
         record.write(self.folder / RECORD_FILE)
         write_card(self.folder, record, self.spec)
         logger.info(
@@ -114,6 +118,7 @@ class Finalizer:
         load_target: Callable[[], LanguageModel],
         corpus: Corpus | None,
         eval_prompts: list[Conversation],
+        heldout_from: Sequence[PromptSource],
         group: ProcessGroup,
     ) -> None:
         """Write the report, unless the folder holds one of the same inputs."""
@@ -136,6 +141,9 @@ class Finalizer:
             evaluation = Evaluation(target, self.chat, prompts, settings, recipe.seed, group)
             report = measure(evaluation, identity, drafter, self._rivals(drafter, target))
             report.command = self._command_to_repeat(corpus)
+            if heldout_from:
+                report.prompts = [source.path for source in heldout_from]
+                report.prompts_are_heldout = True
             report.corpus = corpus.manifest.counts if corpus else None
             report.training = self._stage_results()
             report.tuning = Tuning.model_validate(record.tuning) if record.tuning else None
@@ -206,7 +214,7 @@ class Finalizer:
         return rivals
 
     def _command_to_repeat(self, corpus: Corpus | None) -> str:
-        words = ["draftsmith", "run", "--recipe", str(self.out / "recipe.yaml")]
+        words = ["draftsmith", "run", "--recipe", str(resolved_recipe_path(self.out))]
         if corpus and corpus.folder != self.out / "corpus":
             words += ["--corpus", str(corpus.folder)]
         return shlex.join([*words, "--out", f"{self.out}-again"])
@@ -219,7 +227,7 @@ def _first_prompt(example: Example) -> TokenizedPrompt:
 
 
 def _without_corpus_prompts(prompts: list[Conversation], corpus: Corpus | None) -> list[Conversation]:
-    in_corpus = corpus.find_prompts({prompt.key for prompt in prompts}) if corpus else set()
+    in_corpus = corpus.find_prompts(prompts) if corpus else set()
     unseen = [prompt for prompt in prompts if prompt.key not in in_corpus]
     if not unseen:
         raise DraftsmithError("Every evaluation prompt is in the corpus. Pass other --eval-prompts.")

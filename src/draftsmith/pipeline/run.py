@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,26 +11,24 @@ import torch
 
 from draftsmith.config.options import Goal
 from draftsmith.config.recipe import Recipe
-from draftsmith.config.yaml_file import write_recipe_file
 from draftsmith.corpus.builder import CorpusBuilder
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import MANIFEST, Manifest
 from draftsmith.distributed.placement import Placement
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from draftsmith.engine.multi_turn import first_prompt_messages
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.download import download_model
 from draftsmith.models.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.finalize import Finalizer
+from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path, resolved_text, write_resolved_recipe
 from draftsmith.pipeline.run_prompts import RunPrompts
-from draftsmith.pipeline.run_record import RECIPE_FILE, RUN_FILE, RunRecord
+from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
 from draftsmith.pipeline.summary import RunSummary
 from draftsmith.pipeline.training_data import open_training_data
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
-from draftsmith.prompts import Conversation
 from draftsmith.prompts.files import download as download_prompts
 from draftsmith.utils.files import file_lock, run_lock
 
@@ -41,6 +38,9 @@ _SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was abse
 _CORPUS_LOSSES = {
     "truncated_replies": "Responses cut off at their length limit",
     "too_long": "Prompts dropped as too long",
+    "refused": "Prompts dropped because the target cannot take them",
+    "filtered": "Prompts dropped by the server's content filter",
+    "ended_early": "Conversations cut short",
     "without_answer": "Prompts dropped for lack of a given response",
 }
 
@@ -66,18 +66,22 @@ class Run:
         self._part = part
         self._record = record
         self._check_arguments(given_corpus)
-        self.placement = Placement(ModelSpec(recipe.target, choose_hardware(recipe.runtime)), group)
+        self._recorded_at_start = self._recorded()
+        runtime = recipe.runtime
+        if goal == "download":  # A login node has no GPU.
+            runtime = runtime.model_copy(update={"device": "cpu"})
+        self.placement = Placement(ModelSpec(recipe.target, choose_hardware(runtime)), group)
         self.spec = self.placement.spec
-        self.chat = ChatTokenizer(self.spec, recipe.template)
-        self._prompts = RunPrompts(recipe, out, not given_corpus, self.spec.takes_images)
+        if (out / "corpus" / MANIFEST).is_file():
+            self.spec.keep_older_revision(Manifest.read(out / "corpus" / MANIFEST).inputs.get("target"))
+        self._prompts = RunPrompts(recipe, out, self.spec, needs_training_prompts=not given_corpus)
+        self.chat = self._prompts.chat
         if goal in ("drafter", "report"):  # A server may write the corpus long before the target is loaded.
             self.spec.check_quantization()
         if goal != "corpus":  # A corpus serves any drafter, so a run that stops there checks none.
             self._check_target_can_be_sharded()
             self.drafter_init = DrafterInit(recipe, self.spec, self._count_tokens)
-        if goal == "report":
-            self._check_prompts_fit(self._prompts.evaluation)
-        self._check_prompts_fit(self._prompts.online)
+        self._eval_prompts = self._prompts.evaluation() if goal in ("download", "report") else []
         self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)
         if goal != "corpus":
             self.finalizer = Finalizer(recipe, out, self.spec, self.chat, self.drafter_init, self._open_stages())
@@ -94,6 +98,7 @@ class Run:
             return
         lock = run_lock(self.out, self._part.rank if self._part else None)
         with lock if self.group.is_main else nullcontext(), explained_out_of_memory():
+            self.group.run_on_main(self._check_no_run_came_between)
             self.group.run_on_main(self._save_inputs)
             self._check_folder_is_shared()
             if self.goal == "download":
@@ -133,7 +138,10 @@ class Run:
             placement.release()  # This makes room for the fine-tuned target.
         self.group.run_on_main(lambda: finalizer.select_policy(placement.unsharded, self.corpus))
         if self.goal == "report" and placement.inference_group:
-            finalizer.report(placement.unsharded, self.corpus, self._prompts.evaluation, placement.inference_group)
+            heldout_from = self.recipe.corpus.prompts if self._prompts.is_heldout else []
+            finalizer.report(
+                placement.unsharded, self.corpus, self._eval_prompts, heldout_from, placement.inference_group
+            )
         self.group.barrier()  # Rank 0 holds the lock for all.
 
     def _download(self) -> None:
@@ -188,16 +196,16 @@ class Run:
         data = self._data
         summary = RunSummary(self.recipe, self.out, self.placement)
         if data.corpus_folder:
-            summary.add_corpus(data.num_examples, data.corpus_folder, data.is_ready)
+            summary.add_corpus(data, self._prompts.corpus.counts if self._prompts.corpus else {})
         if self.goal != "corpus":
             cache = self._hidden_state_cache()
             if cache and not self.finalizer.is_saved:
-                summary.add_hidden_states(cache, data.num_examples, self.corpus if data.is_ready else None)
+                summary.add_hidden_states(cache, data, self.corpus if data.is_ready else None)
             for stage in self.finalizer.stages.values():
-                summary.add_stage(stage, data.num_examples, self.drafter_init.info.num_parameters)
+                summary.add_stage(stage, data.most_examples, self.drafter_init.info.num_parameters)
             summary.add_drafter(self.drafter_init, self.finalizer.is_saved)
         if self.goal == "report":
-            summary.add_report(len(self._prompts.evaluation))
+            summary.add_report(len(self._eval_prompts), self._prompts)
         summary.log_and_check_disk()
 
     def _log_corpus(self, corpus: Corpus) -> None:
@@ -210,7 +218,7 @@ class Run:
         # A run that stops at the corpus has not checked its training keys against the stages that are here.
         if self.goal != "corpus" or not (self.out / "stages").exists():
             with file_lock(self.out / RECIPE_FILE):
-                write_recipe_file(self.out / RECIPE_FILE, self.recipe.recorded_values())
+                write_resolved_recipe(self.out, self.recipe)
                 if self._record:
                     self._record.write(self.out / RUN_FILE)
         self._prompts.save()
@@ -223,9 +231,17 @@ class Run:
                 "An online recipe has no corpus: it decodes your prompts as it trains. Pass --prompts FILE."
             )
 
-    def _check_prompts_fit(self, conversations: Sequence[Conversation]) -> None:
-        for conversation in conversations:
-            self.chat.check_fits(conversation, first_prompt_messages(conversation))
+    def _recorded(self) -> bytes | None:
+        path = resolved_recipe_path(self.out)
+        return path.read_bytes() if path.is_file() else None
+
+    def _check_no_run_came_between(self) -> None:
+        """The folder was read without its lock. The jobs of an array write one recipe, and check the manifest later."""
+        if self._recorded() not in (self._recorded_at_start, self._part and resolved_text(self.recipe).encode()):
+            raise DraftsmithError(
+                f"Another run has written to {self.out} since this one began. "
+                "Run the command again, or pass another --out."
+            )
 
     def _check_target_can_be_sharded(self) -> None:
         for name, stage in self.recipe.stage_settings.items():

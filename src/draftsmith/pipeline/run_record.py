@@ -15,11 +15,11 @@ from pydantic_core import to_jsonable_python
 from draftsmith.config.loader import load_recipe_with_origin, validated
 from draftsmith.config.recipe import Recipe
 from draftsmith.config.yaml_file import read_recipe_file
+from draftsmith.pipeline.recipe_file import RECIPE_FILE, is_resolved_recipe
 from draftsmith.utils.files import Record
 
 logger = logging.getLogger(__name__)
 
-RECIPE_FILE = "recipe.yaml"
 RUN_FILE = "run.json"
 
 _SINGLE_VALUES = (
@@ -57,7 +57,7 @@ def resolve_run(name: str, overrides: Mapping[str, Any], out: Path | None) -> Re
     if not earlier:
         return ResolvedRun(recipe, out, record)
 
-    is_own_recipe_file = Path(name).resolve() == (out / RECIPE_FILE).resolve()
+    is_own_recipe_file = is_resolved_recipe(Path(name), out)
     content = latest
     if earlier.built_in == built_in and not is_own_recipe_file:
         content = _apply_changes(earlier, record)

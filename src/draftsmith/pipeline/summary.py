@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -13,6 +14,8 @@ from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
 from draftsmith.distributed.placement import Placement
 from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.drafter_init import DrafterInit
+from draftsmith.pipeline.run_prompts import RunPrompts
+from draftsmith.pipeline.training_data import TrainingData
 from draftsmith.pipeline.training_stage import TrainingStage
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT, list_checkpoints
 from draftsmith.train.dataset import micro_batch_size
@@ -43,16 +46,22 @@ class RunSummary:
             backend = BACKEND_NAMES[launched_backend()]
             self._add("launch", f"{self._group.world_size} processes, under {backend}; the target is {where}")
 
-    def add_corpus(self, num_examples: int, folder: Path, is_finished: bool) -> None:
-        if is_finished:
-            self._add("corpus", f"{num_examples:,} examples, already in {folder}")
+    def add_corpus(self, data: TrainingData, prompt_counts: Mapping[str, int]) -> None:
+        if data.is_ready:
+            self._add("corpus", f"{data.num_examples:,} examples, already in {data.corpus_folder}")
             return
+        num_examples = data.num_examples
         settings = self._recipe.corpus
         count = f"{num_examples:,} prompts"
         if settings.minutes:
             count = f"as many prompts as {settings.minutes:g} minutes allow, up to {num_examples:,},"
         origin = ", ".join(source.path for source in settings.prompts) or "the target itself"
-        text = f"{count} from {origin}; responses of up to {settings.max_new_tokens} tokens"
+        text = f"{count} from {origin}"
+        if prompt_counts.get("turns", 0) > num_examples:
+            text += f", with {prompt_counts['turns']:,} turns"
+        if dropped := prompt_counts.get("too_long", 0) + prompt_counts.get("refused", 0):
+            text += f", after {dropped:,} were dropped"
+        text += f"; responses of up to {settings.max_new_tokens} tokens"
         writers = self._placement.inference_group or self._group
         if settings.server:
             text += f", by the server at {settings.server.url}"
@@ -60,11 +69,11 @@ class RunSummary:
         num_shards = math.ceil(num_examples / settings.shard_rows)
         if num_shards < writers.world_size:
             text += f". Only {num_shards} of the processes have a shard to write: lower corpus.shard_rows"
-        self._add("corpus", text, _BYTES_PER_TOKEN * num_examples * settings.max_new_tokens)
+        self._add("corpus", text, _BYTES_PER_TOKEN * data.most_tokens)
 
-    def add_hidden_states(self, cache: HiddenStateCache, num_examples: int, corpus: Corpus | None) -> None:
-        """`corpus` is None until it is written. Until then, a prompt is assumed as long as the longest response."""
-        tokens = corpus.manifest.counts["tokens"] if corpus else 2 * num_examples * self._recipe.corpus.max_new_tokens
+    def add_hidden_states(self, cache: HiddenStateCache, data: TrainingData, corpus: Corpus | None) -> None:
+        """`corpus` is None until it is written."""
+        tokens = corpus.manifest.counts["tokens"] if corpus else data.most_tokens
         size = tokens * cache.bytes_per_token
         if not corpus:
             size = min(size, int(cache.max_bytes))
@@ -97,11 +106,16 @@ class RunSummary:
         text = f"the trained {drafter_init.draft or drafter_init.family.family}, to {self._out / 'drafter'}"
         self._add("save", text, drafter_init.info.num_parameters * self._placement.spec.hardware.dtype.itemsize)
 
-    def add_report(self, num_prompts: int) -> None:
+    def add_report(self, num_prompts: int, prompts: RunPrompts) -> None:
         settings = self._recipe.eval
         num_timed = 0 if self._placement.spec.unsupported_layers else min(settings.timed_rows, num_prompts)
-        counts = f"{num_prompts:,} prompts, {num_timed} of them timed"
-        self._add("report", f"{counts}; responses of up to {settings.max_new_tokens} tokens")
+        kind = "prompts" if settings.prompts else "built-in prompts"
+        if prompts.is_heldout:
+            kind = "conversations held out from your prompts"
+        text = f"{num_prompts:,} {kind}, {num_timed} of them timed; responses of up to {settings.max_new_tokens} tokens"
+        if prompts.has_too_few:
+            text += ". Your prompts are too few to hold any out, so the report is not about them: pass --eval-prompts"
+        self._add("report", text)
 
     def log_and_check_disk(self) -> None:
         free = free_disk(self._out)

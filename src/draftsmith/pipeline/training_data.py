@@ -20,9 +20,20 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TrainingData:
     fingerprint: str
-    num_examples: int  # an upper limit, until the corpus is written
+    num_examples: int  # until the corpus is written, the most prompts that it will have
     corpus_folder: Path | None = None
     builder: CorpusBuilder | None = None
+    num_turns: int = 0  # of those prompts, if they have been counted
+
+    @property
+    def most_examples(self) -> int:
+        return self.num_examples if self.is_ready else max(self.num_examples, self.num_turns)
+
+    @property
+    def most_tokens(self) -> int:
+        """Return a bound on the size of a corpus that is still to be written."""
+        assert self.builder
+        return self.builder.most_tokens(self.num_examples)
 
     @property
     def is_ready(self) -> bool:
@@ -34,7 +45,7 @@ def open_training_data(
 ) -> TrainingData:
     if recipe.is_online:
         inputs = {
-            "prompts": [(prompt.portable_messages, prompt.tools) for prompt in prompts.online],
+            "prompts": [(prompt.portable_messages, prompt.tools, *prompt.template_inputs) for prompt in prompts.online],
             "template": chat.digest,
             "policy": recipe.eval.policy,
             **recipe.corpus.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"}),
@@ -49,7 +60,8 @@ def open_training_data(
     builder = CorpusBuilder(out / "corpus", recipe, spec, chat, prompts.corpus, prompts.excluded)
     num_prompts = recipe.corpus.rows if prompts.corpus is None else len(prompts.corpus)
     num_examples = sum(builder.manifest.shard_sizes or ()) or num_prompts
-    return TrainingData(_fingerprint_of(builder.manifest), num_examples, out / "corpus", builder)
+    num_turns = prompts.corpus.counts.get("turns", 0) if prompts.corpus else 0
+    return TrainingData(_fingerprint_of(builder.manifest), num_examples, out / "corpus", builder, num_turns)
 
 
 def _fingerprint_of(manifest: Manifest) -> str:

@@ -39,7 +39,7 @@ from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.task import Task, require_decoder
 from draftsmith.train.time_budget import steps_within
 from draftsmith.tuning.calibration import resolve_policy
-from draftsmith.utils.files import Record, digest_files, refuse_if_stale
+from draftsmith.utils.files import Record, digest_files, go_on_hint, refuse_if_stale
 
 _NO_EFFECT_ON_WEIGHTS = frozenset({"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"})
 _ACCEPTANCE_HEAD_BLOCKS = 3
@@ -83,7 +83,14 @@ class TrainingStage:
         has_checkpoints = bool(checkpoints.list_checkpoints(folder))
         stored = StageRecord.read(self._record_path) if has_checkpoints or self._record_path.exists() else None
         if stored and (has_checkpoints or stored.result):
-            refuse_if_stale(folder, stored.inputs, dict.fromkeys(stored.inputs) | self.record.inputs)
+            names = {"target": f"the weights of {recipe.target}", "draft": f"the weights of {recipe.draft}"}
+            refuse_if_stale(
+                folder,
+                stored.inputs,
+                dict.fromkeys(stored.inputs) | self.record.inputs,
+                go_on_hint(folder.parents[1]),
+                names,
+            )
         if stored and stored.inputs == self.record.inputs:
             self.record = stored
             self._is_text_packed = (folder / "text" / MANIFEST).exists()

@@ -2,13 +2,15 @@
 
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.prompts.conversation import Conversation, Message
+from draftsmith.prompts.pool import PromptPool, select_prompts
 from draftsmith.prompts.reader import print_prompts, read_prompts
-from draftsmith.prompts.selection import Selection, files_digest, select_prompts
+from draftsmith.prompts.selection import Selection, files_digest
 from draftsmith.prompts.shapes import prompt_as_conversation
 
 __all__ = [
     "Conversation",
     "Message",
+    "PromptPool",
     "PromptSource",
     "Selection",
     "files_digest",

@@ -46,6 +46,9 @@ class Columns:
         key = companions.pop(part)
         return replace(self, unused=(*self.unused, key), companions=companions)
 
+    def using(self, key: str) -> "Columns":
+        return replace(self, unused=tuple(other for other in self.unused if other != key))
+
     @cached_property
     def description(self) -> str:
         parts = {"prompt": self.prompt, **self.companions}

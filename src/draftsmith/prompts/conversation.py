@@ -5,9 +5,10 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 Message = dict[str, Any]
+RawForm = Literal["text", "token_ids"]
 
 RESOLVED_IMAGE = "draftsmith_image"  # the type of a content part that holds an image's `location` and `sha256`
 
@@ -20,6 +21,9 @@ class Conversation:
     category: str | None = None
     tools: list[dict[str, Any]] | None = None
     origin: str = ""
+    template_kwargs: dict[str, Any] | None = None  # a request's `chat_template_kwargs`
+    raw: RawForm | None = None  # set for a completion, whose one user message is the prompt as the model reads it
+    is_request: bool = False  # It comes from a log, so each answer that was ever given is among its messages.
 
     @property
     def key(self) -> int:
@@ -34,12 +38,42 @@ class Conversation:
         return _digest(texts)
 
     @property
+    def turn_keys(self) -> list[int]:
+        """Return the `key` that the conversation had at each of the user's turns."""
+        keys = _running_digests(self._contents("user"))
+        return keys if not self.has_content_parts or self.key in keys else [*keys, self.key]
+
+    @property
+    def request_digests(self) -> list[int]:
+        """Return a digest for each message that the target would answer, which covers all that it would see by then.
+
+        Duplicates agree in the last one. If that is among another's earlier ones, the other continues this one.
+        An answer counts only by its tool calls, since clients send the rest back in many forms.
+        """
+        texts = []
+        for message in self.messages:
+            if message["role"] in ("user", "tool"):
+                texts.append(f"{message['role']} {_as_text(message['content'])}")
+            elif "tool_calls" in message and message is not self.messages[-1]:
+                texts.append(json.dumps([call["function"] for call in message["tool_calls"]], sort_keys=True))
+        system_digest = self.system_digest
+        return [digest ^ system_digest for digest in _running_digests(texts)]
+
+    @property
     def system_digest(self) -> int:
-        """The digest covers the system prompt and tools, and is 0 without them. Duplicates share it and `key`."""
+        """The digest covers the system prompt, the tools and how the template is applied. It is 0 without them."""
         texts = self._contents("system")
-        if self.tools:
-            texts.append(json.dumps(self.tools, sort_keys=True))
+        texts += [json.dumps(part, sort_keys=True) for part in (self.tools, self.template_kwargs, self.raw) if part]
         return _digest(["setting", *texts]) if texts else 0
+
+    @property
+    def has_tool_calls(self) -> bool:
+        return any(message["role"] == "tool" or "tool_calls" in message for message in self.messages)
+
+    @property
+    def template_inputs(self) -> list[object]:
+        """Return what a fingerprint needs beside the messages and tools. It is empty for an ordinary row."""
+        return [self.template_kwargs, self.raw] if self.template_kwargs or self.raw else []
 
     @property
     def portable_messages(self) -> list[Message]:
@@ -71,5 +105,15 @@ def _without_locations(content: Any) -> Any:
 
 
 def _digest(texts: list[str]) -> int:
-    joined = unicodedata.normalize("NFC", "\n".join([" ".join(text.split()) for text in texts]))
-    return int.from_bytes(blake2b(joined.encode(), digest_size=8).digest(), "big", signed=True)
+    return _running_digests(texts or [""])[-1]
+
+
+def _running_digests(texts: list[str]) -> list[int]:
+    """Return the digest of the first text, of the first two, and so on. Differences in whitespace do not count."""
+    state = blake2b(digest_size=8)
+    digests = []
+    for text in texts:
+        state.update(unicodedata.normalize("NFC", " ".join(text.split())).encode())
+        digests.append(int.from_bytes(state.digest(), "big", signed=True))
+        state.update(b"\n")
+    return digests

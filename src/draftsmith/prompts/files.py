@@ -63,7 +63,8 @@ def find_prompt_files(path: str, warn: bool = True) -> list[str]:
     is_folder = os.path.isdir(expanded)
     names = [name for name in found if not NOT_DATA.match(os.path.basename(name))]
     if is_folder or path.endswith("*"):  # A glob such as *.log has chosen its own suffix.
-        names = [name for name in names if format_suffix(name) in DATA_SUFFIXES]
+        data_files = [name for name in names if format_suffix(name) in DATA_SUFFIXES]
+        names = data_files or [name for name in names if format_suffix(name) == ".log"]
     left_out = sorted(set(found) - set(names))
     if left_out and warn:
         logger.warning(

@@ -9,7 +9,7 @@ from draftsmith.config.prompt_source import PromptSource
 from draftsmith.prompts.columnar import columnar_rows
 from draftsmith.prompts.delimited import DELIMITERS, delimited_rows, detect_table_format, looks_like_table
 from draftsmith.prompts.files import format_suffix, is_hub_path
-from draftsmith.prompts.json_rows import json_document_rows, json_lines_rows
+from draftsmith.prompts.json_rows import LOG_LINE, json_document_rows, json_lines_rows, log_rows
 from draftsmith.prompts.rows import BLANK, BadFile, BadRow, Row, Rows, bounded_lines, parse_json
 from draftsmith.prompts.workbook import workbook_rows
 from draftsmith.utils.encoding import detect_encoding
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 HEAD_CHARACTERS = 1 << 18
 BINARY_FORMATS = {b"PAR1": "parquet", b"PK\x03\x04": "xlsx", b"\xff\xff\xff\xff": "arrow"}
 OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
-FORMATS = ("jsonl", "json", *DELIMITERS, "text", *BINARY_FORMATS.values())
+FORMATS = ("jsonl", "json", "log", *DELIMITERS, "text", *BINARY_FORMATS.values())
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 NOT_TEXT_SUFFIXES = (".xlsx", ".xls", ".parquet", ".arrow", ".yaml", ".yml", ".toml", ".xml", ".html")
 STARTS_LIKE_JSON = re.compile(r"""\{\s*["'}]|\[\s*[\[{"\]]""")
@@ -29,10 +29,16 @@ NOT_PROMPTS = {
     "```": "The file starts with a Markdown code fence. Remove the fence.",
     r"<\?xml|<!doctype|<html|\{\\rtf": "The file is a web page or a document. Save it as JSON Lines, CSV or text.",
 }
+# These are servers' logs that lack the requests, each with the way to log them.
+INCOMPLETE_LOGS = {
+    r"(?m)^.{0,100}INFO \d\d-\d\d [\d:]+ .*Received request ": "vLLM with --enable-log-requests and "
+    "VLLM_REQUEST_BODY_LOG_LEVEL=INFO",
+    r"(?m)^\[\d{4}-[^\]]*\] Receive(?: OpenAI)?: obj=": "SGLang with --log-requests-level 3 --log-requests-format json",
+}
 TEXT_HINT = "If each line is a prompt, pass --container text."
 
 
-def read_rows(name: str, file: IO[bytes], source: PromptSource) -> Rows:
+def read_rows(name: str, file: IO[bytes], source: PromptSource, finds_logs: bool = True) -> Rows:
     if source.container not in (None, *FORMATS):
         raise BadFile(f"The format {source.container!r} is unknown. Give --container one of {', '.join(FORMATS)}.")
     magic = file.read(4)
@@ -45,7 +51,7 @@ def read_rows(name: str, file: IO[bytes], source: PromptSource) -> Rows:
     # Detecting the encoding may read the whole file, which would download a file on the Hub twice.
     stated = source.encoding or ("utf-8" if is_hub_path(source.path) else None)
     encoding = detect_encoding(name, file, stated, hint="name its encoding with --encoding")
-    return _text_rows(name, io.TextIOWrapper(file, encoding, "surrogateescape", newline=""), source)
+    return _text_rows(name, io.TextIOWrapper(file, encoding, "surrogateescape", newline=""), source, finds_logs)
 
 
 def _binary_rows(name: str, file: IO[bytes], file_format: str, column: str | None) -> Rows:
@@ -58,16 +64,18 @@ def _binary_rows(name: str, file: IO[bytes], file_format: str, column: str | Non
         raise BadFile(f"This is not a readable {file_format} file ({error!s:.200}). Save or copy it again.") from None
 
 
-def _text_rows(name: str, text: io.TextIOWrapper, source: PromptSource) -> Rows:
+def _text_rows(name: str, text: io.TextIOWrapper, source: PromptSource, finds_logs: bool) -> Rows:
     try:
         head = text.read(HEAD_CHARACTERS)
         text.seek(0)
         if not head.strip(BLANK):
             raise BadFile("The file is empty, or starts with a long blank stretch. Add prompts, or leave it out.")
-        file_format = source.container or _detect_text_format(head, format_suffix(name), source.column)
+        file_format = source.container or _detect_text_format(head, format_suffix(name), source.column, finds_logs)
         logger.info(f"Reading {name} (format {file_format}, encoding {text.encoding}).")
         if file_format == "jsonl":
             yield from json_lines_rows(text)
+        elif file_format == "log":
+            yield from log_rows(text)
         elif file_format == "json":
             text.reconfigure(newline=None)  # Every line then ends with LF, which the scanner counts.
             yield from json_document_rows(name, text, source.column)
@@ -83,7 +91,7 @@ def _text_rows(name: str, text: io.TextIOWrapper, source: PromptSource) -> Rows:
         text.close()
 
 
-def _detect_text_format(head: str, suffix: str, column: str | None) -> str:
+def _detect_text_format(head: str, suffix: str, column: str | None, finds_logs: bool) -> str:
     controls = len(re.findall("[\0-\x08\x0e-\x1a\x1c-\x1f]", head))
     if controls > 2 + len(head) / 50 or controls == len(head) or head.startswith("%PDF-"):
         raise BadFile("This is a binary file. Save the prompts as JSON Lines, JSON, CSV, xlsx, Parquet or text.")
@@ -91,6 +99,8 @@ def _detect_text_format(head: str, suffix: str, column: str | None) -> str:
     for pattern, problem in NOT_PROMPTS.items():
         if re.match(pattern, start, re.IGNORECASE):
             raise BadFile(f"{problem} {TEXT_HINT}")
+    if finds_logs and _is_log(start, suffix):
+        return "log"
     table_head = head.lstrip("\r\n")
     is_table = looks_like_table(table_head, column, allow_one_column=suffix != ".txt")
     if json_format := _detect_json_format(start, suffix, is_table):
@@ -100,6 +110,18 @@ def _detect_text_format(head: str, suffix: str, column: str | None) -> str:
     if suffix in NOT_TEXT_SUFFIXES:
         raise BadFile(f"The content is not a table or JSON. {TEXT_HINT}")
     return "text"
+
+
+def _is_log(start: str, suffix: str) -> bool:
+    """A table's rows may also begin with a time, and hold JSON in a cell."""
+    if suffix in (".csv", ".tsv") or STARTS_LIKE_JSON.match(start):
+        return False
+    if any(not re.search("[\t;|]|,[^\\d]|,$", prefix[0]) for prefix in LOG_LINE.finditer(start.replace("\r", "\n"))):
+        return True
+    for pattern, mend in INCOMPLETE_LOGS.items():
+        if re.search(pattern, start):
+            raise BadFile(f"This log does not hold the requests as JSON. Start {mend}. {TEXT_HINT}")
+    return False
 
 
 def _detect_json_format(start: str, suffix: str, is_table: bool) -> str | None:

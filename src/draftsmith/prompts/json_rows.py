@@ -1,25 +1,42 @@
 """Reads the rows of JSON Lines files and of JSON documents."""
 
 import logging
+import re
 from typing import Any, TextIO
 
 from draftsmith.prompts.columns import COMPANIONS, CONVERSATIONS, PROMPTS, RANKS, list_names, normalize_name
 from draftsmith.prompts.json_scanner import JsonScanner
 from draftsmith.prompts.messages import is_message
-from draftsmith.prompts.rows import BLANK, BadFile, BadRow, Row, Rows, bounded_lines, parse_json
+from draftsmith.prompts.rows import BLANK, BadFile, BadRow, NotAGeneration, Row, Rows, bounded_lines, parse_json
 
 logger = logging.getLogger(__name__)
 
 USUAL_ROW_KEYS = ("data", "rows", "items", "records", "examples", "samples", "prompts", "questions", "queries")
+# vLLM's line for a request's body, or JSON after a time stamp, as SGLang and Python's `logging` write it.
+LOG_LINE = re.compile(r'(?m)^(?:.{0,200} Request \S+ JSON body: |(?:\[?\d{4}-\d\d-\d\d[ T][^{\n]{0,200}))(?=\{")')
 
 
 def json_lines_rows(text: TextIO) -> Rows:
     for number, line in enumerate(bounded_lines(text), 1):
         if line := line.strip(BLANK):
             try:
-                yield Row(number, parse_json(line))
+                yield Row(number, parse_json(line, number))
             except BadRow as error:
                 yield Row(number, error)
+
+
+def log_rows(text: TextIO) -> Rows:
+    """Read a server's log, in which some lines end in JSON."""
+    for number, line in enumerate(bounded_lines(text), 1):
+        line = line.strip(BLANK)
+        if prefix := LOG_LINE.match(line):
+            try:
+                row = parse_json(line[prefix.end() :], number)
+                yield Row(number, {"request": row} if prefix[0].endswith("JSON body: ") else row)
+            except BadRow as error:
+                yield Row(number, error)
+        elif line:
+            yield Row(number, NotAGeneration("lines that hold no request"))
 
 
 def json_document_rows(name: str, text: TextIO, column: str | None) -> Rows:

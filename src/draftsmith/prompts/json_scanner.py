@@ -9,7 +9,18 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from draftsmith.prompts.rows import BLANK, MAX_ROW_CHARACTERS, BadFile, Row, Rows, invalid_json, too_deep, too_long
+from draftsmith.prompts.rows import (
+    BLANK,
+    MAX_ROW_CHARACTERS,
+    MAX_ROW_VALUES,
+    BadFile,
+    Row,
+    Rows,
+    check_num_values,
+    invalid_json,
+    too_deep,
+    too_long,
+)
 
 CHUNK_CHARACTERS = 1 << 16
 NOT_BLANK = re.compile(f"[^{BLANK}]")
@@ -41,6 +52,8 @@ class JsonScanner:
             try:
                 value, end = self._decode(self._window, self._position)
                 if len(self._window) - end > 2 or not self._read_more():  # A number may go on past the window.
+                    if end - self._position > MAX_ROW_VALUES:
+                        check_num_values(self._window[self._position : end], line)
                     self._advance(end)
                     return Row(line, value)
             except RecursionError:
@@ -48,6 +61,7 @@ class JsonScanner:
             except ValueError as error:
                 position = getattr(error, "pos", self._position)
                 may_go_on = "Unterminated" in str(error) or len(self._window) - position < 16
+                check_num_values(self._window[self._position : position], line)
                 if not (may_go_on and self._read_more()):
                     self._advance(position)
                     raise BadFile(str(invalid_json(error)), self._line) from None

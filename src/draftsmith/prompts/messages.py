@@ -17,7 +17,7 @@ ROLES = {
 }
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "parts")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 PAIR_KEYS = {
     "system": ("system",),
     "user": ("user", "human", "prompt", "question", "query", "input"),
@@ -87,6 +87,11 @@ def to_tools(value: Any) -> list[dict[str, Any]] | None:
     return tools or None
 
 
+def to_template_kwargs(value: Any) -> dict[str, Any] | None:
+    objects = _objects(None if is_nan(value) else value, "chat_template_kwargs")
+    return _checked(objects[0]) if objects else None
+
+
 def _convert_message(name: str, turn: dict[str, Any]) -> list[Message]:
     """Return the message, after any tool results that its content holds. `name` is its role as the row spells it."""
     if name not in ROLES:
@@ -111,7 +116,7 @@ def _convert_message(name: str, turn: dict[str, Any]) -> list[Message]:
                 calls += _objects(part.get("value", part), "tool calls")
             elif part["type"] == "tool_result":
                 tool_results += _convert_message("tool", {**part, "tool_call_id": part.get("tool_use_id")})
-            else:
+            elif part["type"] != "redacted_thinking":
                 parts.append(part)
         if tool_results and not parts:
             return tool_results
@@ -139,6 +144,7 @@ def _has_parts(content: Any) -> bool:
 def _convert_part(part: Any) -> dict[str, Any]:
     if not isinstance(part, dict):
         return {"type": "text", "text": to_text(part)}
+    part = part if "type" in part else _from_keyed_part(part)
     kind = part.get("type", "text")
     text = _first(part, ("text", "value"))
     if kind in ("text", "input_text", "output_text"):
@@ -152,6 +158,28 @@ def _convert_part(part: Any) -> dict[str, Any]:
     return _checked(part)
 
 
+def _from_keyed_part(part: dict[str, Any]) -> dict[str, Any]:
+    """Gemini and Bedrock tell the kind of a content part by its key. Return the part as Anthropic would write it."""
+    match part:
+        case {"functionCall": dict(call)} | {"function_call": dict(call)}:
+            return {"type": "tool_use", "name": call.get("name"), "input": call.get("args")}
+        case {"toolUse": dict(call)}:
+            return {
+                "type": "tool_use",
+                "id": call.get("toolUseId"),
+                "name": call.get("name"),
+                "input": call.get("input"),
+            }
+        case {"functionResponse": dict(result)} | {"function_response": dict(result)}:
+            return {"type": "tool_result", "name": result.get("name"), "content": result.get("response")}
+        case {"toolResult": {"content": list(blocks)} as result}:
+            texts = [block.get("text") or json.dumps(block.get("json")) for block in blocks]
+            return {"type": "tool_result", "tool_use_id": result.get("toolUseId"), "content": "\n".join(texts)}
+        case {"thought": True, "text": text} | {"reasoningContent": {"reasoningText": {"text": text}}}:
+            return {"type": "thinking", "thinking": text}
+    return part
+
+
 def _convert_tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     if not isinstance(function, dict) or not function.get("name"):
@@ -161,7 +189,7 @@ def _convert_tool_call(call: dict[str, Any]) -> dict[str, Any]:
         # Templates take a mapping. But models do write broken JSON, and a log of that is not a broken row.
         with suppress(BadRow):
             arguments = parse_json(arguments)
-    identity = {"id": call["id"]} if "id" in call else {}
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
     function = {"name": function["name"], "arguments": arguments}
     return _checked({**identity, "type": "function", "function": function})
 

@@ -1,12 +1,14 @@
 """The rows that every file format yields, the errors that reading them raises, and the limits on their size."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from draftsmith.errors import DraftsmithError
 
 MAX_ROW_CHARACTERS = 32_000_000
+MAX_ROW_VALUES = 1_000_000
 MAX_NESTING = 100
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 256_000_000
@@ -31,6 +33,13 @@ class BadRow(Exception):
         self.reason = reason
 
 
+class NotAGeneration(BadRow):
+    """A line of a log that asks for no text. It is always skipped, and counted under `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, "")
+
+
 class BadFile(DraftsmithError):
     """Skipping a row would not get past this error. The reader puts the file's name in front of the message."""
 
@@ -39,8 +48,24 @@ class BadFile(DraftsmithError):
         self.location = location
 
 
-def too_long(line: int | None = None) -> BadFile:
+def too_long(line: int | str | None = None) -> BadFile:
     return BadFile(f"A row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split or remove it.", line)
+
+
+def too_many_values(line: int | str | None = None) -> BadFile:
+    return BadFile(f"A row is over the limit of {MAX_ROW_VALUES:,} values. Split or remove it.", line)
+
+
+def check_num_values(json_text: str, line: int | None = None) -> None:
+    """An empty object is three characters of text, and seventy bytes once it is parsed."""
+    if len(json_text) > MAX_ROW_VALUES and _count_values(json_text) > MAX_ROW_VALUES:
+        without_strings = re.sub(r'"(?:[^"\\]++|\\.)*+"?', "", json_text)
+        if _count_values(without_strings) > MAX_ROW_VALUES:
+            raise too_many_values(line)
+
+
+def _count_values(json_text: str) -> int:
+    return sum(map(json_text.count, ",[{"))
 
 
 def too_deep() -> BadRow:
@@ -74,7 +99,8 @@ def bounded_lines(text: TextIO) -> Iterator[str]:
         yield line
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, line: int | None = None) -> Any:
+    check_num_values(text, line)
     try:
         return json.loads(text)
     except RecursionError:

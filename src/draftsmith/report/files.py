@@ -15,7 +15,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.report.charts import speed_chart, training_charts
 from draftsmith.report.schema import FORMAT_VERSION, Report, Sample, Versioned
 from draftsmith.report.text import methodology, verdict
-from draftsmith.utils.files import check_format_version, write_text
+from draftsmith.utils.files import check_format_version, set_aside, write_text
 from draftsmith.utils.templates import as_cell, render
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,8 @@ def write_report(folder: Path, report: Report) -> Report:
         "report.csv": _csv(report),
         "report.json": json.dumps(stored.to_dict(), indent=1) + "\n",  # last, since it marks the report as complete
     }
-    if (folder / "report.json").exists():
-        _set_aside(folder, list(files))
+    if earlier := set_aside(folder, files):
+        logger.info("The report that was in %s is now in %s.", folder, earlier)
         if not report.samples:
             logger.warning("Earlier reports in %s may still hold prompts and responses.", folder)
     for name, text in files.items():
@@ -91,13 +91,3 @@ def _csv(report: Report) -> str:
     writer.writerow(rows[0])
     writer.writerows(map(as_cell, row.values()) for row in rows)
     return "\ufeff" + file.getvalue()  # Excel recognises UTF-8 by this mark
-
-
-def _set_aside(folder: Path, filenames: list[str]) -> None:
-    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
-    earlier = next(path for path in candidates if not path.exists())
-    earlier.mkdir()
-    for name in filenames:
-        if (folder / name).exists():
-            (folder / name).rename(earlier / name)
-    logger.info("The report that was in %s is now in %s.", folder, earlier)

@@ -127,6 +127,7 @@ class Identity(Schema):
     drafter_weights: str | None
     target_change: dict[str, float] | None
     prompts_in_corpus: int = 0
+    template_keys: list[str] = []  # those with which the drafter's record changes every prompt
 
 
 class Settings(Schema):
@@ -154,6 +155,7 @@ class Versions(Schema):
 
 class Conditions(Schema):
     prompts: list[str]
+    prompts_are_heldout: bool = False  # from the training prompts, which `prompts` then names
     prompts_digest: str
     baseline_timings: list[BatchTiming]
     baseline_warm_up_seconds: float

@@ -1,8 +1,8 @@
 """The sentences of a report, which its pages, the terminal and model cards share."""
 
-from draftsmith.drafters.record import describe_change
+from draftsmith.drafters.record import describe_change, describe_template
 from draftsmith.models.execution import in_words
-from draftsmith.report.schema import Report
+from draftsmith.report.schema import BUILT_IN_PROMPTS, Report
 from draftsmith.utils.templates import figure
 
 DEFINITIONS = {
@@ -31,11 +31,12 @@ def methodology(report: Report) -> list[str]:
     settings = report.settings
     hardware = report.hardware
     weights = f", and its weights have the digest {report.drafter_weights}" if report.drafter_weights else ""
+    origin = "held out from" if report.prompts_are_heldout else "from"
     lines = [
         f"The target is {report.target}, at revision {report.target_revision}.",
         f"The drafter's family is {report.family}{weights}.",
         f"The policy is {report.policy_table or report.policy}, with the {report.verifier} verifier.",
-        f"The prompts are from {', '.join(report.prompts)}, and have the digest {report.prompts_digest}.",
+        f"The prompts are {origin} {', '.join(report.prompts)}, and have the digest {report.prompts_digest}.",
         f"Responses have up to {settings.max_new_tokens} tokens, at temperature {settings.temperature}, "
         f"top-p {settings.top_p}, top-k {settings.top_k} and seed {settings.seed}.",
         f"The hardware is {hardware.device}, in {hardware.dtype} with {_count(hardware.threads, 'thread')}.",
@@ -53,7 +54,10 @@ def methodology(report: Report) -> list[str]:
 
 def _acceptance(report: Report) -> str:
     length = figure(dict(report.overall), "accepted_length")
-    text = f"Accepted length: {length} tokens a round, on {_count(report.overall.prompts, 'prompt')}."
+    prompts = _count(report.overall.prompts, "built-in prompt" if report.prompts == [BUILT_IN_PROMPTS] else "prompt")
+    if report.prompts_are_heldout:
+        prompts = f"{_count(report.overall.prompts, 'conversation')} held out from the training prompts"
+    text = f"Accepted length: {length} tokens a round, on {prompts}."
     if report.prompts_in_corpus:
         text += f" The drafter's corpus holds {report.prompts_in_corpus} of them, which inflates the figure."
     return text
@@ -90,13 +94,16 @@ def _output(report: Report) -> str:
         sentences.append("Typical acceptance changes the distribution of sampled responses.")
     if report.target_change is not None:
         sentences.append(describe_change(report.target_change))
+    if report.template_keys:
+        sentences.append(describe_template(report.template_keys))
     if exactness.mismatches:
         gap = max((difference.logit_gap for difference in exactness.differences), default=0)
         sentences.append(
             f"Output: CHANGED in {_count(exactness.mismatches, 'response')}, at logit gaps up to {gap:.2g}."
         )
     elif report.target_change is None and not report.lossy:
-        sentences.append("Output: unchanged but for rounding." if exactness.ties else "Output: unchanged.")
+        label = "Output for the changed prompts" if report.template_keys else "Output"
+        sentences.append(f"{label}: unchanged but for rounding." if exactness.ties else f"{label}: unchanged.")
     model = "the target" if report.target_change is None else "the adapted target"
     sentences.append(f"{exactness.identical} of {exactness.checked} greedy responses match {model}, token for token.")
     if exactness.ties:

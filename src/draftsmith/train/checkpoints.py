@@ -15,7 +15,6 @@ No random state is stored, because every step seeds torch from its own number. F
 import json
 import logging
 import shutil
-import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +29,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from draftsmith.distributed.data_parallel import BACKEND_NAMES, Backend, DataParallel
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.errors import DraftsmithError
-from draftsmith.utils.files import NewerFormatError, Record, atomic_write, partial_name
+from draftsmith.utils.files import NewerFormatError, Record, atomic_write, file_checksum, partial_name
 
 logger = logging.getLogger(__name__)
 
@@ -201,15 +200,7 @@ def _is_intact(checkpoint: Path) -> bool:
 
 def _checksums(folder: Path) -> dict[str, int]:
     files = [path for path in folder.rglob("*") if path.is_file() and path.name != _RECORD]
-    return {path.relative_to(folder).as_posix(): _crc32(path) for path in files}
-
-
-def _crc32(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**24):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}
 
 
 def _remove_old_checkpoints(stage: Path) -> None:

@@ -57,10 +57,14 @@ class CorpusDataset(Dataset):
             shard = bisect.bisect_right(starts, index) - 1
             self._heldout[shard].append(index - starts[shard])
 
+        self._left_out = self._heldout
+        if corpus.manifest.corpus_id and len(corpus) > counts["conversations"]:  # Older runs keep their order.
+            self._left_out = _with_other_turns(corpus, self._heldout)
+
         shard_order = np.random.default_rng([seed, 1]).permutation(len(sizes))
         self._windows = [window.tolist() for window in _split(shard_order, max(1, _WINDOW_EXAMPLES // max(sizes)))]
         self._window_steps = [
-            math.ceil(sum(sizes[shard] - len(self._heldout[shard]) for shard in window) / batch_size)
+            math.ceil(sum(sizes[shard] - len(self._left_out[shard]) for shard in window) / batch_size)
             for window in self._windows
         ]
         self.steps_per_epoch = sum(self._window_steps)
@@ -109,7 +113,7 @@ class CorpusDataset(Dataset):
         tables = []
         for shard in self._windows[number]:
             table = self._read_shard(shard)
-            tables.append(table.take(np.delete(np.arange(len(table)), self._heldout[shard])))
+            tables.append(table.take(np.delete(np.arange(len(table)), self._left_out[shard])))
         table = pa.concat_tables(tables).combine_chunks()
         lengths = pc.list_value_length(table["token_ids"]).to_numpy()
         rng = np.random.default_rng([self.seed, 3, epoch, number])
@@ -117,6 +121,16 @@ class CorpusDataset(Dataset):
         for indices in _split(rng.permutation(len(table)), self.batch_size * _STEPS_SORTED_TOGETHER):
             steps += _split(indices[np.argsort(lengths[indices], kind="stable")], self.batch_size)
         return _Window(epoch, number, table, [steps[index] for index in rng.permutation(len(steps))])
+
+
+def _with_other_turns(corpus: Corpus, heldout: list[list[int]]) -> list[list[int]]:
+    """Return, for each shard, the examples of every conversation that has one among those held out."""
+    whole = []
+    for shard, indices in enumerate(heldout):
+        keys = corpus.prompt_keys(shard) if indices else np.zeros(0)
+        whole.append(np.flatnonzero(np.isin(keys, keys[indices])).tolist())
+    # Many runs of an agent may share one task, and so one key.
+    return whole if sum(map(len, whole)) <= len(corpus) / 2 else heldout
 
 
 def heldout_count(num_examples: int, requested: int) -> int:

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CONSECUTIVE_SKIPS = 5
 _MAX_KEYS_NAMED = 8
+_DIVERGED_FACTOR = 10  # over the first loss
 
 
 def trainable_params(task: Task) -> TrainableParams:
@@ -69,6 +70,8 @@ class TrainingLoop:
         self.group = group
         self.state = checkpoints.TrainingState()
         self._heldout = dataset.heldout()
+        self._status = ""
+        self._last_examples: list[Example] = []
         self._unlogged_losses: list[Tensor] = []
         self._consecutive_skips: list[list[Example]] = []
 
@@ -101,7 +104,7 @@ class TrainingLoop:
                 self.evaluate()
             while self.state.steps < self.num_steps:
                 self.finish_step(self.train_step())
-                advance(1)
+                advance(1, self._status)
                 stop_signal = self._signal_to_any_rank(received_signals)
                 if stop_signal or self._is_due(self.settings.save_steps):
                     self.save_checkpoint()
@@ -121,6 +124,7 @@ class TrainingLoop:
         num_tokens = sum(sum(example.loss_mask) for example in examples)
         grad_norm = 0.0
         if num_tokens:
+            self._last_examples = examples
             loss = self._forward_backward(examples, num_tokens)
             grad_norm = self.parallel.clip_gradients()
             if math.isfinite(grad_norm):
@@ -150,14 +154,19 @@ class TrainingLoop:
                 local_loss = float(torch.stack(self._unlogged_losses).mean())
                 step_metrics = {"loss": sum(self.group.all_gather_object(local_loss)), **step_metrics}
                 self._unlogged_losses.clear()
+                self._status = f"loss {step_metrics['loss']:.3f}"
             self._log(step_metrics)
 
     def evaluate(self) -> None:
         """Every rank scores all held-out examples, because a sharded target needs all ranks in each forward pass."""
-        if not self._heldout:
+        is_last_step = self.state.steps == self.num_steps
+        if not (self._heldout or (is_last_step and self._last_examples)):
             return
         with self.parallel.gathered(), self.task.target.hardware.autocast():
-            metrics = self.task.eval().evaluate(self._heldout)
+            metrics = self.task.eval().evaluate(self._heldout or self._last_examples)
+        self._check_not_diverged(metrics["loss"], is_last_step)
+        if not self._heldout:
+            return
         self._log({f"eval_{name}": value for name, value in metrics.items()})
         listed = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in metrics.items())
         logger.info("At step %d, the held-out examples give %s.", self.state.steps, listed)
@@ -166,6 +175,17 @@ class TrainingLoop:
         drafter = self.task.drafter
         checkpoints.save_checkpoint(self.folder, drafter, self.parallel, self.scheduler, self.state, self.group)
         self.trackers.notify("on_save", self.state.steps)
+
+    def _check_not_diverged(self, loss: float, is_last_step: bool) -> None:
+        """A finite loss may still recover, so only the last one counts."""
+        losses = [entry[key] for entry in self.state.log for key in ("eval_loss", "loss") if key in entry]
+        first = losses[0] if losses else math.inf
+        has_exploded = is_last_step and loss > _DIVERGED_FACTOR * max(first, 1.0)
+        if self.state.steps and not math.isnan(first) and (has_exploded or not math.isfinite(loss)):
+            raise DraftsmithError(
+                f"Training has diverged: after step {self.state.steps} the loss is {loss:.3g}. Lower "
+                f"train.learning_rate, and delete {self.folder}, since any checkpoints there have the old value."
+            )
 
     def _next_examples(self) -> list[Example]:
         step = self.state.steps

@@ -1,12 +1,15 @@
 """Measures policies on prompts that neither training nor any report uses."""
 
 import logging
+import random
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Self
 
 from draftsmith.config.recipe import DecodingSettings
 from draftsmith.drafters.base import Drafter
 from draftsmith.engine.engine import Engine
+from draftsmith.engine.multi_turn import collect_responses, stream_responses
 from draftsmith.engine.policy import PolicySpec, parse_schedule
 from draftsmith.engine.replay import ReplayEngine, TargetTrace, can_replay
 from draftsmith.engine.request import Request, RequestOutput
@@ -21,13 +24,16 @@ from draftsmith.eval.prompt_sets import calibration_prompts
 from draftsmith.eval.statistics import rounds_of
 from draftsmith.models.chat_tokenizer import ChatTokenizer, TokenizedPrompt
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.prompts import Conversation
 from draftsmith.tuning.cost_model import NO_DRAFTS, Acceptance, CostModel, Projection
 from draftsmith.tuning.tree_search import acceptance_by_rank, best_tree, paths_policy
+from draftsmith.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 
 _MAX_RANKS = 10
 _MAX_NEW_TOKENS = 256
+_TURNS_PER_PROMPT = 2
 
 
 def resolve_policy(
@@ -36,6 +42,10 @@ def resolve_policy(
     """Use the policy in the settings, or else the drafter's own, or else one that suits the device."""
     policy = settings.policy or drafter.policy or drafter.default_policy(target.device.type == "cuda")
     return CalibrationSet(target, chat, settings).config(drafter, policy)
+
+
+def _max_new_tokens(settings: DecodingSettings) -> int:
+    return min(_MAX_NEW_TOKENS, settings.max_new_tokens)
 
 
 class CalibrationSet:
@@ -58,6 +68,22 @@ class CalibrationSet:
         self._drafter: Drafter | None = None
         self._trace: TargetTrace | None = None
         self._acceptances: dict[str, Acceptance] = {}
+
+    @classmethod
+    def of_conversations(
+        cls, target: LanguageModel, chat: ChatTokenizer, settings: DecodingSettings, prompts: Sequence[Conversation]
+    ) -> Self:
+        """Answer every turn, and measure on a sample of them, as a server sees later turns as often as first ones."""
+        engine = Engine(target, chat.stop_ids, autoregressive_config(settings), batch_size=len(prompts))
+        updates = stream_responses(engine, chat, prompts, range(len(prompts)), _max_new_tokens(settings))
+        with progress("Answering the prompts", len(prompts)) as advance:
+            outputs = [output for turns in collect_responses(updates, advance=advance) for output in turns]
+        if len(outputs) > _TURNS_PER_PROMPT * len(prompts):
+            outputs = random.Random(0).sample(outputs, _TURNS_PER_PROMPT * len(prompts))
+        calibration = cls(target, chat, settings, num_prompts=len(prompts))
+        calibration.outputs = outputs
+        calibration._requests = [output.request._replace(final_len=0) for output in outputs]
+        return calibration
 
     def config(self, drafter: Drafter, policy: str) -> SpeculativeConfig:
         """Parse a policy or a schedule of them. `searched:N` is replaced by the tree that the search finds."""
@@ -103,7 +129,7 @@ class CalibrationSet:
         prompts = [*self._prompts, *(prompt for prompt in built_in if len(prompt.token_ids) < self.chat.max_model_len)]
         if not prompts:
             raise DraftsmithError("No built-in prompt fits the target's context. Pass --prompts, or a fixed --policy.")
-        max_new_tokens = min(_MAX_NEW_TOKENS, self.settings.max_new_tokens)
+        max_new_tokens = _max_new_tokens(self.settings)
         return [Request.of(prompt, max_new_tokens, seed) for seed, prompt in enumerate(prompts[: self._num_prompts])]
 
     def _switch_to(self, drafter: Drafter) -> None:

@@ -138,7 +138,8 @@ class CostModel:
         if self.target.hardware.static_shapes and not config.proposer.stops_early:  # padding is verified too
             rounds = [one._replace(query_len=max(other.query_len for other in rounds)) for one in rounds]
         overheads = [one.cost - self.pass_cost(batch_size, one.query_len) for one in rounds]
-        drafting = self.step_seconds(batch_size) * float(trim_mean(overheads or [0], 0.15))
+        # This is a difference of two noisy timings, and no round is cheaper than its own verification.
+        drafting = self.step_seconds(batch_size) * max(0.0, float(trim_mean(overheads or [0], 0.15)))
         return replace(self.with_free_drafting(drafter, batch_size, acceptance), drafting=drafting)
 
     def with_free_drafting(self, drafter: Drafter | None, batch_size: int, acceptance: Acceptance) -> Projection:

@@ -2,11 +2,14 @@
 
 import errno
 import hashlib
+import itertools
 import json
 import os
+import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,6 +18,8 @@ from pydantic import BaseModel
 from draftsmith.errors import DraftsmithError
 
 PARTIAL_SUFFIX = ".partial"
+
+_STAMP = "Draftsmith replaces this file unless you edit it. Its checksum is {}."
 
 
 class NewerFormatError(DraftsmithError):
@@ -58,15 +63,41 @@ def check_format_version(path: Path, version: int, newest: int) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def stamped(text: str, comment: str) -> str:
+    """Append a line by which `is_unedited` knows the text. `comment` is a format, such as "# {}"."""
+    return f"{text}{comment.format(_STAMP.format(fingerprint(text)))}\n"
+
+
+def is_unedited(path: Path, comment: str) -> bool:
+    """Return whether the file is absent, or is a `stamped` text as it was written."""
+    if not path.exists():
+        return True
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text == stamped("".join(text.splitlines(keepends=True)[:-1]), comment)
+
+
+def set_aside(folder: Path, filenames: Iterable[str]) -> Path | None:
+    """Move those of the files that exist into a new subfolder, and return it."""
+    existing = [name for name in filenames if os.path.lexists(folder / name)]
+    if not existing:
+        return None
+    candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+    earlier = next(path for path in candidates if not os.path.lexists(path))
+    earlier.mkdir()
+    for name in existing:
+        (folder / name).rename(earlier / name)
+    return earlier
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path for a file or folder, and rename it to `path` once its content is on the disk."""
     partial = partial_name(path)
-    _remove(partial)
     try:
+        _remove(partial)
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         for file in [partial, *partial.rglob("*")]:
@@ -85,7 +116,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
             raise DraftsmithError(f"Cannot write {path}: {error.strerror or error}. Choose another --out.") from error
         raise
     finally:
-        _remove(partial)
+        with suppress(OSError):
+            _remove(partial)
 
 
 def partial_name(path: Path) -> Path:
@@ -148,12 +180,38 @@ def digest_files(paths: Iterable[Path]) -> str:
     return fingerprint({"files": digests})
 
 
-def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], hint: str = "") -> None:
-    """Raise if the folder's work was made from other inputs. Such work is never reused, and never deleted."""
-    changes = [
-        f"{key} was {stored.get(key)!r}, is {value!r}" for key, value in wanted.items() if stored.get(key) != value
-    ]
-    if changes:
+def file_checksum(path: Path) -> int:
+    """Return the file's CRC-32."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def go_on_hint(run: Path) -> str:
+    """Return the hint of `refuse_if_stale` for a run that may have a drafter, which a new run can start from."""
+    return f" (with --draft {run / 'drafter'} to go on from this drafter)" if (run / "drafter").is_dir() else ""
+
+
+def refuse_if_stale(
+    folder: Path,
+    stored: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    hint: str = "",
+    names: Mapping[str, str] | None = None,
+) -> None:
+    """Raise if the folder's work was made from other inputs. Such work is never reused, and never deleted.
+
+    A digest would tell the user nothing, so `names` may say what the one under a key stands for.
+    """
+
+    def describe(key: str) -> str:
+        if not re.search("[0-9a-f]{16}", f"{stored.get(key)} {wanted[key]}"):
+            return f"{key} was {stored.get(key)!r}, is {wanted[key]!r}"
+        return f"{key} has changed" + (f": {names[key]}" if names and key in names else "")
+
+    if changes := [describe(key) for key, value in wanted.items() if stored.get(key) != value]:
         raise DraftsmithError(
             f"{folder} holds work of another run ({'; '.join(changes[:4])}). "
             f"Pass another --out{hint}, or delete that folder to redo it."
@@ -161,7 +219,7 @@ def refuse_if_stale(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    elif path.exists():
+    elif os.path.lexists(path):  # Writing would follow a link, even one that leads nowhere yet.
         path.unlink()

@@ -2,22 +2,28 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES = 10
 _SECONDS_TO_SETTLE = 120
 
 
+class Advance(Protocol):
+    def __call__(self, amount: float, status: str = "", /) -> None:
+        """Note an amount of finished work. `status` is shown beside it."""
+
+
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
-    """Yield a function that the caller calls with each amount of work that it finishes."""
+def progress(title: str, total: int, done: int = 0, transient: bool = False) -> Iterator[Advance]:
+    """A transient bar is erased at the end."""
     console = Console(stderr=True)
     show_bar = console.is_terminal and logger.isEnabledFor(logging.INFO)
     bar = Progress(
@@ -27,6 +33,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
         TextColumn("{task.fields[left]}"),
         console=console,
         disable=not show_bar,
+        transient=transient,
         redirect_stdout=False,
         refresh_per_second=1,  # Drawing takes time from whatever is being timed.
     )
@@ -35,7 +42,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
     logged_at = started_at
     advanced = 0.0
 
-    def advance(amount: float) -> None:
+    def advance(amount: float, status: str = "") -> None:
         nonlocal logged_at, advanced
         advanced += amount
         now = time.monotonic()
@@ -43,6 +50,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[float]
         # The first steps include the start-up time, so an estimate from them would be far too long.
         if advanced > 0.03 * (total - done) or (advanced >= 1 and now - started_at > _SECONDS_TO_SETTLE):
             left = f"about {_duration((now - started_at) * (total - done - advanced) / advanced)} left"
+        left = f"{status}, {left}" if status else left
         if show_bar:
             bar.update(task, completed=done + advanced, left=left)
         elif now - logged_at > _SECONDS_BETWEEN_LINES:
