@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-triton test-hybrid test-images test-bitsandbytes test-page test-cluster test-engines lint
+.PHONY: install quickstart test test-cuda-sim test-cuda-sim-all test-hybrid test-images test-bitsandbytes test-page test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -22,9 +22,6 @@ test-cuda-sim: SELECTION = -m 'not slow'
 test-cuda-sim test-cuda-sim-all: install
 	tests/install_programs.sh g++
 	tests/cuda_sim/run $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(SELECTION) tests/gpu
-
-test-triton: install .venv/apart/triton
-	TRITON_INTERPRET=1 PYTHONPATH=.venv/apart/triton $(BIN)/pytest --quiet --numprocesses auto tests/triton_kernels
 
 test-images: install .venv/apart/torchvision
 	PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}.venv/apart/torchvision" $(BIN)/pytest --quiet --numprocesses 2 tests/images

@@ -54,7 +54,7 @@ def foreign_private_names(texts):
 
 def our_classes():
     for found in pkgutil.walk_packages(draftsmith.__path__, "draftsmith."):
-        if not found.name.endswith(("__main__", "triton_attention")):
+        if not found.name.endswith("__main__"):
             members = inspect.getmembers(importlib.import_module(found.name), inspect.isclass)
             yield from (cls for _, cls in members if cls.__module__ == found.name)
 

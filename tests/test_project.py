@@ -14,7 +14,6 @@ from draftsmith.config.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 ENTRY_POINTS = {"draftsmith", "draftsmith.__main__"}  # these lie above all the others
-COME_WITH_OTHERS = {"pydantic_core", "triton"}  # with pydantic, and with torch's CUDA builds
 
 
 def first_column(page):
@@ -64,7 +63,7 @@ def test_the_dependencies_are_exactly_what_the_source_imports():
 
     project, known = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"], packages_distributions()
     modules = {name.split(".")[0] for names in imports().values() for name in names} - sys.stdlib_module_names
-    imported = {normal(known.get(module, [module])[0]) for module in modules - {"draftsmith", *COME_WITH_OTHERS}}
+    imported = {normal(known.get(module, [module])[0]) for module in modules - {"draftsmith", "pydantic_core"}}
     extras = [name for extra, names in project["optional-dependencies"].items() if extra != "dev" for name in names]
     assert imported == set(map(normal, project["dependencies"] + extras))
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from draftsmith.models.attention_metadata import AttentionMetadata, SparseMask
+from draftsmith.models.attention_metadata import AttentionMetadata
 from draftsmith.models.latent_attention import over_latents
 
 IMPLEMENTATION = "draftsmith"
@@ -38,11 +38,7 @@ def tree_attention(
     kv_cache = _write(kv_cache, torch.cat([key, value], -1).transpose(1, 2).to(kv_cache.dtype), attn_metadata)
     query = query.to(kv_cache.dtype)
     scaling = scaling or head_dim**-0.5
-    mask = attn_metadata.mask
-    if isinstance(mask, SparseMask):
-        kernel = torch.ops.draftsmith.split_kv_attention
-        return kernel(query, kv_cache, key_size, *mask, scaling, softcap or 0.0, s_aux), None
-
+    attn_mask = attn_metadata.attn_mask
     # Query heads that share a KV head become more queries of that head, so no key is copied.
     query = query.reshape(batch_size, num_kv_heads, -1, head_dim)
     sinks = None if s_aux is None else s_aux.repeat_interleave(query_len).view(1, num_kv_heads, -1, 1)
@@ -50,12 +46,12 @@ def tree_attention(
     def attend(slots: slice, kv_len: int) -> Tensor:
         keys = kv_cache[slots, :, :kv_len, :head_dim]
         values = kv_cache[slots, :, :kv_len, key_size:]
-        return _attention(query[slots], keys, values, mask.attn_mask[slots, ..., :kv_len], scaling, softcap, sinks)
+        return _attention(query[slots], keys, values, attn_mask[slots, ..., :kv_len], scaling, softcap, sinks)
 
-    if mask.length_groups:
-        output = torch.cat([attend(*group) for group in mask.length_groups])
+    if attn_metadata.length_groups:
+        output = torch.cat([attend(*group) for group in attn_metadata.length_groups])
     else:
-        output = attend(slice(None), mask.attn_mask.shape[-1])
+        output = attend(slice(None), attn_mask.shape[-1])
     return output.reshape(batch_size, num_heads, query_len, -1).transpose(1, 2), None
 
 

@@ -1,15 +1,12 @@
 """Where a forward pass writes its tokens into the KV cache, and which entries each of them attends to."""
 
-import importlib.util
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftsmith.models.decode_backend import ForwardBatch
-from draftsmith.models.execution import fall_back
 from draftsmith.models.kv_cache import KVCacheSpec
 
 _PADDING_WORTH_A_CALL = 256  # attending to this many padding tokens costs about as much as one more call
@@ -22,19 +19,12 @@ class LengthGroup(NamedTuple):
     kv_len: int
 
 
-class SparseMask(NamedTuple):
-    """What each token attends to, in the form that the Triton kernel takes."""
+class _Visibility(NamedTuple):
+    """What each token attends to, by position."""
 
     seq_lens: Tensor  # [batch]
     tree_mask: Tensor  # [batch, query_len, nodes]
     first_keys: Tensor | None  # [batch, query_len]: the position at which the sliding window begins
-
-
-class DenseMask(NamedTuple):
-    """What each token attends to, in the form that SDPA takes."""
-
-    attn_mask: Tensor  # [batch, 1, queries per KV head * query_len, kv_len], of 0 and -inf
-    length_groups: Sequence[LengthGroup]  # empty if the whole batch attends in one call
 
 
 class Unrolling(NamedTuple):
@@ -52,7 +42,8 @@ class AttentionMetadata(NamedTuple):
 
     batch_indices: Tensor  # [batch, 1]
     cache_indices: Tensor  # [batch, entries]: where the new entries go, or else the kept ones
-    mask: SparseMask | DenseMask
+    attn_mask: Tensor  # [batch, 1, queries per KV head * query_len, kv_len], of 0 and -inf
+    length_groups: Sequence[LengthGroup] = ()  # empty if the whole batch attends in one call
     unrolling: Unrolling | None = None
 
 
@@ -79,7 +70,7 @@ def attention_metadata(
         tree_mask = tree_mask & (nodes_seen[..., -1:] - nodes_seen < spec.sliding_window)
     if whole_mask is not None:
         tree_mask = whole_mask.to(spec.device)
-    mask = SparseMask(seq_lens, tree_mask, first_keys)
+    mask = _Visibility(seq_lens, tree_mask, first_keys)
 
     wraps = batch.kv_len > cache_len
     if wraps and batch.prefill_lens is not None:
@@ -87,13 +78,13 @@ def attention_metadata(
         entries = torch.arange(cache_len, device=spec.device)
         kept = entries + batch.prefill_lens[:, None].to(spec.device)
         unrolling = Unrolling(oldest_first=(seq_lens[:, None] + entries) % cache_len, kept=kept)
-        mask = SparseMask(torch.full_like(seq_lens, cache_len), tree_mask, first_keys + cache_len - seq_lens[:, None])
-        kernel_mask = _for_kernel(mask, spec, cache_len + num_nodes)
-        return AttentionMetadata(batch_indices, (seq_lens[:, None] + kept) % cache_len, kernel_mask, unrolling)
+        mask = _Visibility(torch.full_like(seq_lens, cache_len), tree_mask, first_keys + cache_len - seq_lens[:, None])
+        attn_mask = _attn_mask(mask, spec, cache_len + num_nodes)
+        return AttentionMetadata(batch_indices, (seq_lens[:, None] + kept) % cache_len, attn_mask, unrolling=unrolling)
     cache_indices = seq_lens[:, None] + torch.arange(num_nodes - query_len, num_nodes, device=spec.device)
     if wraps:
-        return AttentionMetadata(batch_indices, cache_indices % cache_len, _for_kernel(mask, spec, cache_len))
-    return AttentionMetadata(batch_indices, cache_indices, _for_kernel(mask, spec, batch.kv_len, length_groups))
+        return AttentionMetadata(batch_indices, cache_indices % cache_len, _attn_mask(mask, spec, cache_len))
+    return AttentionMetadata(batch_indices, cache_indices, _attn_mask(mask, spec, batch.kv_len), length_groups)
 
 
 def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
@@ -111,31 +102,8 @@ def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
     return groups if len(groups) > 1 else []
 
 
-@cache
-def has_triton_kernel(device: torch.device) -> bool:
-    """Triton comes with torch's CUDA builds for Linux. It needs a C compiler too, which only a launch finds out."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    if not (is_nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and importlib.util.find_spec("triton")):
-        return False
-    try:
-        from draftsmith.models.triton_attention import split_kv_attention
-
-        kv_cache = torch.zeros(1, 1, 1, 32, dtype=torch.float16, device=device)
-        seq_lens = torch.zeros(1, dtype=torch.long, device=device)
-        tree_mask = torch.ones(1, 1, 1, dtype=torch.bool, device=device)
-        split_kv_attention(kv_cache[..., :16], kv_cache, 16, seq_lens, tree_mask, None, 1.0, 0.0, None)
-    except Exception as error:
-        fall_back("The Triton attention kernel failed", error)
-        return False
-    return True
-
-
-def _for_kernel(
-    mask: SparseMask, spec: KVCacheSpec, num_entries: int, length_groups: Sequence[LengthGroup] = ()
-) -> SparseMask | DenseMask:
-    """A dense mask covers the cache's first `num_entries` entries."""
-    if has_triton_kernel(spec.device):
-        return mask
+def _attn_mask(mask: _Visibility, spec: KVCacheSpec, num_entries: int) -> Tensor:
+    """Return SDPA's mask over the cache's first `num_entries` entries."""
     _, query_len, num_nodes = mask.tree_mask.shape
     seq_lens = mask.seq_lens[:, None, None]
     positions = torch.arange(num_entries, device=spec.device)
@@ -149,4 +117,4 @@ def _for_kernel(
         node_indices = node_indices % num_entries
     visible.scatter_(2, node_indices.expand(-1, query_len, -1), mask.tree_mask)
     attn_mask = torch.zeros_like(visible, dtype=spec.dtype).masked_fill_(~visible, -torch.inf)
-    return DenseMask(attn_mask.repeat(1, spec.num_queries_per_kv, 1)[:, None], length_groups)
+    return attn_mask.repeat(1, spec.num_queries_per_kv, 1)[:, None]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from draftsmith.models import introspection, linear_attention
 from draftsmith.models.attention import IMPLEMENTATION
-from draftsmith.models.attention_metadata import attention_metadata, group_by_length, has_triton_kernel
+from draftsmith.models.attention_metadata import attention_metadata, group_by_length
 from draftsmith.models.compilation import Compiler
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
@@ -120,8 +120,6 @@ class TreeAttentionBackend(DecodeBackend):
         return kv_bytes + sum(spec.num_bytes(max_tree_nodes) for spec in state_specs)
 
     def workspace_bytes(self, query_len: int, kv_len: int) -> int:
-        if has_triton_kernel(self._first_device):
-            return 0
         num_queries_per_kv = max((spec.num_queries_per_kv for spec in self.specs.values()), default=0)
         return 4 * num_queries_per_kv * query_len * kv_len  # the attention mask
 
