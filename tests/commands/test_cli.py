@@ -1,5 +1,6 @@
 """The commands, as a user runs them from a shell."""
 
+import importlib.metadata
 import json
 import logging
 import re
@@ -90,7 +91,7 @@ def test_eval_needs_no_prompt_file(command, models, tmp_path):
     arguments = ["--target", models["target"], "--drafter", "recycling", "--out", tmp_path, "--max-new-tokens", 3]
     status, out, _ = command("eval", *arguments, "--timed-rows", 1, *CPU)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert status == 0 and "on 36 prompts" in out
+    assert status == 0 and "on 36 built-in prompts" in out
     assert len(report["by_category"]) == 6 and "model-written" in (tmp_path / "report.md").read_text()
 
 
@@ -208,7 +209,7 @@ def test_help_cuts_no_description_and_every_command_has_an_example(command):
     names = [registered.name for registered in cli.app.registered_commands]
     assert (status, len(names)) == (0, 13) and "..." not in listing.partition("Commands:")[2]
     assert all(f"Examples:\n    draftsmith {name} " in command(name, "--help")[1] for name in names)
-    assert command("--version")[:2] == (0, f"draftsmith {draftsmith.__version__}\n")
+    assert command("--version")[:2] == (0, f"draftsmith {importlib.metadata.version('draftsmith')}\n")
 
 
 def test_a_second_corpus_is_refused_and_another_repeated_flag_is_named(command, flags):

@@ -134,8 +134,11 @@ def test_a_cache_that_the_disk_cannot_hold_is_refused_first(job, monkeypatch):
         draftsmith.run("eagle3", **job(draft=None, prompts=None, corpus__rows=10**6))
 
 
-def test_a_damaged_file_of_the_cache_is_named(job, tmp_path):
+def test_a_damaged_file_of_the_cache_is_named_and_written_again(job, tmp_path, caplog):
     run = draftsmith.train_drafter("eagle3", **job(draft=None))
-    next(run.glob("corpus/*/*/*last*")).write_bytes(b"cut")
-    with pytest.raises(draftsmith.DraftsmithError, match=r"last\.safetensors is damaged"):
-        draftsmith.train_drafter("eagle3", **job(draft=None, corpus=run, out=tmp_path / "b"))
+    path = next(run.glob("corpus/*/*/*last*"))
+    size = path.stat().st_size
+    path.write_bytes(b"cut")
+    draftsmith.train_drafter("eagle3", **job(draft=None, corpus=run, out=tmp_path / "b"))
+    assert "last.safetensors is damaged" in caplog.text
+    assert path.stat().st_size == pytest.approx(size, abs=8)  # The checksum's digits may differ in number.

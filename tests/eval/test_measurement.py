@@ -41,7 +41,7 @@ def test_a_drafter_that_is_always_right_scores_its_depth_plus_one(measure_script
     assert [(position.judged, position.accepted) for position in report.by_position] == [(12, 12)] * 4
     assert overall.speedup is None
     assert verdict(report) == [
-        "Accepted length: 5.00 tokens a round, on 3 prompts.",
+        "Accepted length: 5.00 tokens a round, on 3 built-in prompts.",
         "Speed: not timed.",
         "Output: unchanged. 3 of 3 greedy responses match the target, token for token.",
     ]

@@ -144,6 +144,8 @@ def test_figures_are_only_for_the_weights_and_the_target_that_were_measured(run,
     other = exported.target(tmp_path / "other", seed=1, num_hidden_layers=4)
     assert has_figures(copy / "drafter") and has_figures(export) and has_figures(export, report=copy / "report")
     assert not has_figures(exported.export(copy / "drafter", "sglang", target=other))
+    record = copy / "drafter/draftsmith.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"checksums": {}}))  # or its edit would be refused
     for folder in (export, copy / "drafter"):
         exported.edit_tensors(folder, **{"norm.weight": torch.ones(32)})
         assert not has_figures(folder)

@@ -196,7 +196,7 @@ def test_fastdraft_is_pretrained_without_the_target_and_serves_transformers(job,
     assert assisted[0, ids.shape[1] :].tolist() == tiny.reference_greedy(target, ids[0].tolist(), 6)
 
     text.write_text("another book. " * 200)
-    with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text was"):
+    with pytest.raises(draftsmith.DraftsmithError, match=r"train\.text has changed"):
         draftsmith.train_drafter("fastdraft", **job(draft=None, drafter__width=64, **settings))
 
 

@@ -124,6 +124,7 @@ class Detokenizer:
         self._decode = chat.decode
         self._sent: list[int] = []  # A token's text depends on those just before it.
         self._held: list[int] = []
+        self._num_early = 0  # characters of the held tokens that have been returned already
         self._num_waits = 0
 
     def add(self, token_ids: list[int], is_last: bool = False) -> str:
@@ -133,10 +134,13 @@ class Detokenizer:
         text = self._decode(self._sent + self._held)
         # A character may span tokens, and until its last one it decodes as U+FFFD.
         self._num_waits = self._num_waits + 1 if text.endswith("\ufffd") else 0
+        new_text = text[len(before) + self._num_early :]
         if not is_last and 0 < self._num_waits < self._MAX_WAITS:
-            return ""
-        self._num_waits = 0
+            new_text = new_text.rstrip("\ufffd")
+            self._num_early += len(new_text)
+            return new_text
         if len(text) > len(before):
             self._sent = self._held
         self._held = []
-        return text[len(before) :]
+        self._num_early = self._num_waits = 0
+        return new_text
