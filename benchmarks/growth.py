@@ -15,12 +15,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import common  # noqa: F401 (it makes a fallback an error)
 import torch
 from common.engines import SMOLLM2_135M
 from common.figures import print_table
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, logging
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaModel, logging
 
 import draftsmith
 
@@ -104,14 +105,23 @@ JOBS: dict[str, tuple[int, Callable[[Path, Path, int], None]]] = {
 }
 
 
-def measure(name: str, target: Path, size: int) -> tuple[float, float]:
-    """Return the job's seconds, and the process's peak memory in MB."""
+def measure(name: str, target: Path, size: int) -> tuple[float, float, int]:
+    """Return the job's seconds, the process's peak memory in MB, and the tokens that the target ran."""
     logging.disable_progress_bar()
+    token_counts: list[int] = []
+    run_decoder = LlamaModel.forward
+
+    def count_tokens(decoder: LlamaModel, input_ids: torch.Tensor, **inputs: object) -> object:
+        token_counts.append(input_ids.numel())
+        return run_decoder(decoder, input_ids, **inputs)
+
     for own_size in (2, size):  # The first pays for the imports.
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(LlamaModel, "forward", count_tokens):
+            token_counts.clear()
             started = time.perf_counter()
             JOBS[name][1](target, Path(folder), own_size)
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    return time.perf_counter() - started, megabytes, sum(token_counts)
 
 
 def save_target(folder: Path) -> None:
@@ -136,9 +146,10 @@ def main() -> None:
         for name, (size, _) in JOBS.items():
             if args.only in name:
                 usual, large = (pool.apply(measure, (name, Path(target), each)) for each in (size, 10 * size))
-                cells = [f"{seconds:.1f} s, {megabytes:,.0f} MB" for seconds, megabytes in (usual, large)]
-                rows.append([name, f"{size:,}", *cells, f"{large[0] / usual[0]:.1f}"])
-    print_table(["What grows: the job", "Usual size", "At that size", "At ten times it", "Times as long"], rows)
+                cells = [f"{seconds:.1f} s, {megabytes:,.0f} MB" for seconds, megabytes, _ in (usual, large)]
+                rows.append([name, f"{size:,}", *cells, f"{large[0] / usual[0]:.1f}", f"{large[2] / usual[2]:.1f}"])
+    sizes = ["Usual size", "At that size", "At ten times it"]
+    print_table(["What grows: the job", *sizes, "Times as long", "Times as many tokens through the target"], rows)
 
 
 if __name__ == "__main__":

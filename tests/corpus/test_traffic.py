@@ -4,12 +4,18 @@ import json
 import re
 
 import pytest
+import torch
 from helpers import tiny
 from helpers.run_folder import rows_of
+from safetensors.torch import load_file
+from transformers import LlamaModel
 
 import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.corpus.reader import Corpus
+from draftsmith.engine.replay import ReplayEngine, TargetTrace
+from draftsmith.engine.request import Request
+from draftsmith.models.prefix_cache import PrefixCache
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.tuning.calibration import CalibrationSet
 
@@ -155,3 +161,54 @@ def test_plan_and_tune_measure_the_later_turns_too(models, tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         command(models["target"], prompts=agent_log(tmp_path / "log.jsonl", 8, steps=2), max_new_tokens=4, device="cpu")
     assert sum("result0" in prompt for prompt in measured) == len(measured) / 2 > 0
+
+
+def test_an_agents_history_is_run_once_for_all_turns_and_trains_the_same_drafter(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("draftsmith.models.prefix_cache.BLOCK_SIZE", 4)
+    num_tokens = []
+    forward = LlamaModel.forward
+    spy = lambda model, input_ids, **rest: num_tokens.append(input_ids.numel()) or forward(model, input_ids, **rest)  # noqa: E731
+    arguments = job(
+        target=tiny.save(tmp_path / "target", max_position_embeddings=1024),
+        prompts=agent_log(tmp_path / "log.jsonl", 3, steps=16),
+        draft=None,
+        corpus__keep_states_gb=0,
+        corpus__max_new_tokens=4,
+        train__heldout_rows=0,
+        train__max_steps=12,
+        train__batch_rows=4,
+        eval__policy="chain:2",
+    )
+    corpus = Corpus(draftsmith.build_corpus("medusa", **arguments))
+    monkeypatch.setattr(LlamaModel, "forward", spy)
+
+    def train(name):
+        num_tokens.clear()
+        run = draftsmith.train_drafter("medusa", **arguments | {"corpus": corpus.folder, "out": tmp_path / name})
+        return load_file(run / "drafter/model.safetensors"), sum(num_tokens) / corpus.manifest.counts["tokens"]
+
+    cached, share_cached = train("cached")
+    monkeypatch.setattr(PrefixCache, "if_fast", lambda *_: None)
+    whole, share_whole = train("whole")
+    assert share_cached < 0.3 and share_whole >= 1
+    torch.testing.assert_close(cached, whole, atol=1e-4, rtol=1e-3)
+
+    dataset = CorpusDataset(corpus, batch_size=5, heldout_size=0, seed=0)
+    epoch = [tuple(each.token_ids) for step in range(dataset.steps_per_epoch) for each in dataset.examples(step)]
+    assert sorted(epoch) == sorted(tuple(row["token_ids"]) for row in rows_of(arguments["out"]))
+
+
+def test_replay_with_a_prefix_cache_gives_the_engines_own_rounds(monkeypatch):
+    monkeypatch.setattr("draftsmith.models.prefix_cache.BLOCK_SIZE", 4)
+    monkeypatch.setattr("draftsmith.engine.replay._MAX_TRACE_TOKENS", 200)
+    target = tiny.wrap(tiny.model())
+    drafter = tiny.feature_drafter("eagle3", target)
+    engine = tiny.engine(target, drafter, "tree:32")
+    history = tiny.ragged_prompts([80])[0]
+    outputs = engine.generate([Request(history[:end], 8) for end in range(50, 81, 5)])
+    monkeypatch.setattr(target, "forward", None)
+    traces = list(TargetTrace.in_batches(target, outputs, [drafter], 4))
+    replayed = [each for trace in traces for each in ReplayEngine(target, trace, engine.config, drafter).run()]
+    accepted = [[stats.num_accepted for stats in each.rounds] for each in outputs]
+    assert [[stats.num_accepted for stats in each.rounds] for each in replayed] == accepted
+    assert len(traces) == 4 and any(map(any, accepted))

@@ -14,14 +14,16 @@ from helpers import tiny
 from helpers.memory import PeakMemory
 
 import draftsmith
+from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.responses import ResponseGenerator
-from draftsmith.drafters.layers import KeysAndValues, training_attention
+from draftsmith.corpus.shards import Example
 from draftsmith.engine.output_processor import OutputProcessor
 from draftsmith.engine.request import Request, RequestOutput, RoundStats
 from draftsmith.eval.exactness import check_exactness
 from draftsmith.eval.samples import annotated_sample
 from draftsmith.models import free_memory
 from draftsmith.prompts import Conversation
+from draftsmith.train.distillation import DistillationTask
 
 CPU = torch.device("cpu")
 
@@ -62,15 +64,20 @@ def test_turns_that_extend_one_another_are_checked_in_one_pass():
     assert (len(passes), result.identical, result.differences[0].reply, result.differences[0].position) == (1, 1, 1, 2)
 
 
-def test_a_short_response_to_a_long_prompt_attends_from_its_own_tokens_only(monkeypatch):
+def test_short_responses_to_long_prompts_attend_from_their_own_tokens_only(monkeypatch):
+    target = tiny.wrap(tiny.model(max_position_embeddings=512))
+    task = DistillationTask(tiny.feature_drafter("eagle3", target, depth=3), target, TrainSettings())
+    examples = [Example(ids, [False] * (len(ids) - 6) + [True] * 6) for ids in tiny.ragged_prompts([8, 150, 400])]
+    batch = task.make_batch(examples)
     attend = torch.nn.functional.scaled_dot_product_attention
-    queries, keys, values = torch.randn(3, 1, 2, 400, 8)
-    expected = attend(queries, keys, values, is_causal=True)[:, :, -10:]
     lengths = []
     spy = lambda query, *others, **options: lengths.append(query.shape[2]) or attend(query, *others, **options)  # noqa: E731
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    torch.testing.assert_close(training_attention(queries[:, :, -10:], KeysAndValues(keys, values)), expected)
-    assert lengths == [10]
+    losses = [scores.loss for scores in task.score(batch)]
+    assert lengths == [10] * 3
+    monkeypatch.setattr("draftsmith.drafters.families.eagle3._MAX_QUERY_PADDING", 1000)
+    torch.testing.assert_close(losses, [scores.loss for scores in task.score(batch)])
+    assert min(lengths[3:]) >= 400
 
 
 @pytest.mark.parametrize("limit_kb", [100, 1000])

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.prefix_cache import PrefixCache
 
 
 class HiddenStateSource(Protocol):
@@ -22,16 +24,26 @@ class HiddenStateSource(Protocol):
 
 @dataclass(frozen=True)
 class LiveSource:
-    """Runs the target on each batch."""
+    """Runs the target on each batch, or with a prefix cache on each example in turn."""
 
     target: LanguageModel
     aux_layer_ids: Sequence[int]
+    prefix_cache: PrefixCache | None = None
+
+    @classmethod
+    def for_corpus(cls, corpus: Corpus, target: LanguageModel, aux_layer_ids: Sequence[int]) -> Self:
+        return cls(
+            target, aux_layer_ids, PrefixCache.if_fast(target, aux_layer_ids) if corpus.shares_prefixes else None
+        )
 
     @torch.no_grad()
     def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
         # The target runs in its own dtype, as it does when it verifies drafts.
         with torch.autocast(token_ids.device.type, enabled=False):
-            return self.target.forward(token_ids, self.aux_layer_ids, [example.images for example in examples])
+            images = [example.images for example in examples]
+            if self.prefix_cache and not any(images):
+                return _to_batch([self.prefix_cache.forward(example.token_ids) for example in examples], token_ids)
+            return self.target.forward(token_ids, self.aux_layer_ids, images)
 
     def read_one(self, example: Example) -> HiddenStates:
         batch = torch.tensor([example.token_ids], device=self.target.device)
@@ -58,9 +70,12 @@ class CachedSource:
             if not self.fallback:
                 raise DraftsmithError("The hidden states of an example are not cached, and the target is not loaded.")
             return self.fallback.read(examples, token_ids)
+        return _to_batch(found, token_ids).map(lambda states: states.to(self.dtype))
 
-        def to_batch(sequences: list[Tensor]) -> Tensor:
-            batch = pad_sequence(sequences, batch_first=True).to(token_ids.device).to(self.dtype)
-            return F.pad(batch, (0, 0, 0, token_ids.shape[1] - batch.shape[1]))
 
-        return HiddenStates(to_batch([each.last for each in found]), to_batch([each.aux for each in found]))
+def _to_batch(sequences: Sequence[HiddenStates], token_ids: Tensor) -> HiddenStates:
+    def pad(tensors: Sequence[Tensor]) -> Tensor:
+        batch = pad_sequence(list(tensors), batch_first=True).to(token_ids.device)
+        return F.pad(batch, (0, 0, 0, token_ids.shape[1] - batch.shape[1]))
+
+    return HiddenStates(*map(pad, zip(*sequences, strict=True)))

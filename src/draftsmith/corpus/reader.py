@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from draftsmith.corpus.shards import IMAGES_COLUMN, MANIFEST, Manifest, read_shard, shard_path, unusable_shard
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.prefix_cache import pays_off
 from draftsmith.prompts import Conversation
 from draftsmith.utils.files import file_checksum
 
@@ -37,6 +38,11 @@ class Corpus:
 
     def __len__(self) -> int:
         return sum(self.shard_sizes)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether most tokens repeat the beginning of the example before. Older corpora have not counted them."""
+        return pays_off(self.manifest.counts.get("prefix_hits", 0), self.manifest.counts["tokens"])
 
     def shard(self, index: int) -> pa.Table:
         table = self.read_checked(index, ["token_ids", "reply_mask", "prompt_key", "images"])

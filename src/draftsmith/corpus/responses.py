@@ -11,6 +11,7 @@ from draftsmith.engine.multi_turn import collect_responses, first_prompt_message
 from draftsmith.engine.request import EngineClient, RequestOutput
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hidden_states import HiddenStates
+from draftsmith.models.prefix_cache import count_hits
 from draftsmith.models.vision import PromptImages
 from draftsmith.prompts import Conversation
 from draftsmith.utils.seeds import derive_seed, seeded_choice
@@ -77,6 +78,8 @@ class ResponseGenerator:
         counts["reply_tokens"] = sum(sum(example.loss_mask) for example in examples)
         if num_images := sum(len(example.images.files) for example in examples if example.images):
             counts["images"] = num_images
+        if num_hits := count_hits(example.token_ids for example in examples if not example.images):
+            counts["prefix_hits"] = num_hits
         return GeneratedShard(examples, counts, hidden_states)
 
     def _respond(

@@ -11,7 +11,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from draftsmith.drafters.config import DrafterConfig
 
 _EXTRA_DIMS = 8  # fused attention kernels want a head_dim that is a multiple of this
-_MAX_QUERY_PADDING = 4  # beyond this factor, a mask costs less than padding the queries
 
 
 class KeysAndValues(NamedTuple):
@@ -160,9 +159,7 @@ def training_attention(
 
     keys = keys.repeat_interleave(num_queries_per_kv, 1)
     values = values.repeat_interleave(num_queries_per_kv, 1)
-    if attn_mask is None and query_len * _MAX_QUERY_PADDING < keys.shape[2]:  # a short response to a long prompt
-        attn_mask = queries.new_ones(1, query_len, keys.shape[2], dtype=torch.bool).tril(keys.shape[2] - query_len)
-    if attn_mask is None:  # The causal kernels take only as many queries as keys.
+    if attn_mask is None:
         queries = F.pad(queries, (0, 0, keys.shape[2] - query_len, 0))
         output = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)[:, :, -query_len:]
     else:

@@ -4,7 +4,7 @@ Ranked drafts are accepted exactly where they match the response. So replay give
 decoding and for `verifier=match`, at the cost of drafting alone.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ from draftsmith.engine.verifiers import longest_match
 from draftsmith.models.decode_backend import ForwardBatch, LayerInput
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.language_model import LanguageModel
+from draftsmith.models.prefix_cache import PrefixCache, count_hits, pays_off
+
+_MAX_TRACE_TOKENS = 2**15
 
 
 def can_replay(config: SpeculativeConfig, drafter: Drafter) -> bool:
@@ -33,7 +36,11 @@ class TargetTrace:
 
     @torch.no_grad()
     def __init__(
-        self, target: LanguageModel, outputs: Sequence[RequestOutput], aux_layer_ids: Collection[int] | None
+        self,
+        target: LanguageModel,
+        outputs: Sequence[RequestOutput],
+        aux_layer_ids: Collection[int] | None,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
         """With None for `aux_layer_ids`, it keeps no hidden states and does not run the target."""
         self.requests = [
@@ -45,6 +52,8 @@ class TargetTrace:
         layer_ids = sorted(aux_layer_ids or ())
         if aux_layer_ids is None:
             states = [HiddenStates.empty(token_ids) for token_ids in sequences]
+        elif prefix_cache:
+            states = [prefix_cache.forward(token_ids[0].tolist()).map(lambda one: one[None]) for token_ids in sequences]
         else:
             pairs = zip(sequences, self.requests, strict=True)
             states = [target.forward(token_ids, layer_ids, [request.images]) for token_ids, request in pairs]
@@ -57,9 +66,25 @@ class TargetTrace:
     def for_drafters(
         cls, target: LanguageModel, outputs: Sequence[RequestOutput], drafters: Iterable[Drafter]
     ) -> "TargetTrace":
-        readers = [drafter for drafter in drafters if drafter.needs_hidden_states]
-        layer_ids = {layer_id for drafter in readers for layer_id in drafter.aux_layer_ids}
-        return cls(target, outputs, layer_ids if readers else None)
+        layer_ids = _layers_read(drafters)
+        return cls(target, outputs, layer_ids, _prefix_cache(target, outputs, layer_ids))
+
+    @classmethod
+    def in_batches(
+        cls, target: LanguageModel, outputs: Sequence[RequestOutput], drafters: Iterable[Drafter], batch_size: int
+    ) -> Iterator["TargetTrace"]:
+        """A trace pads its hidden states to its longest sequence, so long ones come in smaller batches."""
+        layer_ids = _layers_read(drafters)
+        prefix_cache = _prefix_cache(target, outputs, layer_ids)
+        batch: list[RequestOutput] = []
+        for output in outputs:
+            padded_tokens = (len(batch) + 1) * max(each.seq_len for each in (output, *batch))
+            if batch and (len(batch) == batch_size or padded_tokens > _MAX_TRACE_TOKENS):
+                yield cls(target, batch, layer_ids, prefix_cache)
+                batch = []
+            batch.append(output)
+        if batch:
+            yield cls(target, batch, layer_ids, prefix_cache)
 
 
 class ReplayEngine(Engine):
@@ -116,6 +141,21 @@ class _ReplayRunner(ModelRunner):
 
     def _trace_index(self, slots: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
         return self._request_indices[slots, None], positions.clamp(max=self._trace.token_ids.shape[1] - 1)
+
+
+def _layers_read(drafters: Iterable[Drafter]) -> list[int] | None:
+    """Return None if no drafter reads any hidden states."""
+    readers = [drafter for drafter in drafters if drafter.needs_hidden_states]
+    return sorted({layer_id for drafter in readers for layer_id in drafter.aux_layer_ids}) if readers else None
+
+
+def _prefix_cache(
+    target: LanguageModel, outputs: Sequence[RequestOutput], layer_ids: list[int] | None
+) -> PrefixCache | None:
+    if layer_ids is None or any(output.request.images for output in outputs):
+        return None
+    num_hits = count_hits(output.request.prompt + output.token_ids for output in outputs)
+    return PrefixCache.if_fast(target, layer_ids) if pays_off(num_hits, sum(each.seq_len for each in outputs)) else None
 
 
 def _padded(batches_of_one: list[Tensor]) -> Tensor:

@@ -30,7 +30,6 @@ from draftsmith.utils.seeds import derive_seed
 from draftsmith.utils.version import VERSION
 
 BASELINE = ""  # the name of the engine without a drafter, which no drafter can have
-_MAX_TRACE_TOKENS = 2**15
 
 Responses = list[list[RequestOutput]]  # for each prompt, the output of each turn
 
@@ -161,11 +160,10 @@ class Evaluation:
         outputs = flatten(reference)
         replayed: dict[str, list[RequestOutput]] = {name: [] for name in candidates}
         with progress("Replaying the responses", len(outputs)) as advance:
-            for batch in _trace_batches(outputs, batch_size):
-                trace = TargetTrace.for_drafters(self.target, batch, drafters)
+            for trace in TargetTrace.in_batches(self.target, outputs, drafters, batch_size):
                 for name, (config, drafter) in candidates.items():
                     replayed[name] += ReplayEngine(self.target, trace, config, drafter, batch_size).run()
-                advance(len(batch))
+                advance(len(trace.requests))
         remaining = {name: iter(own_outputs) for name, own_outputs in replayed.items()}
         return [{name: [next(remaining[name]) for _ in turns] for name in candidates} for turns in reference]
 
@@ -173,19 +171,6 @@ class Evaluation:
         prompts = [self.prompts[index] for index in indices]
         seeds = [derive_seed(self.seed, index) for index in indices]
         return stream_responses(engine, self.chat, prompts, seeds, max_new_tokens)
-
-
-def _trace_batches(outputs: Sequence[RequestOutput], batch_size: int) -> Iterator[list[RequestOutput]]:
-    """A trace pads its hidden states to its longest sequence, so long ones come in smaller batches."""
-    batch: list[RequestOutput] = []
-    for output in outputs:
-        padded_tokens = (len(batch) + 1) * max(each.seq_len for each in (output, *batch))
-        if batch and (len(batch) == batch_size or padded_tokens > _MAX_TRACE_TOKENS):
-            yield batch
-            batch = []
-        batch.append(output)
-    if batch:
-        yield batch
 
 
 def flatten(responses: Sequence[Sequence[RequestOutput]]) -> list[RequestOutput]:

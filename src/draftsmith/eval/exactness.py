@@ -1,6 +1,6 @@
 """Checks that greedy output is the target's own, token by token, against the unmodified model's forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.request import RequestOutput
+from draftsmith.eval.cached_reference import CachedReference
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.report.schema import Difference, Exactness
 from draftsmith.utils.progress import progress
@@ -47,9 +48,10 @@ def check_exactness(
 
 def _check_all(target: LanguageModel, runs: Sequence[list[RequestOutput]]) -> list[list[_Deviation | None]]:
     deviations = []
+    cached = CachedReference(target)
     with progress("Checking the output", len(runs)) as advance:
         for turns in runs:
-            deviations.append(_check(target, turns))
+            deviations.append(_check(target, cached, turns))
             advance(1)
     return deviations
 
@@ -67,14 +69,25 @@ def _runs_of_turns(outputs: Sequence[RequestOutput]) -> list[list[RequestOutput]
     return runs
 
 
-def _check(target: LanguageModel, turns: list[RequestOutput]) -> list[_Deviation | None]:
+def _check(target: LanguageModel, cached: CachedReference, turns: list[RequestOutput]) -> list[_Deviation | None]:
+    """Only a pass without any cache may find a deviation, so that no fault of transformers' cache passes for ours."""
     last = turns[-1]
-    sequence = last.request.prompt + last.token_ids
-    positions = [position for turn in turns for position in range(len(turn.request.prompt), turn.seq_len)]
-    token_ids = torch.tensor([sequence[position] for position in positions], device=target.device)
+    inputs = last.request.prompt + last.token_ids[:-1]
+    positions = [position - 1 for turn in turns for position in range(len(turn.request.prompt), turn.seq_len)]
+    if not last.request.images and (logit_chunks := cached.logit_chunks(inputs, positions)):
+        deviations = _deviations(target, turns, logit_chunks)
+        if not any(deviations):
+            return deviations
+    return _deviations(target, turns, target.reference_logit_chunks(inputs, positions, last.request.images))
+
+
+def _deviations(
+    target: LanguageModel, turns: list[RequestOutput], logit_chunks: Iterable[Tensor]
+) -> list[_Deviation | None]:
+    token_ids = torch.tensor([token_id for turn in turns for token_id in turn.token_ids], device=target.device)
     parts = []
     start = 0
-    for logits in target.reference_logit_chunks(sequence[:-1], [each - 1 for each in positions], last.request.images):
+    for logits in logit_chunks:
         chosen = token_ids[start : start + len(logits)]
         best_logits, best_ids = logits.max(-1)
         gaps = best_logits - logits.gather(1, chosen[:, None])[:, 0]

@@ -177,7 +177,10 @@ class Run:
         else:
             cache = None
         create_drafter = partial(self.drafter_init.create, target)
-        return StageInputs(create_drafter, target, self.chat, self.corpus, cache, self._prompts.online, self.group)
+        online = self._prompts.online
+        return StageInputs(
+            create_drafter, target, self.chat, self.corpus, cache, online, self.group, self.placement.is_sharded
+        )
 
     def _hidden_state_cache(self) -> HiddenStateCache | None:
         folder = self._data.corpus_folder

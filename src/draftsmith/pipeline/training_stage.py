@@ -63,6 +63,7 @@ class StageInputs:
     cache: HiddenStateCache | None  # It holds the whole corpus.
     online_prompts: Sequence[Conversation]
     group: ProcessGroup
+    is_target_sharded: bool = False
 
 
 class TrainingStage:
@@ -196,7 +197,11 @@ class TrainingStage:
 
     def _task(self, drafter: TrainableDrafter, dataset: Dataset, inputs: StageInputs) -> Task:
         target = inputs.target
-        live = LiveSource(target, drafter.aux_layer_ids) if isinstance(target, LanguageModel) else None
+        live = None
+        if isinstance(target, LanguageModel):
+            live = LiveSource(target, drafter.aux_layer_ids)
+            if inputs.corpus and not inputs.is_target_sharded:  # Its ranks must all run the same passes.
+                live = LiveSource.for_corpus(inputs.corpus, target, drafter.aux_layer_ids)
         source: HiddenStateSource | None = live
         if isinstance(dataset, OnlineDataset):
             source = CachedSource(dataset.hidden_states, target.hardware.dtype, fallback=live)

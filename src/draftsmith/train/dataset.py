@@ -41,7 +41,10 @@ class _Window(NamedTuple):
 
 
 class CorpusDataset(Dataset):
-    """An epoch visits windows of shards in a seeded order. In a window, examples of similar length share a step."""
+    """An epoch visits windows of shards in a seeded order. In a window, examples of similar length share a step.
+
+    If the examples share long prefixes, a conversation's turns follow one another instead, for the prefix cache.
+    """
 
     def __init__(self, corpus: Corpus, batch_size: int, heldout_size: int, seed: int) -> None:
         self.corpus = corpus
@@ -72,7 +75,7 @@ class CorpusDataset(Dataset):
         self._loaded: _Window | None = None
 
     def examples(self, step: int) -> list[Example]:
-        """The shortest come first, so that a micro-batch needs little padding."""
+        """The shortest come first, unless they are turns in order, so that a micro-batch needs little padding."""
         epoch, step = divmod(step, self.steps_per_epoch)
         for number in np.random.default_rng([self.seed, 2, epoch]).permutation(len(self._windows)).tolist():
             if step < self._window_steps[number]:
@@ -117,6 +120,11 @@ class CorpusDataset(Dataset):
         table = pa.concat_tables(tables).combine_chunks()
         lengths = pc.list_value_length(table["token_ids"]).to_numpy()
         rng = np.random.default_rng([self.seed, 3, epoch, number])
+        if self.corpus.shares_prefixes:
+            keys = table["prompt_key"].to_numpy()
+            conversations = np.split(np.arange(len(table)), np.flatnonzero(keys[1:] != keys[:-1]) + 1)
+            order = np.concatenate([conversations[index] for index in rng.permutation(len(conversations))])
+            return _Window(epoch, number, table, _split(order, self.batch_size))
         steps = []
         for indices in _split(rng.permutation(len(table)), self.batch_size * _STEPS_SORTED_TOGETHER):
             steps += _split(indices[np.argsort(lengths[indices], kind="stable")], self.batch_size)

@@ -28,6 +28,8 @@ from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.tensors import batched_index
 
+_MAX_QUERY_PADDING = 4  # The causal kernels pad the queries to the keys' length. Beyond this factor, a mask costs less.
+
 
 class Eagle3DecoderLayer(DecoderLayer):
     def __init__(self, config: DrafterConfig) -> None:
@@ -106,23 +108,25 @@ class Eagle3(FeatureDrafter):
         inputs = self.midlayer.attention_input(self.embed(batch.shifted(1)), hidden_states)
         shared_kv = attention.keys_and_values(inputs, cos_sin[:length])
 
-        first_response_index = int(batch.loss_mask.any(0).byte().argmax())
-        # The indices before this one predict no response token at any step, so only their keys are needed.
-        first = max(0, first_response_index - 1 - num_steps)
-        hidden_states = hidden_states[:, first:]
-        inputs = inputs[:, first:]
-        positions = batch.positions()[:, first:]
+        # The other indices predict no response token at any step, so only their keys are needed.
+        positions, is_sparse = _query_positions(batch, num_steps)
+        hidden_states = batched_index(hidden_states, positions)
+        inputs = batched_index(inputs, positions)
+        window = self.config.layer_window(0)
         later_steps_kv: list[KeysAndValues] = []
         local_kv = None
         attn_mask = None
         predictions = []
         for step in range(num_steps):
-            step_cos_sin = cos_sin[first + step : length + step]
-            if window := self.config.layer_window(0):
-                distances = positions[..., None] - batch.positions()[:, None]
-                attn_mask = (distances >= 0) & (distances + step < window)
+            step_cos_sin = cos_sin[positions + step]
+            if window or is_sparse:
+                key_positions = batch.positions()[:, None]
+                attn_mask = key_positions <= positions[..., None]
+                if window:
+                    attn_mask &= key_positions > positions[..., None] + step - window
             if step > 0:
-                inputs = self.midlayer.attention_input(self.embed(batch.shifted(step + 1)[:, first:]), hidden_states)
+                token_ids = batch.shifted(step + 1).gather(1, positions)
+                inputs = self.midlayer.attention_input(self.embed(token_ids), hidden_states)
                 later_steps_kv.append(attention.keys_and_values(inputs, step_cos_sin))
                 local_kv = KeysAndValues(
                     keys=torch.stack([kv.keys for kv in later_steps_kv], 3),
@@ -138,6 +142,20 @@ class Eagle3(FeatureDrafter):
 
     def default_policy(self, on_gpu: bool) -> str:
         return "tree:48,depth=6" if on_gpu else "tree:5"
+
+
+def _query_positions(batch: TrainingBatch, num_steps: int) -> tuple[Tensor, bool]:
+    """Return the indices [batch, queries] that cover the responses, and whether they need a mask.
+
+    Short responses to long prompts each get their own indices. Otherwise all share those up to the batch's end.
+    """
+    positions = batch.positions()
+    length = positions.shape[1]
+    firsts = (batch.loss_mask.byte().argmax(1) - 1 - num_steps).clamp(min=0)
+    query_len = int(((positions * batch.loss_mask).amax(1) - firsts).max()) + 1
+    if query_len * _MAX_QUERY_PADDING < length:
+        return firsts.clamp(max=length - query_len)[:, None] + positions[:, :query_len], True
+    return positions[:, int(firsts.min()) :], False
 
 
 class _State(DrafterState):
