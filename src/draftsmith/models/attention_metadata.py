@@ -104,17 +104,22 @@ def group_by_length(kv_lens: Sequence[int]) -> list[LengthGroup]:
 
 def _attn_mask(mask: _Visibility, spec: KVCacheSpec, num_entries: int) -> Tensor:
     """Return SDPA's mask over the cache's first `num_entries` entries."""
-    _, query_len, num_nodes = mask.tree_mask.shape
+    batch_size, query_len, num_nodes = mask.tree_mask.shape
     seq_lens = mask.seq_lens[:, None, None]
     positions = torch.arange(num_entries, device=spec.device)
     node_indices = seq_lens + positions[:num_nodes]
     if mask.first_keys is None:
-        visible = (positions < seq_lens).repeat(1, query_len, 1)
+        visible = positions < seq_lens
     else:  # an entry of a ring buffer holds the latest position that falls on it
         last_position = node_indices[..., -1:]
         positions = last_position - (last_position - positions) % num_entries
         visible = (positions < seq_lens) & (positions >= mask.first_keys[..., None])
         node_indices = node_indices % num_entries
-    visible.scatter_(2, node_indices.expand(-1, query_len, -1), mask.tree_mask)
-    attn_mask = torch.zeros_like(visible, dtype=spec.dtype).masked_fill_(~visible, -torch.inf)
-    return attn_mask.repeat(1, spec.num_queries_per_kv, 1)[:, None]
+    shape = (batch_size, spec.num_queries_per_kv, query_len, -1)
+
+    def additive(is_visible: Tensor) -> Tensor:
+        return torch.where(is_visible, 0.0, -torch.inf).to(spec.dtype)[:, None].expand(shape)
+
+    attn_mask = additive(visible).contiguous()  # In a long prefill, writing the mask just once saves much time.
+    attn_mask.scatter_(3, node_indices[:, None].expand(shape), additive(mask.tree_mask))
+    return attn_mask.flatten(1, 2)[:, None]
