@@ -7,10 +7,12 @@ from helpers import tiny
 
 import draftsmith
 from draftsmith.config.recipe import TrainSettings
+from draftsmith.corpus.hidden_states import LiveSource
 from draftsmith.corpus.shards import Example
 from draftsmith.drafters.families import FAMILIES
 from draftsmith.models.hardware import tf32_matmuls
 from draftsmith.models.lm_head import LMHead
+from draftsmith.models.prefix_cache import PrefixCache
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loss import HiddenAndHead, distillation_loss
 from draftsmith.train.objectives import forward_kl
@@ -97,3 +99,20 @@ def test_a_program_that_has_turned_tf32_on_keeps_it(request):
     with tf32_matmuls(tiny.hardware(device="cuda", dtype="bfloat16")):
         pass
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3.5"])
+def test_short_turns_from_a_prefix_cache_give_the_cpus_loss_on_whole_passes(monkeypatch, architecture):
+    monkeypatch.setattr("draftsmith.models.prefix_cache.BLOCK_SIZE", 16)
+    history = tiny.ragged_prompts([90])[0]
+    examples = [Example([*history[:end], 5, 6, 7], [False] * end + [True] * 3) for end in (70, 75, 90)]
+    tasks = {}
+    for device in ("cpu", "cuda"):
+        target = tiny.wrap(tiny.architecture(architecture).to(device), device=device)
+        drafter = tiny.feature_drafter("eagle3", target, wired=False)
+        prefix_cache = PrefixCache(target, drafter.aux_layer_ids) if device == "cuda" else None
+        source = LiveSource(target, drafter.aux_layer_ids, prefix_cache)
+        tasks[device] = DistillationTask(drafter, target, TrainSettings(), source).eval()
+    tasks["cuda"].drafter.load_state_dict(tasks["cpu"].drafter.state_dict())
+    losses = {device: task(task.make_batch(examples)).item() for device, task in tasks.items()}
+    assert losses["cuda"] == pytest.approx(losses["cpu"], rel=2e-3)
