@@ -58,7 +58,7 @@ class EngineComparison:
         self.support = EngineSupport.of(drafter, record, self.spec)
         self.policy = f"chain:{self.support.num_speculative_tokens}"
         chat = ChatTokenizer(self.spec, TemplateSettings())
-        self.prompts = [chat.encode(each, first_prompt_messages(each)) for each in conversations]
+        self.prompts = [chat.encode(each, first_prompt_messages(each)).token_ids for each in conversations]
 
     def in_draftsmith(self) -> Counts:
         drafter = load_drafter(self.drafter, self.target)
