@@ -75,3 +75,20 @@ def test_the_launch_scripts_run_under_two_processes_and_print_once(models, tmp_p
     benchmark = command("ddp", 2, ROOT / "eval/benchmark.py", *options, "--rows", 3, "--device", "cpu")
     done = subprocess.run(benchmark, capture_output=True, text=True, check=True, timeout=600)
     assert done.stdout.count("3 of 3") == 1
+
+
+def test_no_thread_of_gloo_outlives_the_interpreter(tmp_path):
+    """One that did would now and then abort a process whose work was done."""
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import atexit, pathlib\n"
+        "from draftsmith.distributed.process_group import launched_process_group\n"
+        "def has_threads():\n"
+        "    names = [path.read_text().strip() for path in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "    print('pt_gloo_runloop' in names, flush=True)\n"
+        "atexit.register(has_threads)\n"
+        "with launched_process_group(on_gpus=False):\n"
+        "    has_threads()\n"
+    )
+    done = subprocess.run(command("ddp", 2, script), capture_output=True, text=True, timeout=300, check=True)
+    assert (done.stdout.count("True"), done.stdout.count("False")) == (2, 2)

@@ -1,6 +1,7 @@
 """The processes that a launcher started together: how they share work, wait for each other and fail together."""
 
 import atexit
+import gc
 import os
 import threading
 import traceback
@@ -85,7 +86,7 @@ def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
         yield SINGLE_PROCESS
         return
     group, store = _init_process_group(on_gpus)
-    atexit.unregister(dist.destroy_process_group)  # After a failure it could wait for the other ranks.
+    atexit.unregister(_destroy_process_group)  # After a failure it could wait for the other ranks.
     try:
         with _exit_when_another_rank_fails(store):
             yield group
@@ -95,7 +96,14 @@ def launched_process_group(on_gpus: bool) -> Iterator[ProcessGroup]:
             _report_failure(store, group.rank, error)
         raise
     group.barrier()  # Rank 0 may host the store, so it must stay until no rank polls that any more.
-    atexit.register(dist.destroy_process_group)
+    atexit.register(_destroy_process_group)
+
+
+def _destroy_process_group() -> None:
+    """Gloo's threads end only with the last reference to their group, and abort Python if they outlive it."""
+    dist.destroy_process_group()
+    _init_process_group.cache_clear()
+    gc.collect()
 
 
 @cache
