@@ -50,13 +50,13 @@ class HiddenStateCache:
 
     def fill(self, corpus: Corpus, target: LanguageModel, group: ProcessGroup) -> None:
         """Compute the shards that are missing or damaged. Every rank must call this."""
+        live = LiveSource.for_corpus(corpus, target, self.aux_layer_ids)
         shards = group.shard(range(len(corpus.shard_sizes)))
         for shard in shards:
             self._delete_damaged(shard, corpus.shard(shard)["token_ids"].to_pylist())
         missing = [shard for shard in shards if not self.has(shard)]
         with progress("Caching hidden states", sum(corpus.shard_sizes[shard] for shard in missing)) as advance:
             for shard in missing:
-                live = LiveSource.for_corpus(corpus, target, self.aux_layer_ids)
                 computed = []
                 rows = corpus.shard(shard).select(["token_ids", "images"]).to_pylist()
                 for row in rows:

@@ -199,9 +199,10 @@ class TrainingStage:
         target = inputs.target
         live = None
         if isinstance(target, LanguageModel):
-            live = LiveSource(target, drafter.aux_layer_ids)
             if inputs.corpus and not inputs.is_target_sharded:  # Its ranks must all run the same passes.
                 live = LiveSource.for_corpus(inputs.corpus, target, drafter.aux_layer_ids)
+            else:
+                live = LiveSource(target, drafter.aux_layer_ids)
         source: HiddenStateSource | None = live
         if isinstance(dataset, OnlineDataset):
             source = CachedSource(dataset.hidden_states, target.hardware.dtype, fallback=live)

@@ -115,15 +115,14 @@ class Eagle3(FeatureDrafter):
         window = self.config.layer_window(0)
         later_steps_kv: list[KeysAndValues] = []
         local_kv = None
-        attn_mask = None
+        key_positions = batch.positions()[:, None]
+        causal_mask = key_positions <= positions[..., None] if window or is_sparse else None
         predictions = []
         for step in range(num_steps):
             step_cos_sin = cos_sin[positions + step]
-            if window or is_sparse:
-                key_positions = batch.positions()[:, None]
-                attn_mask = key_positions <= positions[..., None]
-                if window:
-                    attn_mask &= key_positions > positions[..., None] + step - window
+            attn_mask = causal_mask
+            if window and causal_mask is not None:
+                attn_mask = causal_mask & (key_positions > positions[..., None] + step - window)
             if step > 0:
                 token_ids = batch.shifted(step + 1).gather(1, positions)
                 inputs = self.midlayer.attention_input(self.embed(token_ids), hidden_states)
