@@ -62,7 +62,7 @@ test-cluster: install .venv/deepspeed .venv/llama.cpp
 	command -v llama-server || ! command -v micromamba || \
 		micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
-test-engines: install .venv/llama.cpp $(addprefix .venv/engines/,openvino speculators vllm vllm-medusa)
+test-engines: install .venv/llama.cpp .venv/apart/torchvision $(addprefix .venv/engines/,openvino speculators vllm vllm-medusa)
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" PYTHONPATH="$${PYTHONPATH:+$$PYTHONPATH:}.venv/engines/speculators" \
 		$(BIN)/pytest --quiet -rs --numprocesses 2 --dist loadfile tests/oracles
 

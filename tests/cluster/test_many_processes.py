@@ -21,7 +21,7 @@ RECIPES = [
     "eagle3",
     "dflash",
     "dspark",
-    "dflash2",
+    "dflash2", "mtp",
     "fastdraft",
     "specdec++",
     "online",

@@ -182,7 +182,7 @@ def test_an_example_gives_the_same_gradients_alone_in_a_batch_and_with_activatio
     for module in drafter.modules():
         module.register_forward_pre_hook(lambda *_: again.append(1))
     together = torch.autograd.grad(loss, list(drafter.parameters()))
-    assert bool(again) == (family in ("eagle3", "dflash", "dspark", "dflash2"))  # the others are too shallow to gain
+    assert bool(again) == (family in ("eagle3", "dflash", "dspark", "dflash2", "mtp"))  # the others are too shallow
     torch.testing.assert_close(together, alone, atol=1e-3, rtol=1e-3)
 
 

@@ -29,7 +29,7 @@ def target(folder, architecture="llama", **settings):
 
 
 def loaded(name):
-    return LanguageModel.load(ModelSpec(name, tiny.hardware()))
+    return LanguageModel.load(ModelSpec(name, tiny.hardware(trust_remote_code=True)))
 
 
 def drafter(folder, target, family, foreign=None, **settings):
@@ -37,7 +37,7 @@ def drafter(folder, target, family, foreign=None, **settings):
 
     `foreign` holds fields of its config that only other tools set.
     """
-    spec = ModelSpec(target, tiny.hardware())
+    spec = ModelSpec(target, tiny.hardware(trust_remote_code=True))
     model = LanguageModel.load(spec)
     if family == "standalone":
         made = tiny.draft_model(tiny.noisy_copy(model.model))

@@ -1,6 +1,7 @@
 """Tiny random models and tokenizers, made without a network."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -88,9 +89,9 @@ def draft_model(transformers_model, **settings):
 
 def feature_drafter(family, target, scramble=True, **sizes):
     """Untrained, with the first `vocab_size` tokens. Scrambled, no weight is zero and every path matters."""
-    spec = SimpleNamespace(
-        config=target.config, num_layers=target.config.num_hidden_layers, tokenizer=SimpleNamespace(mask_token_id=None)
-    )
+    spec = SimpleNamespace(config=target.config, num_layers=target.config.num_hidden_layers)
+    spec.base = str(Path(__file__).parent)  # a folder without weights, and so without an MTP head
+    spec.tokenizer = SimpleNamespace(mask_token_id=None)
     sizes = {
         key: value
         for key, value in ({"depth": 3, "markov_rank": 4, "selector_rank": 4} | sizes).items()

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import exported
+from helpers import exported, mtp_targets
 from helpers.exported import DEPTH, REDUCED
 
 import draftsmith
 
 INSTALLED = Path(sys.prefix, "engines")
+BESIDE_VLLM = [Path(sys.prefix, "apart/torchvision"), Path(__file__).parents[1]]
 ANCHOR = 30
 SPECULATORS_EAGLE = {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True, "rms_norm_eps": 0.01}
 PAPER_EAGLE = {"fc_norm": False, "norm_output": False, "own_embeddings": True}
@@ -53,19 +54,28 @@ CASES = {
     "medusa": ("medusa", "vllm", "llama", {"layers": 2}),
     "medusa-reduced": ("medusa", "vllm", "llama", REDUCED),
     "medusa-shared-head": ("medusa", "vllm", "llama", REDUCED | {"train_head": False}),
+    **{f"mtp-{name}": ("mtp", "vllm", name, {}) for name in mtp_targets.TARGETS},
 }
 
 
 def job(folder, family, format, architecture, drafter_settings):
-    target = exported.target(folder / "target", architecture, head_dim=32)
+    if family == "mtp":
+        # vLLM gives MiMo-V2 a window that is one token shorter than in transformers and SGLang, so it is out of reach.
+        window = {"sliding_window_size": 98} if architecture == "mimo-v2" else {}
+        target = mtp_targets.save(folder / "target", architecture, **window)
+    else:
+        target = exported.target(folder / "target", architecture, head_dim=32)
     source = exported.drafter(folder / "drafter", target, family, **drafter_settings)
-    command = shlex.split(draftsmith.export_drafter(source, format=format, out=folder / "export", threads=1))
-    assert command[:4] == ["vllm", "serve", target, "--speculative-config"]
-    batch = exported.training_batch(exported.loaded(target), range(6))
+    options = {"format": format, "out": folder / "export", "threads": 1, "trust_remote_code": True}
+    command = shlex.split(draftsmith.export_drafter(source, **options))
+    served = str(folder / "export") if family == "mtp" else target
+    assert command[:4] == ["vllm", "serve", served, "--speculative-config"]
+    model = exported.loaded(target)
+    batch = exported.training_batch(model, range(model.config.num_hidden_layers))
     return {
-        "target": target,
+        "target": served,
         "speculative_config": json.loads(command[4]),
-        "layer_inputs": batch.hidden_states.aux[0].chunk(6, -1),
+        "layer_inputs": batch.hidden_states.aux[0].split(model.hidden_size, -1),
         "last_hidden_state": batch.hidden_states.last[0],
         "token_ids": batch.token_ids[0],
         "anchor": ANCHOR,
@@ -82,9 +92,10 @@ def results(tmp_path_factory):
     exported.edit_tensors(folder / "lacks-a-tensor/export", "norm.weight", "d2t")
     settings = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     settings |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CACHE_ROOT": str(INSTALLED / "vllm-cache")}
+    settings["VLLM_MLA_DISABLE"] = "1"  # Latent attention then expands its keys, and needs no kernel of its own.
     for installs in (["vllm"], ["vllm-medusa", "vllm"]):
         torch.save({k: v for k, v in jobs.items() if ("medusa" in k) == ("vllm-medusa" in installs)}, folder / "jobs")
-        path = os.pathsep.join(str(INSTALLED / install) for install in installs)
+        path = os.pathsep.join(map(str, [*(INSTALLED / install for install in installs), *BESIDE_VLLM]))
         command = [sys.executable, Path(__file__).with_name("vllm_probe.py"), folder / "jobs", folder / "results"]
         subprocess.run(command, env=os.environ | settings | {"PYTHONPATH": path}, check=True, timeout=900)
         found |= torch.load(folder / "results")

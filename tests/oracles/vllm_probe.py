@@ -8,8 +8,10 @@ vLLM's wheel has no CPU kernels, so plain torch stands in for its matmuls and it
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 
+import helpers.torchvision_ops  # noqa: F401 - Qwen3.5 imports torchvision
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -24,21 +26,41 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 class CachedAttention(torch.nn.Module):
     def __init__(self, outer):
         super().__init__()
-        self.head_dim = outer.head_dim
+        self.head_dims = [outer.attn.head_size, outer.attn.head_size, outer.attn.head_size_v]
+        self.scale = outer.attn.impl.scale
         self.causal = getattr(outer, "causal", True)
-        self.window = None if hasattr(outer, "causal") else outer.attn.sliding_window  # only EAGLE-3's is followed
+        self.window = None if hasattr(outer, "causal") else outer.attn.sliding_window  # a block's is not followed
+        self.sinks = getattr(outer, "attention_sink_bias", None)
         self.kv_cache = []
 
     def forward(self, *inputs):
-        query, *key_and_value = (part.unflatten(-1, (-1, self.head_dim)).transpose(0, 1) for part in inputs)
-        self.kv_cache.append(torch.stack(key_and_value))
-        keys, values = torch.cat(self.kv_cache, 2)
+        query, *key_and_value = (
+            part.reshape(len(part), -1, size).transpose(0, 1) for part, size in zip(inputs, self.head_dims, strict=True)
+        )
+        self.kv_cache.append(key_and_value)
+        keys, values = (torch.cat(parts, 1) for parts in zip(*self.kv_cache, strict=True))
         mask = torch.ones(query.shape[1], keys.shape[1], dtype=torch.bool)
         if self.causal:
             mask = mask.tril(keys.shape[1] - query.shape[1])
         if self.window:
             mask = mask.triu(keys.shape[1] - query.shape[1] - self.window + 1)
-        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True).transpose(0, 1).flatten(1)
+        if self.sinks is not None:  # A key of zeros scores what the mask adds.
+            keys, values = (F.pad(part, (0, 0, 0, 1)) for part in (keys, values))
+            sinks = self.sinks[:, None, None].expand(-1, len(mask), 1)
+            mask = torch.cat([mask.log().expand(len(sinks), -1, -1), sinks], -1)
+        output = F.scaled_dot_product_attention(query, keys, values, mask, scale=self.scale, enable_gqa=True)
+        return output.transpose(0, 1).flatten(1)
+
+
+def run_experts(runner, hidden_states, router_logits, shared_experts_input, *_):
+    """Stand in for the fused kernel, with vLLM's own router and the weights as its loader has packed them."""
+    if runner.gate is not None:
+        router_logits, _ = runner.gate(hidden_states)
+    weights, expert_ids = runner.router.select_experts(hidden_states, router_logits)
+    experts = runner.routed_experts
+    gate, up = torch.einsum("th,tkih->tki", hidden_states, experts.w13_weight[expert_ids.long()]).chunk(2, -1)
+    routed = torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, experts.w2_weight[expert_ids.long()], weights)
+    return runner._shared_experts._layer(shared_experts_input), routed
 
 
 def eagle3_logits(model, aux_hidden_states, token_ids, anchor, num_tokens):
@@ -72,8 +94,22 @@ def block_logits(model, aux_hidden_states, token_ids, anchor, num_tokens):
     return logits
 
 
+def mtp_logits(model, last_hidden_state, token_ids, anchor, num_tokens):
+    hidden_states = last_hidden_state[: anchor + 1]
+    positions = torch.arange(anchor + 1)
+    logits = []
+    for _ in range(num_tokens):
+        output = model(token_ids[positions + 1], positions, hidden_states)
+        for_logits, hidden_states = output if isinstance(output, tuple) else (output, output)
+        logits.append(model.compute_logits(for_logits[-1:]))
+        hidden_states = hidden_states[-1:]
+        positions = positions[-1:] + 1
+    return torch.cat(logits)
+
+
 def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids, anchor):
-    settings = configs.ModelConfig(model=target, skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
+    options = {"skip_tokenizer_init": True, "dtype": "float32", "enforce_eager": True, "trust_remote_code": True}
+    settings = configs.ModelConfig(model=target, **options)
     parallel = configs.ParallelConfig()
     spec = configs.SpeculativeConfig(
         **speculative_config, target_model_config=settings, target_parallel_config=parallel
@@ -91,9 +127,10 @@ def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids
     for name, weight in model.named_parameters():  # a tensor that a file lacks raises nothing
         if "mask_embedding" not in name:
             weight.fill_(torch.nan if weight.is_floating_point() else -(10**9))
-    model.load_weights(load_file(Path(spec.model, "model.safetensors")).items())
-    shared = load_file(Path(target, "model.safetensors"))
+    shards = sorted(Path(spec.model).glob("model*.safetensors"))
+    model.load_weights(item for shard in shards for item in load_file(shard).items())
     if spec.method in ("eagle3", "dflash", "dspark"):  # as the engine does, by the flags that the loader sets
+        shared = load_file(Path(target, "model.safetensors"))
         for flag, name in (("embed_tokens", "model.embed_tokens.weight"), ("lm_head", "lm_head.weight")):
             if not getattr(model, f"has_own_{flag}", False):
                 weight = model.get_parameter(name)
@@ -104,10 +141,14 @@ def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids
 
     for module in list(model.modules()):
         module.cpu_linear = F.linear
-        if hasattr(module, "qkv_proj"):
+        if hasattr(module, "o_proj") and hasattr(module, "attn"):
             module.attn = CachedAttention(module)
+        if hasattr(module, "routed_experts"):
+            module._forward_entry = partial(run_experts, module)
     if is_standalone:
         logits = model.compute_logits(model(token_ids[: anchor + 1], torch.arange(anchor + 1))[-1:])
+    elif spec.method == "mtp":
+        logits = mtp_logits(model, last_hidden_state, token_ids, anchor, spec.num_speculative_tokens)
     elif spec.method == "medusa":
         logits = torch.cat(model.compute_logits(model(last_hidden_state[anchor, None])))
     else:

@@ -27,6 +27,7 @@ from draftsmith.corpus.time_budget import seconds_per_prompt
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
 from draftsmith.drafters.families import FAMILIES
 from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.record import DrafterRecord
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.multi_turn import turns
@@ -38,6 +39,7 @@ from draftsmith.eval.timing import BatchTooLargeError
 from draftsmith.export.converters import converter_for
 from draftsmith.export.loading import check_drafter, load_drafter
 from draftsmith.export.saving import save_drafter
+from draftsmith.export.training_free import has_usable_mtp_head
 from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.runtime.execution import Execution
@@ -114,7 +116,8 @@ class _Planner:
         self.prompts = PromptCheck(pair.chat, options.prompts).keep(all_prompts[: options.rows])
         if options.draft:
             check_drafter(options.draft, self.spec)
-        names = filter(None, (Lookup.family, options.draft))
+        self._has_mtp_head = self._engine_runs(MTP) and has_usable_mtp_head(self.spec)
+        names = filter(None, (Lookup.family, options.draft, MTP.family if self._has_mtp_head else None))
         self._searches = {name: policy_search(self.spec, name, options.engine) for name in names}
 
         self.target = pair.load_target()
@@ -138,9 +141,9 @@ class _Planner:
         untrained_speedup = max(1.0, untrained[best_untrained]["speedup"])
         families = {}
         for name, draft in self._recipes().items():
-            draft_policy = untrained[draft]["policy"] if draft else None
+            start = name if name == MTP.family else draft
             try:
-                families[name] = self._project_recipe(name, draft, draft_policy, untrained_speedup)
+                families[name] = self._project_recipe(name, draft, untrained.get(start or ""), untrained_speedup)
             except (DraftsmithError, torch.OutOfMemoryError) as error:
                 logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
         families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
@@ -197,6 +200,8 @@ class _Planner:
         known = built_in_recipes()
         drafts: dict[str, str | None] = {_DISTILLATION_RECIPE: self.options.draft} if self.options.draft else {}
         drafts |= {name: None for name, family in FAMILIES.items() if name in known and self._engine_runs(family)}
+        if not self._has_mtp_head:  # A new head is no match for EAGLE-3, which reads more of the target.
+            drafts.pop(MTP.family, None)
         return {
             f"large/{name}" if self.on_gpu and f"large/{name}" in known else name: draft
             for name, draft in drafts.items()
@@ -207,7 +212,7 @@ class _Planner:
         return self.options.engine in ("draftsmith", *(() if converter.needs_old_vllm else converter.formats))
 
     def _project_recipe(
-        self, name: str, draft: str | None, draft_policy: str | None, untrained_speedup: float
+        self, name: str, draft: str | None, start: Mapping[str, Any] | None, untrained_speedup: float
     ) -> dict[str, Any]:
         """Time the recipe's drafter before training, since random weights cost what trained ones do."""
         logger.info("Timing the recipe %s.", name)
@@ -219,10 +224,11 @@ class _Planner:
         drafter_init = DrafterInit(recipe, self.spec, lambda: torch.zeros(self.target.vocab_size))
         memory = self._training_memory(recipe, drafter_init)
         trainable = drafter_init.create(self.target)
-        training = self._training_cost(recipe, trainable, drafter_init.info.num_parameters)
+        info = drafter_init.info
+        training = self._training_cost(recipe, trainable, info.num_parameters - info.num_frozen)
         drafter = self._as_served(trainable)
-        if draft_policy:  # distillation adds little to a small model that already agrees with its target
-            config = self.calibration.config(drafter, "chain:2" if draft_policy == NO_POLICY else draft_policy)
+        if start:  # A draft model or an MTP head has a measured length, which training only adds to.
+            config = self.calibration.config(drafter, "chain:2" if start["policy"] == NO_POLICY else start["policy"])
             acceptance = self.calibration.acceptance(drafter, config)
         elif self.options.engine != "draftsmith":
             length = drafter_init.support.serving(self.options.engine).length

@@ -57,6 +57,10 @@ def _publishable_record(folder: Path) -> DrafterRecord:
     record = read_record(str(folder)) if folder.is_dir() else None
     if not record:
         raise DraftsmithError(f"{folder} holds no {RECORD_FILE}. Give a run's drafter, or an export.")
+    if record.export and record.export.shards:
+        raise DraftsmithError(
+            f"{folder} is a whole model. Publish the run's drafter, which is the MTP head alone, or use `hf upload`."
+        )
     if not record.target:
         raise DraftsmithError(f"{folder} does not record its target. Export it with --target, and publish that.")
     return record

@@ -18,6 +18,7 @@ from draftsmith.config.recipe import ENGINE_NAMES, ExportFormat
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families import is_training_free
 from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.families.skip import Skip
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Tuned
 from draftsmith.engine.policy import NO_POLICY, format_schedule
@@ -27,6 +28,7 @@ from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation
 from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.eval.statistics import speed_figures
 from draftsmith.eval.timing import BatchTooLargeError
+from draftsmith.export.converters import converter_for
 from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import any_record, load_drafter
 from draftsmith.models.hardware import explained_out_of_memory
@@ -97,7 +99,7 @@ def policy_search(spec: ModelSpec, drafter: str, engine: ExportFormat) -> Search
     """Return the search among the policies that the engine has. A drafter that it cannot run is refused."""
     if engine == "draftsmith":
         return PolicyChooser.search
-    if drafter == Lookup.family:
+    if drafter == Lookup.family or (drafter == MTP.family and engine in converter_for(MTP).formats):
         return partial(PolicyChooser.search_chains, fixed_length=None)
     if is_training_free(drafter):
         raise DraftsmithError(f"{ENGINE_NAMES[engine]} does not have the drafter {drafter}. Leave out --engine.")

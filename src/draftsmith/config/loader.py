@@ -16,7 +16,7 @@ from draftsmith.errors import DraftsmithError
 
 Model = TypeVar("Model", bound=BaseModel)
 
-VARIANTS = ("default_pair", "swapped_draft", "pruned_draft")
+VARIANTS = ("default_pair", "swapped_draft", "pruned_draft", "new_head")
 
 
 class LoadedRecipe(NamedTuple):

@@ -31,8 +31,8 @@ _EVAL = EvalSettings()
 _TARGET = "The model to speed up, as a Hub id or a folder."
 _DRAFTER = (
     "A trained drafter or a small model, as a Hub id or a folder; or one that needs no training: lookup (n-grams from "
-    "the context), suffix[:CORPUS] (from earlier responses too), recycling (the target's own earlier predictions) or "
-    "skip[:LAYERS] (the target without some layers)."
+    "the context), suffix[:CORPUS] (from earlier responses too), recycling (the target's own earlier predictions), "
+    "skip[:LAYERS] (the target without some layers) or mtp (the target's own MTP head)."
 )
 
 _ENGINES = "vllm, sglang, gguf (llama.cpp), openvino, transformers or speculators"

@@ -197,6 +197,7 @@ class DrafterSettings(Section):
     rope_theta: Positive | None = None
     fc_norm: bool | None = None
     norm_output: bool | None = None
+    train_experts: bool | None = None
 
 
 class TrainSettings(Section):

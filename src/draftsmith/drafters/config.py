@@ -57,6 +57,9 @@ class DrafterConfig(Section):
     norm_output: bool = True
     sliding_window: int | None = Field(default=None, ge=1)
     sliding_layers: tuple[int, ...] = ()
+    train_experts: bool | None = None
+    # An MTP head's layer is built from this. It is not stored, so a drafter's files never choose a class to run.
+    target_config: Any = Field(default=None, exclude=True, repr=False)
     # No recipe sets these. They differ only in drafters that other tools made, and keep the engines' names.
     rms_norm_eps: float = Field(default=1e-6, gt=0)
     norm_before_fc: bool = False
@@ -86,6 +89,7 @@ class DrafterConfig(Section):
         mask_token_id: int | None,
     ) -> Self:
         """Take each size from the recipe, or else from the family's `defaults`, or else from the target."""
+        whole_config = target_config
         if target_config.is_heterogeneous:  # its layers differ in size
             target_config = target_config.per_layer_config[0]
         num_heads = target_config.num_attention_heads
@@ -127,7 +131,7 @@ class DrafterConfig(Section):
             fields["rope_parameters"] = {"rope_type": "default", "rope_theta": settings.rope_theta}
         if settings.sliding_window:
             fields["sliding_layers"] = range(fields.get("num_hidden_layers", 1))
-        return cls(**fields)
+        return cls(**fields, target_config=whole_config)
 
 
 def _portable_rope(target_config: Any) -> dict[str, Any]:

@@ -92,13 +92,19 @@ def _spellings(token_ids: Sequence[int], theirs: Any, ours: Any) -> list[list[in
     return spellings
 
 
-def _empty_model(target: ModelSpec, layer_ids: Sequence[int]) -> Any:
-    config = copy.deepcopy(target.config)
+def config_with_layers(original: Any, layer_ids: Sequence[int]) -> Any:
+    """Return the config of an unquantized model that has only these layers."""
+    config = copy.deepcopy(original)
     for key, value in config.to_dict().items():
-        if isinstance(value, list) and len(value) == target.num_layers and "layer" in key:
+        if isinstance(value, list) and len(value) == original.num_hidden_layers and "layer" in key:
             setattr(config, key, [value[layer_id] for layer_id in layer_ids])
     config.num_hidden_layers = len(layer_ids)
     vars(config).pop("quantization_config", None)
+    return config
+
+
+def _empty_model(target: ModelSpec, layer_ids: Sequence[int]) -> Any:
+    config = config_with_layers(target.config, layer_ids)
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=target.hardware.runtime.trust_remote_code)

@@ -85,7 +85,8 @@ class FeatureDrafter(TrainableDrafter):
                 f"{reason}. Use another family, such as eagle3."
             )
         num_parameters = sum(weight.numel() for weight in drafter.parameters())
-        return DrafterInfo(num_parameters, drafter.config, drafter.aux_layer_ids)
+        num_frozen = sum(weight.numel() for weight in drafter.parameters() if not weight.requires_grad)
+        return DrafterInfo(num_parameters, drafter.config, drafter.aux_layer_ids, num_frozen)
 
     @classmethod
     def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:
@@ -163,7 +164,7 @@ class FeatureDrafter(TrainableDrafter):
         if not embedding_size == target.hidden_size == self.config.hidden_size:
             raise DraftsmithError(f"{target.name} projects its embeddings, which {self.family} cannot follow.")
         self.target = target
-        self.to(target.device, dtype)
+        self.cast(dtype)
         draft_vocab = None if self.vocabulary is None else DraftVocab(self.vocabulary, target.vocab_size)
         if draft_vocab and not self.config.train_head:
             self.whole_lm_head = target.lm_head
@@ -173,6 +174,9 @@ class FeatureDrafter(TrainableDrafter):
             elif isinstance(module, Attention):
                 self.cache_bytes_per_token += 2 * module.k_proj.out_features * dtype.itemsize
         return self
+
+    def cast(self, dtype: torch.dtype) -> None:
+        self.to(self.device, dtype)
 
     @classmethod
     def _resolve_config(cls, args: DrafterInitArgs) -> DrafterConfig:

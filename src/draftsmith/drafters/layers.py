@@ -1,5 +1,6 @@
 """The modules that drafters are built from. Their weights are named as in Llama, which is what serving engines read."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,11 @@ _EXTRA_DIMS = 8  # fused attention kernels want a head_dim that is a multiple of
 class KeysAndValues(NamedTuple):
     keys: Tensor
     values: Tensor
+
+    @classmethod
+    def stack(cls, steps: Sequence["KeysAndValues"]) -> "KeysAndValues":
+        """Return the `local_kv` in which each query has its own key of each of these steps."""
+        return cls(*(torch.stack(parts, 3) for parts in zip(*steps, strict=True)))
 
 
 class RMSNorm(nn.RMSNorm):
@@ -123,19 +129,24 @@ def training_attention(
     local_kv: KeysAndValues | None = None,
     attn_mask: Tensor | None = None,
     local_mask: Tensor | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Take one softmax over the keys that all queries share, and over a few keys that are local to each.
 
     The queries fall into blocks of equal size, and `local_kv` is [batch, KV heads, blocks, local keys, head_dim].
     `attn_mask` is [batch, queries, shared keys]. Without it, attention is causal and the queries are the last tokens.
     `local_mask` is [queries in a block, local keys]. Without it, a query attends to all keys of its block.
+    `sinks` is [heads]. Each is the score of one more local key, which has no value.
 
     A mask over both kinds of key would grow with the square of the length. Instead the local keys become one extra
     shared key, which scores their log-sum-exp and whose value measures the share of the attention that they win.
     """
     keys, values = shared_kv
     batch_size, num_heads, query_len, head_dim = queries.shape
-    scale = head_dim**-0.5
+    scale = scale or head_dim**-0.5
+    if sinks is not None and not local_kv:
+        local_kv = KeysAndValues(*[keys.new_zeros(*keys.shape[:2], query_len, 0, head_dim)] * 2)
     num_queries_per_kv = num_heads // keys.shape[1]
     if local_kv:
         num_blocks = local_kv.keys.shape[2]
@@ -143,7 +154,10 @@ def training_attention(
         local_scores = _small_matmul(blocks, local_kv.keys[:, :, None].mT).float() * scale
         if local_mask is not None:
             local_scores = local_scores.masked_fill(~local_mask, -torch.inf)
-        local_probs = local_scores.softmax(-1).to(local_kv.values.dtype)
+        if sinks is not None:
+            sink_scores = sinks.float().view(-1, num_queries_per_kv, 1, 1, 1).expand(*local_scores.shape[:-1], 1)
+            local_scores = torch.cat([local_scores, sink_scores], -1)
+        local_probs = local_scores.softmax(-1)[..., : local_kv.keys.shape[3]].to(local_kv.values.dtype)
         local_output = _small_matmul(local_probs, local_kv.values[:, :, None]).reshape(queries.shape)
 
         extra_score = local_scores.logsumexp(-1).reshape(batch_size, num_heads, query_len, 1) / scale

@@ -38,6 +38,7 @@ class Export(BaseModel):
     sizes: dict[str, bool] = Field(default_factory=dict)
     weights: str | None = None  # the digest of the export's weight files, as they were written
     source_weights: str | None = None  # the digest of the source drafter's, unless the export drafts differently
+    shards: list[str] | None = None  # those that hold an MTP head, if the export is a copy of the target
     measured: Measured | None = None  # from the source drafter's report
 
 
@@ -123,9 +124,10 @@ def read_record(name: str) -> DrafterRecord | None:
     return record
 
 
-def weight_checksums(folder: Path) -> dict[str, int]:
+def weight_checksums(folder: Path, shards: list[str] | None = None) -> dict[str, int]:
     files = sorted(path for pattern in ("*.safetensors", "*.gguf") for path in folder.rglob(pattern))
-    return {path.relative_to(folder).as_posix(): file_checksum(path) for path in files}
+    names = shards or [path.relative_to(folder).as_posix() for path in files]
+    return {name: file_checksum(folder / name) for name in names}
 
 
 def check_weights(name: str, record: DrafterRecord) -> None:

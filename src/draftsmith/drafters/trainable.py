@@ -62,6 +62,7 @@ class DrafterInfo(NamedTuple):
     num_parameters: int
     config: Any  # its `DrafterConfig`, or a draft model's transformers config
     aux_layer_ids: tuple[int, ...] = ()
+    num_frozen: int = 0  # of those parameters
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Converter:
     drafter_class: ClassVar[type[TrainableDrafter]]
     formats: ClassVar[tuple[ExportFormat, ...]] = ()  # besides `draftsmith`, which holds every family
     drafts_whole_depth = False  # engines draft `config.depth` tokens a round, whatever the policy says
+    replaces_target = False  # the export is a copy of the target, with the drafter among its tensors
     stores_depth = True  # `config.depth` can be read back from an engine's files
 
     # These tell each engine in `formats` how to run the family.
@@ -78,7 +79,7 @@ class Converter:
 
     # The rest is for families that read the target's hidden states.
 
-    def as_served(self, weights: DrafterWeights, format: ExportFormat) -> DrafterWeights:
+    def as_served(self, weights: DrafterWeights, format: ExportFormat, target: ModelSpec) -> DrafterWeights:
         """Return the drafter that the engine would really run, which is `weights` itself if nothing is lost."""
         return weights
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from draftsmith.config.recipe import ENGINE_NAMES, ExportFormat
+from draftsmith.drafters.families.mtp import MTP
+from draftsmith.drafters.mtp_checkpoint import MTPCheckpoint
 from draftsmith.drafters.record import DrafterRecord, Tuned
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.policy import chain_length, parse_schedule
@@ -40,7 +42,9 @@ class EngineSupport:
     def of(cls, name: str, record: DrafterRecord, target: ModelSpec) -> Self:
         """Describe the drafter that is stored at `name`."""
         family = family_of(name)
-        if family.needs_hidden_states:
+        if converter_for(family).replaces_target and record.format != "draftsmith":
+            config = MTP.check_shipped(MTPCheckpoint(name, target.config), target.config)
+        elif family.needs_hidden_states:
             config = read_weights(name, target.config, target.hardware.runtime.allow_pickle).config
             if record.export:
                 config = config.model_copy(update=record.export.sizes)
@@ -55,6 +59,11 @@ class EngineSupport:
     @property
     def formats(self) -> list[ExportFormat]:
         return [format for format in FORMATS if not self.unsupported_reason(format)]
+
+    def formats_sharing(self, format: ExportFormat) -> list[ExportFormat]:
+        """Return the other formats whose export would have the very same files."""
+        formats = self.converter.formats if self.converter.replaces_target else ()
+        return [other for other in formats if other != format] if format in formats else []
 
     @property
     def fixed_length(self) -> int | None:
@@ -78,7 +87,7 @@ class EngineSupport:
                 f"The format {format} cannot hold this {self.family.family} drafter: {reason}. "
                 f"These can: {', '.join(self.formats)}."
             )
-        if self.family.needs_hidden_states and format != "draftsmith":
+        if self.family.needs_hidden_states and format != "draftsmith" and not self.converter.replaces_target:
             check_engine_config(self.converter, self.config, format, self.target)
 
     def caveat(self, format: ExportFormat) -> str | None:

@@ -17,8 +17,10 @@ from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.datastore import DATASTORE_FILE, Datastore
 from draftsmith.drafters.families import FAMILIES, is_training_free
 from draftsmith.drafters.families.draft_model import DRAFT_VOCAB_FILE, DraftModel, fit_vocabulary
+from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.feature_drafter import FeatureDrafter
 from draftsmith.drafters.layers import rotary_cos_sin
+from draftsmith.drafters.mtp_checkpoint import MTPCheckpoint
 from draftsmith.drafters.record import (
     ACCEPTANCE_HEAD_FILE,
     ADAPTER_FILES,
@@ -40,7 +42,7 @@ from draftsmith.export.training_free import check_training_free, load_training_f
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.models.model_files import find_file
+from draftsmith.models.model_files import check_links, find_file
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils.files import digest_files
 
@@ -159,9 +161,13 @@ def read_weights(name: str, target_config: Any, allow_pickle: bool) -> DrafterWe
         weights = DrafterWeights.read(family.family, name)
         if family.has_confidence_head and record.has_acceptance_head:
             weights = replace(weights, confidence=read_tensors(name, ACCEPTANCE_HEAD_FILE))
+    elif family is MTP:
+        check_links(name)
+        weights = MTP.read_shipped(MTPCheckpoint(name, target_config), target_config, torch.float32)
     else:
         weights = read_engine_folder(converter_for(family), name, target_config, allow_pickle)
 
+    weights = weights.replace(weights.tensors, target_config=target_config)
     config = weights.config
     if config.hidden_size != target_config.hidden_size or config.target_vocab_size != target_config.vocab_size:
         raise DraftsmithError(
@@ -185,6 +191,9 @@ def weights_digest(name: str) -> str | None:
     marker = find_file(name, RECORD_FILE) or find_file(name, CONFIG_FILE)
     if not marker:
         return None
+    record = read_record(name)
+    if record and record.export and record.export.shards:
+        return digest_files(required_file(name, shard) for shard in record.export.shards)
     patterns = ["*.safetensors", "*.gguf", "pytorch_model*.bin"]
     patterns += [filename for converter in CONVERTERS for filename in converter.weight_files]
     return digest_files(sorted({path for pattern in patterns for path in marker.parent.rglob(pattern)}))

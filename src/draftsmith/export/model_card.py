@@ -99,7 +99,7 @@ def _commands(format: ExportFormat, record: DrafterRecord, support: EngineSuppor
     target = record.target or "TARGET"
     drafter = repo or "."
     commands = []
-    if format not in (record.format, "draftsmith"):
+    if format not in (record.format, "draftsmith", *support.formats_sharing(record.format)):
         out = f"drafter-{format}" if repo else f"../drafter-{format}"
         words = ["draftsmith", "export", drafter, "--target", target, "--format", format, "--out", out]
         commands.append(shlex.join(words))

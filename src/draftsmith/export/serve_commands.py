@@ -78,6 +78,8 @@ class Serving(NamedTuple):
     def _vllm(self, target: str, drafter: str) -> str:
         # Without `method`, vLLM guesses it from the folder's name.
         config = {"method": self.converter.vllm_method, "model": drafter, "num_speculative_tokens": self.length}
+        if self.converter.replaces_target:
+            target = str(config.pop("model"))
         if self.has_schedule("vllm"):
             config["num_speculative_tokens"] = max(self.lengths.values())
             # The ranges are inclusive, and the last one's length holds for all larger batches.
@@ -88,8 +90,11 @@ class Serving(NamedTuple):
         return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
 
     def _sglang(self, target: str, drafter: str) -> str:
-        words = ["python", "-m", "sglang.launch_server", "--model-path", target]
-        words += ["--speculative-algorithm", self.converter.sglang_algorithm, "--speculative-draft-model-path", drafter]
+        replaces_target = self.converter.replaces_target
+        words = ["python", "-m", "sglang.launch_server", "--model-path", drafter if replaces_target else target]
+        words += ["--speculative-algorithm", self.converter.sglang_algorithm]
+        if not replaces_target:
+            words += ["--speculative-draft-model-path", drafter]
         words += self.converter.sglang_flags(self.length).split()
         if self.sglang_window:
             words += ["--speculative-draft-window-size", str(self.sglang_window)]

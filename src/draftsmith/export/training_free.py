@@ -1,5 +1,6 @@
-"""The drafters that need no training go by name: `lookup`, `recycling`, `suffix[:FOLDER]` and `skip[:LAYERS]`."""
+"""The drafters that need no training go by name: `lookup`, `recycling`, `suffix[:FOLDER]`, `skip[:LAYERS]`, `mtp`."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from draftsmith.corpus.reader import Corpus
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.datastore import DATASTORE_FILE, Datastore
 from draftsmith.drafters.families import TRAINING_FREE
+from draftsmith.drafters.families.mtp import MTP, checkpoint_of
 from draftsmith.drafters.families.skip import Skip
 from draftsmith.drafters.families.suffix import Suffix
 from draftsmith.drafters.record import read_record
@@ -17,12 +19,16 @@ from draftsmith.models.model_spec import ModelSpec
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.train.datastore_fit import build_datastore
 
+logger = logging.getLogger(__name__)
+
 _EXAMPLES_AT_ONCE = 64
 
 
 def check_training_free(name: str, target: ModelSpec) -> None:
     method, colon, argument = name.partition(":")
-    if method == Skip.family and colon:
+    if method == MTP.family:
+        MTP.check_shipped(checkpoint_of(target), target.config)
+    elif method == Skip.family and colon:
         _skipped_layers(argument, target.config.num_hidden_layers)
     elif colon:
         if record := read_record(argument):
@@ -37,6 +43,10 @@ def check_training_free(name: str, target: ModelSpec) -> None:
 
 def load_training_free(name: str, target: EmbeddingsAndHead) -> Drafter:
     method, colon, argument = name.partition(":")
+    if method == MTP.family:
+        assert target.spec
+        weights = MTP.read_shipped(checkpoint_of(target.spec), target.config, target.hardware.dtype)
+        return MTP.restore(target, weights).prepare_for_inference()
     if not colon:
         return TRAINING_FREE[method](target)
     if method == Skip.family:
@@ -45,6 +55,17 @@ def load_training_free(name: str, target: EmbeddingsAndHead) -> Drafter:
         return Suffix(Datastore.read(path, target.device, target.vocab_size))
     dataset = CorpusDataset(Corpus(Path(argument)), _EXAMPLES_AT_ONCE, heldout_size=0, seed=0)
     return Suffix(build_datastore(dataset, target.lm_head, target.device))
+
+
+def has_usable_mtp_head(target: ModelSpec) -> bool:
+    """Return whether `mtp` can be measured beside other drafters. A head that cannot be is named in a warning."""
+    try:
+        if checkpoint_of(target).shard_of:
+            check_training_free(MTP.family, target)
+            return True
+    except DraftsmithError as error:
+        logger.warning("The target's own MTP head is not measured. %s", str(error).rpartition(". ")[0] + ".")
+    return False
 
 
 def _skipped_layers(listed: str, num_layers: int) -> list[int]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.config.recipe import ExportFormat
+from draftsmith.config.recipe import ENGINE_NAMES, ExportFormat
 from draftsmith.drafters.families.draft_model import fit_vocabulary
+from draftsmith.drafters.families.mtp import checkpoint_of
 from draftsmith.drafters.feature_drafter import FeatureDrafter
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, Export, weight_checksums
 from draftsmith.drafters.trainable import TrainingBatch
@@ -25,6 +26,7 @@ from draftsmith.export.engine_support import EngineSupport
 from draftsmith.export.loading import family_of, read_draft_model, read_weights, required_file, weights_digest
 from draftsmith.export.model_card import find_measured, write_card
 from draftsmith.export.saving import drop_acceptance_head, save_acceptance_head
+from draftsmith.export.target_copy import write_target_copy
 from draftsmith.export.tensors import share_target_weights, sort_aux_layers
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.hidden_states import HiddenStates
@@ -40,6 +42,8 @@ def write_export(
     source: str, record: DrafterRecord, format: ExportFormat, target: ModelSpec, out: Path
 ) -> EngineSupport:
     """Write the drafter that is stored at `source` to the folder `out`, whole or not at all."""
+    if converter_for(family_of(source)).replaces_target and out.resolve().is_relative_to(Path(target.name).resolve()):
+        raise DraftsmithError(f"{out} is inside the target's folder, which is never written to. Pass another --out.")
     # stdout is for the serving command alone, and DeepSpeed prints to it when transformers saves a model.
     with redirect_stdout(sys.stderr), atomic_write(out) as folder:
         support = ExportWriter(source, record.model_copy(deep=True), format, target, folder).write()
@@ -48,6 +52,9 @@ def write_export(
     if record.tuned and format != "draftsmith" and not any(tuned.is_for(format) for tuned in record.tuned):
         logger.info("The drafter was tuned for another engine. `draftsmith tune --engine %s` sets its chain.", format)
     logger.info("The export is in %s. It was read back, and gives the drafter's logits.", out)
+    for other in support.formats_sharing(format):
+        command = support.command(other, target.location, str(out.resolve()))
+        logger.info("%s serves the same folder: %s", ENGINE_NAMES[other], command)
     return support
 
 
@@ -79,7 +86,7 @@ class ExportWriter:
         support.serving(self.format).write_schedule(self.format, self.folder)
         export = self.record.export
         assert export
-        self.record.checksums = weight_checksums(self.folder)
+        self.record.checksums = weight_checksums(self.folder, export.shards)
         export.weights = weights_digest(str(self.folder))
         if self.drafts_like_source:
             export.source_weights = weights_digest(self.source)
@@ -88,7 +95,8 @@ class ExportWriter:
         write_card(self.folder, self.record, self.target)
         # safetensors makes its files private, and a server may run as another user.
         for path in self.folder.rglob("*.safetensors"):
-            shutil.copymode(self.folder / RECORD_FILE, path)
+            if path.stat().st_nlink == 1:  # A hard link shares its mode with the target's file.
+                shutil.copymode(self.folder / RECORD_FILE, path)
         return support
 
     def _begin(self, config: Any) -> EngineSupport:
@@ -130,7 +138,7 @@ class ExportWriter:
         if source.confidence:
             self.record.has_acceptance_head = True
         support = self._begin(source.config)
-        weights = self.converter.as_served(source, self.format)
+        weights = self.converter.as_served(source, self.format, self.target)
         if weights is not source:
             self.drafts_like_source = False
 
@@ -138,6 +146,8 @@ class ExportWriter:
             weights.write(self.folder)
             if weights.confidence and (head := self._restore(weights, shared).acceptance_head):
                 save_acceptance_head(head, self.folder)
+        elif self.converter.replaces_target:
+            self._write_into_target_copy(weights)
         else:
             num_tokens = support.serving(self.format).length
             job = ExportJob(sort_aux_layers(weights), self.format, self.target, target_model, num_tokens)
@@ -150,6 +160,13 @@ class ExportWriter:
             weight.data = weight.data.float()
         self._check_same(self._probe(weights, shared), self._probe(copy, shared), weights.dtype)
         return support
+
+    def _write_into_target_copy(self, weights: DrafterWeights) -> None:
+        checkpoint = checkpoint_of(self.target)
+        write_target_copy(self.target.name, checkpoint.changed_tensors(weights.tensors), self.folder)
+        assert self.record.export
+        self.record.export.shards = sorted(set(checkpoint.shard_of.values()))  # The others may take a terabyte.
+        self.record.write(self.folder / RECORD_FILE)
 
     def _restore(self, weights: DrafterWeights, shared: EmbeddingsAndHead) -> FeatureDrafter:
         assert issubclass(self.family, FeatureDrafter)

@@ -6,7 +6,7 @@ from huggingface_hub import snapshot_download
 
 from draftsmith.errors import DraftsmithError
 
-_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py"]
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
 _OTHER_LAYOUTS = ["original/*", "onnx/*", "consolidated*"]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.introspection import context_length
 from draftsmith.models.lm_head import LMHead
+from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import Linear, prepack_linears
 
 
@@ -18,6 +19,8 @@ class EmbeddingsAndHead:
     It is not an `nn.Module`, so a drafter can hold its target without owning the weights.
     The weights of a frozen model may be prepacked or compiled for speed, and must not change afterwards.
     """
+
+    spec: ModelSpec | None = None  # set if it was loaded from a folder or the Hub
 
     def __init__(self, model: Any, hardware: Hardware, name: str = "the model", frozen: bool = False) -> None:
         self.model = model

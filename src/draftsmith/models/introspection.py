@@ -71,6 +71,11 @@ def find_layers(decoder: Any) -> nn.ModuleList:
     raise UnsupportedModelError("it has no plain list of decoder layers")
 
 
+def find_final_norm(decoder: nn.Module) -> nn.Module:
+    """Return the norm between the last layer and the LM head."""
+    return next((each for each in reversed([*decoder.children()]) if "Norm" in type(each).__name__), nn.Identity())
+
+
 def find_experts(decoder: nn.Module) -> list[nn.Module]:
     return [module for module in decoder.modules() if type(module).__name__.endswith("Experts")]
 
@@ -84,7 +89,7 @@ def unsupported_layers(config: Any) -> str | None:
     return None
 
 
-def observe_attention(decoder: Any, token_ids: Tensor) -> dict[int, KVCacheSpec]:
+def observe_attention(decoder: Any, inputs: dict[str, Tensor]) -> dict[int, KVCacheSpec]:
     """Run the decoder once, and return what each layer that attends needs from a KV cache."""
     specs: dict[int, KVCacheSpec] = {}
     layers_begun: list[nn.Module] = []
@@ -98,7 +103,7 @@ def observe_attention(decoder: Any, token_ids: Tensor) -> dict[int, KVCacheSpec]
     with patched([attention_patch(decoder, _PROBE)]), ExitStack() as hooks:
         for layer in find_layers(decoder):
             hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: layers_begun.append(layer)))
-        decoder(input_ids=token_ids, use_cache=False, observe=observe)
+        decoder(**inputs, use_cache=False, observe=observe)
     if len(layers_begun) != len(find_layers(decoder)):
         raise UnsupportedModelError("it does not run each of its layers once")
     layer_types = getattr(decoder.config, "layer_types", None) or ["full_attention"] * len(layers_begun)

@@ -14,6 +14,8 @@ import torch
 from huggingface_hub import constants, get_session, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import httpx
+from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from draftsmith.errors import DraftsmithError
@@ -83,12 +85,27 @@ def check_links(name: str) -> None:
 
 def indexed_weight_files(name: str, index_file: str, allow_pickle: bool) -> set[str]:
     """Return the files that an index of sharded weights names, each checked as by `check_weight_file`."""
+    return set(_read_index(name, index_file, allow_pickle).values())
+
+
+def weight_map(name: str) -> dict[str, str]:
+    """Return the file of each of a model's tensors. It is empty if the model has no safetensors weights."""
+    if indexed := _read_index(name, f"{SAFE_WEIGHTS_NAME}.index.json", allow_pickle=False):
+        return indexed
+    if not (path := find_file(name, SAFE_WEIGHTS_NAME)):
+        return {}
+    with explain_loading_errors(name), safe_open(path, "pt") as file:
+        return dict.fromkeys(file.keys(), SAFE_WEIGHTS_NAME)
+
+
+def _read_index(name: str, index_file: str, allow_pickle: bool) -> dict[str, str]:
     path = find_file(name, index_file)
     try:
-        filenames = set(map(str, json.loads(path.read_bytes()).get("weight_map", {}).values())) if path else set()
+        stated = json.loads(path.read_bytes()).get("weight_map", {}) if path else {}
+        filenames = {tensor: str(filename) for tensor, filename in stated.items()}
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise DraftsmithError(f"{name}: {index_file} is damaged ({error}). Restore it.") from error
-    for filename in filenames:
+    for filename in set(filenames.values()):
         check_weight_file(name, filename, allow_pickle)
     return filenames
 

@@ -16,7 +16,7 @@ from draftsmith.models.attention import IMPLEMENTATION
 from draftsmith.models.attention_metadata import AttentionMetadata, attention_metadata
 from draftsmith.models.decode_backend import DecodeBackend, DecodeCache, ForwardBatch, LayerInput
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
-from draftsmith.models.hardware import has_native_grouped_mm
+from draftsmith.models.hardware import Hardware, has_native_grouped_mm
 from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.introspection import EndOfPass, Patch, UnsupportedModelError
 from draftsmith.models.kv_cache import KVCache, KVCacheSpec
@@ -76,8 +76,7 @@ class TreeAttentionBackend(DecodeBackend):
         self._mixer_devices = {mixer: next(mixer.parameters()).device for mixer in self._mixers}
         one_of_each_class = {type(mixer): mixer for mixer in self._mixers}.values()
         self._patches = [patch for mixer in one_of_each_class for patch in linear_attention.function_patches(mixer)]
-        for module in filter(can_cache_latents, self._decoder.modules()):
-            self._patches.append(Patch(module, "expand_kv", keep_latents))
+        self._patches += decoding_patches(self._decoder)
         self.can_truncate = not self._mixers
 
         self.state_specs: dict[StateKey, StateSpec] = {}
@@ -92,7 +91,7 @@ class TreeAttentionBackend(DecodeBackend):
             introspection.patched(self._patches + probe_patches),
             self._layers[0].register_forward_hook(lambda layer, inputs, output: layer_outputs.append(output)),
         ):
-            self.specs = introspection.observe_attention(self._decoder, token_ids)
+            self.specs = introspection.observe_attention(self._decoder, {"input_ids": token_ids})
         self.can_rewind = self.can_truncate and not any(spec.sliding_window for spec in self.specs.values())
         self._layers_return_tuples = isinstance(layer_outputs[0], tuple)
         self._one_layer_of_each_spec = {spec: layer_id for layer_id, spec in self.specs.items()}
@@ -104,10 +103,8 @@ class TreeAttentionBackend(DecodeBackend):
         self._forwards = [layer.forward for layer in self._layers]
         self._compiled_forwards = self._forwards
         if experts := introspection.find_experts(self._decoder):
-            # On a CPU they read which tokens each expert gets.
-            self._patches += [Patch(module, "forward", partial(graph_break, module.forward)) for module in experts]
             # These stay eager. transformers picks graph-safe experts when it sees a capture, which compiling hides.
-            self._choose_experts_kernel(model.model.dtype)
+            choose_experts_kernel(self._decoder, self._hardware, self._device, model.model.dtype)
         elif model.is_frozen and self._hardware.use_compile:
             compiler = Compiler(f"the layers of {model.name}")
             self._compiled_forwards = [
@@ -121,9 +118,6 @@ class TreeAttentionBackend(DecodeBackend):
         for module in self._decoder.modules():
             if module in model.prepacked_linears:
                 self._patches.append(Patch(module, "forward", model.prepacked_linears[module]))
-            # Within `max_model_len` these never rescale, and asking whether to would sync with the host.
-            if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
-                self._patches.append(Patch(module, "rope_type", "default"))
 
     def new_cache(self, max_batch_size: int, max_seq_len: int, max_tree_nodes: int) -> HybridCache:
         kv_cache = KVCache(self.specs, max_batch_size, max_seq_len, max_tree_nodes)
@@ -281,9 +275,22 @@ class TreeAttentionBackend(DecodeBackend):
 
         return [Patch(mixer, "forward", partial(run_mixer, mixer, mixer.forward)) for mixer in self._mixers]
 
-    def _choose_experts_kernel(self, dtype: torch.dtype) -> None:
-        """In a small batch transformers copies expert weights to save kernel launches, which a graph makes free."""
-        suits_graphs = self._hardware.use_cuda_graphs and has_native_grouped_mm(self._device, dtype)
-        # The empty key is the decoder itself, as opposed to its sub-models.
-        if suits_graphs and self._decoder.get_experts_implementation()[""] == "auto":
-            self._decoder.set_experts_implementation("grouped_mm")
+
+def decoding_patches(decoder: Any) -> list[Patch]:
+    """Return the patches with which a decoder caches latents unexpanded, and can be captured in a graph."""
+    patches = [Patch(module, "expand_kv", keep_latents) for module in filter(can_cache_latents, decoder.modules())]
+    for module in introspection.find_experts(decoder):  # On a CPU they read which tokens each expert gets.
+        patches.append(Patch(module, "forward", partial(graph_break, module.forward)))
+    for module in decoder.modules():
+        # Within `max_model_len` these never rescale, and asking whether to would sync with the host.
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            patches.append(Patch(module, "rope_type", "default"))
+    return patches
+
+
+def choose_experts_kernel(decoder: Any, hardware: Hardware, device: torch.device, dtype: torch.dtype) -> None:
+    """In a small batch transformers copies expert weights to save kernel launches, which a graph makes free."""
+    suits_graphs = hardware.use_cuda_graphs and has_native_grouped_mm(device, dtype)
+    # The empty key is the decoder itself, as opposed to its sub-models.
+    if suits_graphs and introspection.find_experts(decoder) and decoder.get_experts_implementation()[""] == "auto":
+        decoder.set_experts_implementation("grouped_mm")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftsmith.config.recipe import ENGINE_NAMES, Recipe
 from draftsmith.drafters.families import FAMILIES
+from draftsmith.drafters.families.mtp import MTP, SHIPPED, checkpoint_of
 from draftsmith.drafters.record import RECORD_FILE, read_record
 from draftsmith.drafters.trainable import DrafterInitArgs, TrainableDrafter
 from draftsmith.drafters.weights import DrafterWeights
@@ -65,6 +66,8 @@ class DrafterInit:
         """Return what a report calls the drafter before this run's training."""
         if self.record or self._args.weights:
             return "frozen"
+        if self.family is MTP and checkpoint_of(self._args.target).has_known_head:
+            return SHIPPED
         return "undistilled" if self.draft and not self.has_other_tokenizer else "untrained"
 
     @property
@@ -183,6 +186,8 @@ class DrafterInit:
                 f"drafter.{min(unsupported)} does not apply to the family {self.family.family}, which takes "
                 f"{', '.join(sorted(self.family.options))}. Remove it."
             )
+        if self.family is MTP:
+            stated -= {"depth", "train_experts"}
         if self.draft and stated - {"lora"} - (set() if self.family.needs_hidden_states else {"vocab_size"}):
             logger.info("The drafter keeps the sizes of %s, so the recipe's are not used.", self.draft)
 

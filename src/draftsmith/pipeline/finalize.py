@@ -14,6 +14,7 @@ from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
 from draftsmith.drafters.datastore import DATASTORE_FILE
+from draftsmith.drafters.families.mtp import SHIPPED
 from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, check_weights
 from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
@@ -224,7 +225,7 @@ class Finalizer:
         recipe = self.recipe
         policies = self._chosen_policies(self._record)
         rivals = {name: Rival(drafter, policy) for name, policy in policies.items() if name != "drafter"}
-        if recipe.trained_parts != {"acceptance_head"}:
+        if recipe.trained_parts != {"acceptance_head"} and self.drafter_init.name != SHIPPED:  # Each report has it.
             torch.manual_seed(recipe.seed)
             if recipe.draft and not self.drafter_init.has_other_tokenizer:
                 start = Rival(loading.load_drafter(recipe.draft, target))

@@ -9,6 +9,7 @@ from draftsmith.config.recipe import DecodingSettings, ExportFormat
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families import is_training_free
 from draftsmith.drafters.families.lookup import Lookup
+from draftsmith.drafters.families.mtp import MTP, SHIPPED
 from draftsmith.drafters.families.suffix import Suffix
 from draftsmith.drafters.record import read_record
 from draftsmith.engine.policy import PolicySpec
@@ -19,8 +20,9 @@ from draftsmith.eval.exactness import check_exactness
 from draftsmith.eval.samples import annotated_sample
 from draftsmith.eval.statistics import by_context_length, length_gain, speed_figures
 from draftsmith.eval.timing import BatchTooLargeError
-from draftsmith.export.engine_support import EngineSupport
+from draftsmith.export.engine_support import DEFAULT_SPECULATIVE_TOKENS, EngineSupport
 from draftsmith.export.loading import any_record, weights_digest
+from draftsmith.export.training_free import has_usable_mtp_head, load_training_free
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.report.schema import FORMAT_VERSION, Identity, ProjectedSpeed, Report, RivalResult, RoundSeconds
 from draftsmith.runtime.execution import Execution
@@ -71,7 +73,7 @@ def identify(
 
 def _served_chain(spec: ModelSpec, drafter: str, engine: ExportFormat) -> int | None:
     if is_training_free(drafter):
-        return None
+        return DEFAULT_SPECULATIVE_TOKENS if drafter == MTP.family else None
     support = EngineSupport.of(drafter, any_record(drafter), spec)
     return support.serving(engine).length if support.converter.formats and not support.changes_target else None
 
@@ -86,6 +88,12 @@ def measure(evaluation: Evaluation, identity: Identity, drafter: Drafter, rivals
     for free in [Lookup(), *([Suffix(drafter.datastore)] if drafter.datastore else [])]:
         if free.family != drafter.family:
             rivals.setdefault(free.family, Rival(free, free.default_policy(target.device.type == "cuda")))
+    is_shipped_head = drafter.family == MTP.family and not identity.drafter_weights
+    if target.spec and not is_shipped_head and has_usable_mtp_head(target.spec):
+        shipped = load_training_free(MTP.family, target)
+        shipped.datastore = drafter.datastore
+        # It runs a trained drafter's own policy, so that neither gains from a larger tree.
+        rivals[SHIPPED] = Rival(shipped, None if identity.drafter_weights else shipped.default_policy(False))
 
     with Execution().record() as execution:
         schedule = _resolve_on_all_ranks(evaluation, drafter)

@@ -209,11 +209,12 @@ class Run:
         if data.corpus_folder:
             summary.add_corpus(data, self._prompts.corpus.counts if self._prompts.corpus else {})
         if self.goal != "corpus":
+            info = self.drafter_init.info
             cache = self._hidden_state_cache()
             if cache and not self.finalizer.is_saved:
                 summary.add_hidden_states(cache, data, self.corpus if data.is_ready else None)
             for stage in self.finalizer.stages.values():
-                summary.add_stage(stage, data.most_examples, self.drafter_init.info.num_parameters)
+                summary.add_stage(stage, data.most_examples, info.num_parameters - info.num_frozen)
             summary.add_drafter(self.drafter_init, self.finalizer.is_saved)
         if self.goal == "report":
             summary.add_report(len(self._eval_prompts), self._prompts)

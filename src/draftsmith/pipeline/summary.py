@@ -12,6 +12,7 @@ from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
 from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
 from draftsmith.distributed.placement import Placement
+from draftsmith.drafters.families.mtp import SHIPPED
 from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.run_export import export_folder
@@ -105,6 +106,10 @@ class RunSummary:
             self._add("save", "done")
             return
         text = f"the trained {drafter_init.draft or drafter_init.family.family}, to {self._out / 'drafter'}"
+        if drafter_init.name == SHIPPED:
+            text = f"the target's own MTP head, tuned, to {self._out / 'drafter'}"
+        if num_frozen := drafter_init.info.num_frozen:
+            text += f". Its experts stay frozen, with {num_frozen:,} parameters (drafter.train_experts)"
         size = drafter_init.info.num_parameters * self._placement.spec.hardware.dtype.itemsize
         self._add("save", text, size)
         if (engine := self._recipe.engine) != "draftsmith":

@@ -4,6 +4,7 @@ from typing import Any
 
 from draftsmith.config.recipe import ENGINE_NAMES
 from draftsmith.drafters.families import TRAINING_FREE
+from draftsmith.drafters.families.mtp import SHIPPED
 from draftsmith.drafters.record import describe_change, describe_template
 from draftsmith.report.schema import BUILT_IN_PROMPTS, ProjectedSpeed, Report, RivalResult, Settings
 from draftsmith.runtime.execution import in_words
@@ -45,14 +46,15 @@ def for_serving(report: Report) -> list[str]:
 
 
 def training_gain(report: Report) -> list[str]:
-    """Say what a run's training gained over the drafter's start, and over the best rival that needs no training."""
-    if not report.training:
-        return []
+    """Say what is gained over the target's own MTP head, the drafter's start, and the best rival without training."""
     rivals = report.rivals
-    lines = [f"Training's gain over {name}: {_gain(rivals[key])}" for key, name in _STARTS.items() if key in rivals]
-    free = [name for name, rival in rivals.items() if rival.family in TRAINING_FREE or name == "undistilled"]
-    if free:
-        best = max(free, key=lambda name: rivals[name].overall.speedup or rivals[name].overall.accepted_length or 0)
+    lines = [f"The gain over the target's own MTP head: {_gain(rivals[SHIPPED])}"] if SHIPPED in rivals else []
+    if not report.training:
+        return lines
+    lines += [f"Training's gain over {name}: {_gain(rivals[key])}" for key, name in _STARTS.items() if key in rivals]
+    free = [name for name, rival in rivals.items() if rival.family in TRAINING_FREE or name in ("undistilled", SHIPPED)]
+    best = max(free, key=lambda name: _merit(rivals[name]), default=None)
+    if best and best != SHIPPED:
         lines.append(f"The best without training is {_STARTS.get(best, best)}. The gain over it: {_gain(rivals[best])}")
     return lines
 
@@ -133,6 +135,10 @@ def _acceptance(report: Report) -> str:
     if report.prompts_in_corpus:
         text += f" The drafter's corpus holds {report.prompts_in_corpus} of them, which inflates the figure."
     return text
+
+
+def _merit(rival: RivalResult) -> float:
+    return rival.overall.speedup or rival.overall.accepted_length or 0
 
 
 def _gain(rival: RivalResult) -> str:

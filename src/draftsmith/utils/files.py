@@ -101,7 +101,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         for file in [partial, *partial.rglob("*")]:
-            if file.is_file():
+            if file.is_file() and file.stat().st_nlink == 1:  # A hard link is to a file that we must not write.
                 with file.open("r+b") as stream:
                     os.fsync(stream.fileno())
         partial.replace(path)

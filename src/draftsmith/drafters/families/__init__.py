@@ -1,6 +1,7 @@
 """One module for each drafter family, and the tables that name them."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.datastore import Datastore
@@ -13,6 +14,7 @@ from draftsmith.drafters.families.hydra import Hydra
 from draftsmith.drafters.families.kangaroo import Kangaroo
 from draftsmith.drafters.families.lookup import Lookup
 from draftsmith.drafters.families.medusa import Medusa
+from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.families.recycling import Recycling
 from draftsmith.drafters.families.skip import Skip
 from draftsmith.drafters.families.suffix import Suffix
@@ -31,6 +33,7 @@ FAMILIES: dict[str, type[TrainableDrafter]] = {
         DFlash,
         DSpark,
         DFlash2,
+        MTP,
     )
 }
 
@@ -43,4 +46,7 @@ TRAINING_FREE: dict[str, Callable[[EmbeddingsAndHead], Drafter]] = {
 
 
 def is_training_free(name: str) -> bool:
+    """`mtp` is the target's own head, unless a drafter's folder has that name."""
+    if name == MTP.family:
+        return not any(Path(name).glob("*.safetensors"))
     return name in TRAINING_FREE or name.startswith((f"{Suffix.family}:", f"{Skip.family}:"))

@@ -1,9 +1,6 @@
 """EAGLE-3 (arXiv 2503.01840) is one decoder layer. It reads the target's fused hidden states, and then its own outputs.
 
-Training unrolls it, which the paper calls training-time test.
-At step j, index t reads the token x_{t+1+j}, with the fused hidden state g_t if j = 0 and
-otherwise with its own last output. It stands at position t + j, and is trained on the target's distribution at
-position t + 1 + j. It attends to the step-0 keys up to index t, and to the later keys of its own index.
+Training unrolls it as `unrolled.py` describes, which the paper calls training-time test.
 
 By default, each aux hidden state is normalized before they are fused (`fc_norm`), and the output that is fed back is
 the normalized one (`norm_output`). That is known as EAGLE-3.1. An imported drafter may have the engines' other options.
@@ -16,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DecodeBatch, DrafterState, DraftOutput
+from draftsmith.drafters.base import AcceptedTokens, CacheConfig, DrafterState, DraftOutput
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.feature_drafter import DraftLMHead
 from draftsmith.drafters.fusing_drafter import FusingDrafter, decoder_for_wiring
@@ -24,12 +21,11 @@ from draftsmith.drafters.induction_heads import init_induction_heads
 from draftsmith.drafters.kv_cache import DraftKVCache
 from draftsmith.drafters.layers import DecoderLayer, KeysAndValues, RMSNorm, training_attention
 from draftsmith.drafters.trainable import DrafterInitArgs, Prediction, TrainingBatch
-from draftsmith.drafters.tree import Tree
+from draftsmith.drafters.unrolled import UnrolledQueries, UnrolledState
+from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
 from draftsmith.models.language_model import LanguageModel
-from draftsmith.models.tensors import batched_index, to_device
-
-_MAX_QUERY_PADDING = 4  # The causal kernels pad the queries to the keys' length. Beyond this factor, a mask costs less.
+from draftsmith.models.tensors import batched_index
 
 
 class Eagle3DecoderLayer(DecoderLayer):
@@ -111,41 +107,28 @@ class Eagle3(FusingDrafter):
         attention = self.midlayer.self_attn
         lm_head = self.lm_head.as_lm_head()
         length = batch.token_ids.shape[1]
-        num_steps = 1 if batch.first_depth_only else self.config.depth
-        cos_sin = self.cos_sin(length + num_steps)
+        queries = UnrolledQueries(batch, self.config.depth, self.config.layer_window(0))
+        cos_sin = self.cos_sin(length + queries.num_steps)
         hidden_states = self.fuse(batch.hidden_states.aux)
         inputs = self.midlayer.attention_input(self.embed(batch.shifted(1)), hidden_states)
         shared_kv = attention.keys_and_values(inputs, cos_sin[:length])
 
-        # The other indices predict no response token at any step, so only their keys are needed.
-        host_positions, is_sparse = _query_positions(batch, num_steps)
-        positions = to_device(host_positions, self.device)
-        hidden_states = batched_index(hidden_states, positions)
-        inputs = batched_index(inputs, positions)
-        window = self.config.layer_window(0)
-        if window and length + num_steps <= window:  # It hides nothing, and without a mask attention is faster.
-            window = None
+        hidden_states = batched_index(hidden_states, queries.indices)
+        inputs = batched_index(inputs, queries.indices)
         later_steps_kv: list[KeysAndValues] = []
         local_kv = None
-        key_positions = torch.arange(length, device=self.device)
-        causal_mask = key_positions <= positions[..., None] if window or is_sparse else None
         predictions = []
-        for step in range(num_steps):
-            step_cos_sin = cos_sin[positions + step]
-            attn_mask = causal_mask
-            if window and causal_mask is not None:
-                attn_mask = causal_mask & (key_positions > positions[..., None] + step - window)
+        for step in range(queries.num_steps):
+            step_cos_sin = cos_sin[queries.indices + step]
             if step > 0:
-                token_ids = batch.shifted(step + 1).gather(1, positions)
+                token_ids = batch.shifted(step + 1).gather(1, queries.indices)
                 inputs = self.midlayer.attention_input(self.embed(token_ids), hidden_states)
                 later_steps_kv.append(attention.keys_and_values(inputs, step_cos_sin))
-                local_kv = KeysAndValues(
-                    keys=torch.stack([kv.keys for kv in later_steps_kv], 3),
-                    values=torch.stack([kv.values for kv in later_steps_kv], 3),
-                )
+                local_kv = KeysAndValues.stack(later_steps_kv)
+            attn_mask = queries.attn_mask(step)
             attn_output = training_attention(attention.queries(inputs, step_cos_sin), shared_kv, local_kv, attn_mask)
             hidden_states = self.next_hidden_states(hidden_states, attention.output(attn_output))
-            predictions.append(Prediction(self.lm_head_input(hidden_states), lm_head, host_positions + step + 1))
+            predictions.append(Prediction(self.lm_head_input(hidden_states), lm_head, queries.on_host + step + 1))
         return predictions
 
     def new_state(self, cache_config: CacheConfig) -> DrafterState:
@@ -155,50 +138,27 @@ class Eagle3(FusingDrafter):
         return "tree:48,depth=6" if on_gpu else "tree:5"
 
 
-def _query_positions(batch: TrainingBatch, num_steps: int) -> tuple[Tensor, bool]:
-    """Return the indices [batch, queries] that cover the responses, and whether they need a mask.
-
-    Short responses to long prompts each get their own indices. Otherwise all share those up to the batch's end.
-    """
-    positions = batch.positions()
-    length = positions.shape[1]
-    firsts = (batch.loss_mask.byte().argmax(1) - 1 - num_steps).clamp(min=0)
-    query_len = int(((positions * batch.loss_mask).amax(1) - firsts).max()) + 1
-    if query_len * _MAX_QUERY_PADDING < length:
-        return firsts.clamp(max=length - query_len)[:, None] + positions[:, :query_len], True
-    return positions[:, int(firsts.min()) :], False
-
-
-class _State(DrafterState):
-    """Position t of its KV cache pairs g_t with x_{t+1}, so the root lies one position earlier than in the target's."""
-
+class _State(UnrolledState):
     def __init__(self, drafter: Eagle3, cache_config: CacheConfig) -> None:
+        super().__init__(drafter, cache_config)
         self.drafter = drafter
         self.kv_cache = DraftKVCache(drafter.midlayer.self_attn, drafter.config, cache_config)
-        shape = (cache_config.max_batch_size, cache_config.max_tree_nodes, drafter.config.hidden_size)
-        self.node_states = drafter.new_zeros(*shape)
 
     def extend(self, accepted: AcceptedTokens) -> None:
-        """Even an accepted draft is run again, since its key came from a predicted hidden state and not a true one."""
         drafter = self.drafter
         fused = drafter.fuse(accepted.hidden_states.aux)
         inputs = drafter.midlayer.attention_input(drafter.embed(accepted.token_ids[:, 1:]), fused)
         attn_output = self.kv_cache.write_and_attend(inputs, accepted)
         self.node_states[accepted.slots, :1] = drafter.next_hidden_states(accepted.at_last_token(fused), attn_output)
 
-    def draft(self, batch: DecodeBatch, tree: Tree, num_new_nodes: int, depth: int | None) -> DraftOutput:
+    def run_nodes(self, parent_states: Tensor, nodes: ForwardBatch) -> Tensor:
         drafter = self.drafter
-        node_states = self.node_states[batch.slots]
-        if tree.size == 1:
-            return drafter.lm_head(drafter.lm_head_input(node_states[:, :1]))
-        root_positions = (batch.seq_lens - 1).clamp(min=0)  # a slot that only pads the batch has no tokens
-        nodes = batch.last_nodes(tree, num_new_nodes)._replace(seq_lens=root_positions)
-        parent_states = batched_index(node_states, tree.parents[:, -num_new_nodes:])
         inputs = drafter.midlayer.attention_input(drafter.embed(nodes.token_ids), parent_states)
-        hidden_states = drafter.next_hidden_states(parent_states, self.kv_cache.attend(inputs, nodes))
-        node_states[:, tree.size - num_new_nodes : tree.size] = hidden_states
-        return drafter.lm_head(drafter.lm_head_input(hidden_states))
+        return drafter.next_hidden_states(parent_states, self.kv_cache.attend(inputs, nodes))
+
+    def predict(self, hidden_states: Tensor) -> DraftOutput:
+        return self.drafter.lm_head(self.drafter.lm_head_input(hidden_states))
 
     def copy_sequence(self, source: int, destination: int, seq_len: int) -> None:
+        super().copy_sequence(source, destination, seq_len)
         self.kv_cache.copy_sequence(source, destination, seq_len)
-        self.node_states[destination, 0] = self.node_states[source, 0]

@@ -10,9 +10,11 @@ from draftsmith.export.converters.dflash import DFlash2Converter, DFlashConverte
 from draftsmith.export.converters.draft_model import DraftModelConverter
 from draftsmith.export.converters.eagle3 import Eagle3Converter
 from draftsmith.export.converters.medusa import MedusaConverter
+from draftsmith.export.converters.mtp import MTPConverter
 
 # The first converter that recognizes a foreign config.json reads it, so those with the loosest tests come last.
 CONVERTERS: list[Converter] = [
+    MTPConverter(),
     MedusaConverter(),
     DFlash2Converter(),
     DSparkConverter(),
@@ -28,9 +30,8 @@ def converter_for(family: type[TrainableDrafter]) -> Converter:
 
 def recognize_family(name: str, config_json: dict[str, Any]) -> type[TrainableDrafter]:
     """Return the family of the drafter `name`, which another tool wrote."""
-    known = ", ".join(
-        sorted(each.drafter_class.family for each in CONVERTERS if each.drafter_class.needs_hidden_states)
-    )
+    apart = [each.drafter_class for each in CONVERTERS if not each.replaces_target]
+    known = ", ".join(sorted(each.family for each in apart if each.needs_hidden_states))
     for converter in CONVERTERS:
         may_be_speculator = "speculators" in converter.formats or "speculators_model_type" not in config_json
         if may_be_speculator and converter.recognizes(config_json):

@@ -101,7 +101,7 @@ class DFlashConverter(Converter):
     def sglang_flags(self, num_tokens: int) -> str:
         return f"--speculative-dflash-block-size {num_tokens + 1}"
 
-    def as_served(self, weights: DrafterWeights, format: ExportFormat) -> DrafterWeights:
+    def as_served(self, weights: DrafterWeights, format: ExportFormat, target: ModelSpec) -> DrafterWeights:
         weights = decoder_config.with_engines_window(weights, format)
         if format == "transformers" and weights.config.has_draft_vocab:
             tensors = {name: tensor for name, tensor in weights.tensors.items() if name != "vocabulary"}

@@ -58,7 +58,7 @@ class Eagle3Converter(Converter):
     def caveat(self, format: ExportFormat, config: DrafterConfig) -> str | None:
         return decoder_config.window_caveat(format, config)
 
-    def as_served(self, weights: DrafterWeights, format: ExportFormat) -> DrafterWeights:
+    def as_served(self, weights: DrafterWeights, format: ExportFormat, target: ModelSpec) -> DrafterWeights:
         return decoder_config.with_engines_window(weights, format)
 
     def unsupported_reason(self, format: ExportFormat, config: DrafterConfig, target: ModelSpec) -> str | None:
