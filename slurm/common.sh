@@ -22,11 +22,12 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280} # T
 spread=()
 if ((${SLURM_GPUS_ON_NODE:-0} > 1)); then spread=(--device spread); fi
 
+step_options=()
 run_step() {
   local step status=$REQUEUE
   if [[ -z $is_out_of_time ]]; then
     # In the background, because bash runs no trap while it waits for a command in the foreground.
-    srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=120 \
+    srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=120 "${step_options[@]}" \
       bash "$DRAFTSMITH_HOME/slurm/task.sh" "$@" &
     step=$!
     while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done

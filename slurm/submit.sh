@@ -16,11 +16,14 @@
 #   --launch NAME|FILE               ddp (the default), zero2, zero3, fsdp, or a config file for `accelerate launch`.
 #   --drafter D                      Another drafter to benchmark. It may be repeated.
 #   --setting FLAGS                  Flags of `draftsmith eval` to benchmark each drafter with. It may be repeated.
+#   --server FLAGS                   Run the target on a vLLM server, on one more node of the training job. That job is
+#                                    then the only one. FLAGS are further flags of `vllm serve`, and may be ''.
+#   --server-env FILE                A file that is sourced for the server alone, to activate vLLM's environment.
 set -euo pipefail
 fail() { echo "error: $*" >&2 && exit 2; }
 
 DRAFTSMITH_HOME=$(cd "$(dirname "$0")/.." && pwd)
-out='' parts=4 nodes=1 gpus=1 decode_gpus=1 cpus=4 gpu_type='' mem='' common=() drafters=() settings=()
+out='' parts=4 nodes=1 gpus=1 decode_gpus=1 cpus=4 gpu_type='' mem='' has_server='' common=() drafters=() settings=()
 while (($#)) && [[ $1 != -- ]]; do
   [[ $1 != --help ]] || { sed -n '2,/^set/s/^# \?//p' "$0" && exit; }
   (($# > 1)) || fail "$1 needs a value."
@@ -36,6 +39,8 @@ while (($#)) && [[ $1 != -- ]]; do
   --mem) [[ $2 =~ ^([0-9]+[KMGT]?|default)$ ]] && mem=$2 || fail "--mem $2: give a size, such as 200G." ;;
   --drafter) drafters+=("$2") ;;
   --setting) settings+=("$2") ;;
+  --server) xargs true <<<"$2" && DRAFTSMITH_SERVER_FLAGS=$2 has_server=1 || fail "--server '$2' is not a list of flags." ;;
+  --server-env) [[ -f $2 ]] && DRAFTSMITH_SERVER_ENV=$(realpath -s "$2") || fail "--server-env $2: no such file." ;;
   *) fail "unknown option $1. Put the run's own flags after --, and see --help." ;;
   esac
   shift 2
@@ -48,6 +53,14 @@ for drafter in "${drafters[@]}"; do
   done
 done
 run=("${@:2}" --out "$out")
+if [[ -n $has_server ]]; then
+  ((${#drafters[@]} + ${#settings[@]} == 0)) || fail "--server leaves out the benchmark, so give no --drafter or --setting."
+  # The job sets the address, once it knows its nodes. A shared_storage_path among the run's flags wins.
+  storage=$(realpath -m "$out/hidden-states")
+  run=(--set "corpus.server.shared_storage_path='${storage//\'/\'\'}'" "${run[@]}") # quoted as YAML
+  run+=(--set corpus.server.url=http://localhost:8000)
+  export DRAFTSMITH_SERVER=$out/serve-hidden-states.sh DRAFTSMITH_SERVER_FLAGS DRAFTSMITH_SERVER_ENV
+fi
 ((gpus)) || decode_gpus=0
 export DRAFTSMITH_HOME DRAFTSMITH_ENV DRAFTSMITH_LAUNCH DRAFTSMITH_PARTS=$parts
 
@@ -74,6 +87,10 @@ submit() { # STAGE GPUS [options of sbatch]... -- [arguments]...
   echo "$stage $last"
 }
 
+if [[ -n $has_server ]]; then
+  submit train "$gpus" --nodes=$((nodes + 1)) -- "${run[@]}"
+  exit
+fi
 tasks=$(((1 + ${#drafters[@]}) * (${#settings[@]} ? ${#settings[@]} : 1)))
 submit corpus "$decode_gpus" --array="0-$((parts - 1))" -- "${run[@]}"
 submit train "$gpus" --dependency="afterok:$last" --nodes="$nodes" -- "${run[@]}"

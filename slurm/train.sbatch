@@ -18,8 +18,15 @@ processes=${DRAFTSMITH_PROCESSES:-${SLURM_GPUS_ON_NODE:-1}}
 if python -c 'from importlib.metadata import version; exit(not version("torch").startswith("2.11."))'; then
   echo "warning: torch 2.11 kills a stopped job after 30 s, which may cut its last checkpoint off. Upgrade torch." >&2
 fi
+nodes=$SLURM_JOB_NUM_NODES
+if [[ -n ${DRAFTSMITH_SERVER:-} ]]; then
+  source "$DRAFTSMITH_HOME/slurm/server.sh"
+  nodes=$((nodes - 1))
+  step_options=(--nodes="$nodes" --exclude="$server_node")
+  set -- "$@" --set "corpus.server.url=$server_url"
+fi
 # This script runs on the job's first node.
 run_step accelerate launch --config_file "$config" \
-  --num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * processes)) --machine_rank=NODE \
+  --num_machines "$nodes" --num_processes $((nodes * processes)) --machine_rank=NODE \
   --main_process_ip "${DRAFTSMITH_MASTER:-$(hostname)}" --main_process_port $((20000 + SLURM_JOB_ID % 10000)) \
   "$DRAFTSMITH_HOME/train/distill.py" "$@"

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import tiny
 from helpers.launching import ROOT
@@ -120,3 +121,24 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit):
     wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
     assert re.search("JobState=CANCELLED.*Restarts=0", slurm("scontrol", "show", "job", jobs["train"]), re.S)
     assert "Stopped by SIGTERM" in logs(out)
+
+
+def test_a_server_runs_beside_the_training_job_and_ends_with_it(slurm, submit, tmp_path):
+    """`vllm` is the test double, which demands the job's key."""
+    vllm = tmp_path / "vllm's bin/vllm"
+    vllm.parent.mkdir()
+    note = f'echo "$$ $SLURMD_NODENAME $VLLM_API_KEY" > "{tmp_path}/server"'
+    vllm.write_text(f'#!/bin/sh\n{note}\nexec "{sys.executable}" "{ROOT}/tests/helpers/vllm_double.py" "$@"\n')
+    vllm.chmod(0o755)
+    (tmp_path / "vllm.sh").write_text(f'export PATH="{vllm.parent}:$PATH"\n')
+    out = submit.out
+    jobs = submit("--server", "--max-model-len '256'", "--server-env", tmp_path / "vllm.sh", steps=4)
+    wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
+
+    job = slurm("scontrol", "show", "job", jobs.pop("train"))
+    assert "JobState=COMPLETED" in job and not jobs, logs(out)
+    process, node, key = (tmp_path / "server").read_text().split()
+    assert f"BatchHost={node}" not in job and not psutil.pid_exists(int(process))
+    assert "context has 256 tokens" in logs(out) and key not in logs(out)
+    assert json.loads((out / "report/report.json").read_text())["overall"]["rounds"]
+    assert not [*(out / "hidden-states").iterdir()]

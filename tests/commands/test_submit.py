@@ -50,6 +50,8 @@ def test_jobs_ask_for_memory_and_a_type_of_gpu(submit, options, decoding, traini
     [
         ["--mem", "lots"],
         ["--gpu-type", "a b"],
+        ["--server", "--max-model-len '8"],
+        ["--server-env", "nowhere.sh"],
         *(["--setting", setting] for setting in ("--batch-size 'x", "--batch-size many", "--bach 1", "--policy bush")),
     ],
     ids=" ".join,

@@ -8,7 +8,7 @@ from helpers import exported, tiny
 import draftsmith
 from draftsmith.config.recipe import EvalSettings
 from draftsmith.engine.policy import PolicySpec, chain_policy
-from draftsmith.engine.speculative_config import autoregressive_config, speculative_config
+from draftsmith.engine.speculative_config import speculative_config
 from draftsmith.eval.evaluation import Evaluation
 from draftsmith.eval.statistics import acceptance_figures, count_prompt
 from draftsmith.export.loading import load_drafter
@@ -46,7 +46,7 @@ def test_each_length_has_the_rounds_of_the_engine_itself(job, models, tmp_path, 
         decoded = evaluation.decode("", config, drafter)
         expected = acceptance_figures([count_prompt(outputs) for outputs in decoded])
         # Each policy samples other responses from one seed.
-        reference = decoded if temperature else evaluation.decode("", autoregressive_config(settings))
+        reference = decoded if temperature else evaluation.decode_baseline()
         assert 0 < expected.accepted < expected.drafted
         assert evaluation.chains(drafter, reference, 4)[str(length)] == expected
 

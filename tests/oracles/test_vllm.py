@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import exported, mtp_targets
+from helpers import exported, mtp_targets, tiny
 from helpers.exported import DEPTH, REDUCED
 
 import draftsmith
+from draftsmith.config.recipe import ServerSettings
+from draftsmith.corpus.served_model import server_command
+from draftsmith.models.model_spec import ModelSpec
 
 INSTALLED = Path(sys.prefix, "engines")
 BESIDE_VLLM = [Path(sys.prefix, "apart/torchvision"), Path(__file__).parents[1]]
@@ -82,6 +85,17 @@ def job(folder, family, format, architecture, drafter_settings):
     }
 
 
+def extraction_job(folder):
+    spec = ModelSpec(exported.target(folder / "target"), tiny.hardware())
+    settings = ServerSettings(url="http://localhost:8000", shared_storage_path=folder / "states")
+    command = shlex.split(server_command(spec, settings, [4, 1]))
+    flags = {key: command[command.index(f"--{key}-config") + 1] for key in ("speculative", "kv-transfer")}
+    return {
+        "target": command[2],
+        **{f"{key.replace('-', '_')}_config": json.loads(text) for key, text in flags.items()},
+    }
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """vLLM is slow to import, so each version takes all its cases at once."""
@@ -90,6 +104,7 @@ def results(tmp_path_factory):
     jobs = {name: job(folder / name, *case) for name, case in CASES.items()}
     jobs["lacks-a-tensor"] = job(folder / "lacks-a-tensor", *CASES["eagle3-vllm-reduced"])
     exported.edit_tensors(folder / "lacks-a-tensor/export", "norm.weight", "d2t")
+    jobs["extraction"] = extraction_job(folder / "extraction")
     settings = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     settings |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CACHE_ROOT": str(INSTALLED / "vllm-cache")}
     settings["VLLM_MLA_DISABLE"] = "1"  # Latent attention then expands its keys, and needs no kernel of its own.
@@ -135,3 +150,9 @@ def test_it_loads_every_parameter_and_gives_our_logits(results, name):
 def test_a_missing_tensor_would_be_seen(results):
     _, by_case = results
     assert sorted(by_case["lacks-a-tensor"]["unset"]) == ["draft_id_to_target_id", "model.norm.weight"]
+
+
+def test_it_parses_the_command_for_a_server_of_hidden_states(results):
+    root, by_case = results
+    expected = {"layer_ids": [1, 4, 6], "connector": "ExampleHiddenStatesConnector"}
+    assert by_case["extraction"] == expected | {"folder": str(root / "extraction/states")}

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from vllm import config as configs
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import get_model_architecture
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
@@ -107,6 +108,20 @@ def mtp_logits(model, last_hidden_state, token_ids, anchor, num_tokens):
     return torch.cat(logits)
 
 
+def parse_extraction_flags(target, speculative_config, kv_transfer_config):
+    """Return the layers that vLLM would extract, and the connector with its folder."""
+    settings = configs.ModelConfig(model=target, skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
+    spec = configs.SpeculativeConfig(
+        **speculative_config, target_model_config=settings, target_parallel_config=configs.ParallelConfig()
+    )
+    transfer = configs.KVTransferConfig(**kv_transfer_config)
+    return {
+        "layer_ids": list(get_eagle3_aux_layers_from_config(spec)),
+        "connector": KVConnectorFactory.get_connector_class(transfer).__name__,
+        "folder": transfer.get_from_extra_config("shared_storage_path", None),
+    }
+
+
 def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids, anchor):
     options = {"skip_tokenizer_init": True, "dtype": "float32", "enforce_eager": True, "trust_remote_code": True}
     settings = configs.ModelConfig(model=target, **options)
@@ -172,7 +187,7 @@ if __name__ == "__main__":
     results = {}
     for name, job in torch.load(sys.argv[1]).items():
         try:
-            results[name] = probe(**job)
+            results[name] = (parse_extraction_flags if "kv_transfer_config" in job else probe)(**job)
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     torch.save(results, sys.argv[2])

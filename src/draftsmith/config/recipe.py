@@ -116,6 +116,9 @@ class SamplingParams(Section):
         return self.temperature == 0
 
 
+GREEDY = SamplingParams()
+
+
 class TemplateSettings(Section):
     system: str | None = None
     options: dict[str, Any] = {}
@@ -144,6 +147,12 @@ def _as_api_base(url: str) -> str:
 
 
 ServerUrl = Annotated[str, AfterValidator(_as_api_base)]
+Folder = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+    Field(min_length=1),
+    AfterValidator(os.path.expanduser),
+]
 
 
 class ServerSettings(Section):
@@ -152,6 +161,7 @@ class ServerSettings(Section):
     concurrency: int = Field(default=64, ge=1)
     timeout: Positive = 600
     retries: int = Field(default=8, ge=0)
+    shared_storage_path: Folder | None = None
 
 
 class CorpusSettings(SamplingParams):
@@ -289,6 +299,11 @@ class Recipe(Section):
     @property
     def trained_parts(self) -> set[str]:
         return {stage.part for stage in self.stage_settings.values()}
+
+    @property
+    def has_served_target(self) -> bool:
+        """Return whether the server gives the target's hidden states too, so that no layer of it is loaded."""
+        return bool(self.corpus.server and self.corpus.server.shared_storage_path)
 
     @property
     def is_online(self) -> bool:

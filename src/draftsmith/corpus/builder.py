@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from draftsmith.config.recipe import Recipe, SamplingParams
 from draftsmith.corpus import magpie
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states
 from draftsmith.corpus.responses import ResponseGenerator, ShardPrompts, has_answer
+from draftsmith.corpus.served_model import ServedModel
 from draftsmith.corpus.shards import MANIFEST, VERSION_WITH_IMAGES, Manifest, shard_counts, shard_path, write_shard
 from draftsmith.corpus.time_budget import prompts_within
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
@@ -94,10 +95,19 @@ class CorpusBuilder:
         return whole * num_prompts // self._sizes["conversations"]
 
     def run(
-        self, load_target: TargetLoader, cache: HiddenStateCache | None = None, part: ProcessGroup = SINGLE_PROCESS
+        self,
+        load_target: TargetLoader,
+        cache: HiddenStateCache | None = None,
+        part: ProcessGroup = SINGLE_PROCESS,
+        connection: "ServerConnection | None" = None,
     ) -> None:
-        """Write this part's shards. No part waits for another, and the last to end completes the manifest."""
+        """Write this part's shards. No part waits for another, and the last to end completes the manifest.
+
+        `connection` is given for a server that extracts hidden states.
+        """
         settings = self.settings
+        if connection:
+            self._connection = connection
         self._begin(load_target, part)
         num_prompts = settings.rows if self.prompts is None else len(self.prompts)
         num_prompts = min(num_prompts, self.manifest.budget_rows or num_prompts)
@@ -105,10 +115,14 @@ class CorpusBuilder:
         num_prompts = min(num_prompts, len(prompts))
         starts = range(0, num_prompts, settings.shard_rows)
         shards = [range(start, min(start + settings.shard_rows, num_prompts)) for start in starts]
-        # Only our engine returns hidden states. They wait in memory for their shard, so they must be sure to fit.
+        # Hidden states wait in memory for their shard, so they must be sure to fit.
         if cache:
             self._sizes = self._sizes or self._measure(prompts)
-            if settings.given_answers or settings.server or not cache.fits(self.most_tokens(num_prompts)):
+            if (
+                settings.given_answers
+                or (settings.server and not connection)
+                or not cache.fits(self.most_tokens(num_prompts))
+            ):
                 cache = None
         self._write_shards(load_target, prompts, shards, cache, part)
         counts = {key: count for key, count in prompts.counts.items() if key not in _SIZE_COUNTS}
@@ -205,6 +219,10 @@ class CorpusBuilder:
     def _new_engine(
         self, load_target: TargetLoader, sampling: SamplingParams, cache: HiddenStateCache | None = None
     ) -> GroupClient:
+        if self.settings.server and cache:
+            target = load_target()
+            assert isinstance(target, ServedModel)
+            return target.connection.engine(sampling, partial(target.from_server, aux_layer_ids=cache.aux_layer_ids))
         if self.settings.server:
             from draftsmith.corpus.server import ServerEngine
 

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from draftsmith.corpus.hidden_states import LiveSource
+from draftsmith.corpus.hidden_states import source_for
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example, stored_images
 from draftsmith.distributed.process_group import ProcessGroup
@@ -50,7 +50,7 @@ class HiddenStateCache:
 
     def fill(self, corpus: Corpus, target: LanguageModel, group: ProcessGroup) -> None:
         """Compute the shards that are missing or damaged. Every rank must call this."""
-        live = LiveSource.for_corpus(corpus, target, self.aux_layer_ids)
+        source = source_for(target, self.aux_layer_ids, corpus)
         shards = group.shard(range(len(corpus.shard_sizes)))
         for shard in shards:
             self._delete_damaged(shard, corpus.shard(shard)["token_ids"].to_pylist())
@@ -59,15 +59,17 @@ class HiddenStateCache:
             for shard in missing:
                 computed = []
                 rows = corpus.shard(shard).select(["token_ids", "images"]).to_pylist()
-                for row in rows:
-                    example = Example(row["token_ids"], [], images=stored_images(row["images"], corpus.folder))
-                    computed.append(live.read_one(example).map(lambda tensor: tensor.to("cpu", _DTYPE)))
+                examples = [
+                    Example(row["token_ids"], [], images=stored_images(row["images"], corpus.folder)) for row in rows
+                ]
+                for hidden_states in source.read_each(examples):
+                    computed.append(hidden_states.map(lambda tensor: tensor.to("cpu", _DTYPE)))
                     advance(1)
                 self.write(shard, [row["token_ids"] for row in rows], computed)
         group.barrier()
 
     def write(self, shard: int, sequences: Sequence[list[int]], hidden_states: Sequence[HiddenStates]) -> None:
-        """`hidden_states` holds those of each example of the shard, in bfloat16 on the CPU."""
+        """`hidden_states` holds those of each example of the shard, on the CPU."""
         nearest_existing = next(filter(Path.exists, (self.folder, *self.folder.parents)))
         if not os.access(nearest_existing, os.W_OK):
             raise DraftsmithError(
@@ -81,7 +83,7 @@ class HiddenStateCache:
                 parts = [
                     each.last if is_last else each.aux.split(self._hidden_size, -1)[index] for each in hidden_states
                 ]
-                states = torch.cat(parts) if parts else torch.zeros(0, dtype=_DTYPE)
+                states = torch.cat(parts).to(_DTYPE) if parts else torch.zeros(0, dtype=_DTYPE)
                 with atomic_write(path) as partial:
                     save_file({"states": states}, partial, {"crc32": _checksum(path, sequences, states)})
 

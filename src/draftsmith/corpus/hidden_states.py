@@ -1,6 +1,9 @@
-"""The sources from which training gets the target's hidden states: the live target, or a cache."""
+"""The sources from which training gets the target's hidden states: the live target, a server, or a cache."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -10,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.served_model import ServedModel
 from draftsmith.corpus.shards import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hidden_states import HiddenStates
@@ -31,12 +35,6 @@ class LiveSource:
     aux_layer_ids: Sequence[int]
     prefix_cache: PrefixCache | None = None
 
-    @classmethod
-    def for_corpus(cls, corpus: Corpus, target: LanguageModel, aux_layer_ids: Sequence[int]) -> Self:
-        return cls(
-            target, aux_layer_ids, PrefixCache.if_fast(target, aux_layer_ids) if corpus.shares_prefixes else None
-        )
-
     @torch.no_grad()
     def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
         # The target runs in its own dtype, as it does when it verifies drafts.
@@ -49,6 +47,55 @@ class LiveSource:
     def read_one(self, example: Example) -> HiddenStates:
         batch = torch.tensor([example.token_ids], device=self.target.device)
         return self.read([example], batch).map(lambda hidden_states: hidden_states[0])
+
+    def read_each(self, examples: Sequence[Example]) -> Iterator[HiddenStates]:
+        return map(self.read_one, examples)
+
+
+class ServerSource:
+    """Asks a server for each example. What `prefetch` has named is on its way, or in memory, until it is not named."""
+
+    def __init__(self, target: ServedModel, aux_layer_ids: Sequence[int]) -> None:
+        self.target = target
+        self.seconds_waited = 0.0
+        self._aux_layer_ids = aux_layer_ids
+        self._requests: dict[Hashable, Future[HiddenStates]] = {}
+
+    def prefetch(self, examples: Sequence[Example]) -> None:
+        earlier, self._requests = self._requests, {}
+        for example in examples:
+            key = example.target_input
+            self._requests[key] = self._requests.get(key) or earlier.pop(key, None) or self._request(example)
+        for future in earlier.values():
+            future.cancel()
+
+    def wait_for(self, examples: Sequence[Example]) -> list[HiddenStates]:
+        started = time.perf_counter()
+        for example in examples:
+            if example.target_input not in self._requests:
+                self._requests[example.target_input] = self._request(example)
+        found = [self._requests[example.target_input].result() for example in examples]
+        self.seconds_waited += time.perf_counter() - started
+        return found
+
+    def read(self, examples: Sequence[Example], token_ids: Tensor) -> HiddenStates:
+        return _to_batch(self.wait_for(examples), token_ids).map(lambda states: states.to(self.target.hardware.dtype))
+
+    def read_each(self, examples: Sequence[Example]) -> Iterator[HiddenStates]:
+        futures = deque(map(self._request, examples))
+        while futures:
+            yield futures.popleft().result()
+
+    def _request(self, example: Example) -> Future[HiddenStates]:
+        return self.target.request(example.token_ids, self._aux_layer_ids)
+
+
+def source_for(target: LanguageModel, aux_layer_ids: Sequence[int], corpus: Corpus | None) -> LiveSource | ServerSource:
+    """Return the source that computes hidden states. It keeps a prefix cache if that pays for `corpus`."""
+    if isinstance(target, ServedModel):
+        return ServerSource(target, aux_layer_ids)
+    has_prefix_cache = corpus and corpus.shares_prefixes
+    return LiveSource(target, aux_layer_ids, PrefixCache.if_fast(target, aux_layer_ids) if has_prefix_cache else None)
 
 
 @dataclass(frozen=True)

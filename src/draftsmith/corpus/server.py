@@ -15,7 +15,7 @@ import openai
 
 from draftsmith.config.recipe import SamplingParams, ServerSettings
 from draftsmith.corpus.server_client import PROBE, REFUSALS, ServerClient
-from draftsmith.engine.request import FollowUp, Request, RequestOutput, no_follow_up
+from draftsmith.engine.request import FinishReason, FollowUp, Request, RequestOutput, no_follow_up
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 
@@ -39,7 +39,11 @@ _CUT_OFF = ("length", "limit", "repetition")
 _MAX_BACKOFF_SECONDS = 8
 
 
-class _Dialect(NamedTuple):
+def backoff_seconds(attempt: int) -> float:
+    return min(2**attempt / 4, _MAX_BACKOFF_SECONDS) if attempt else 0
+
+
+class Dialect(NamedTuple):
     """One way to ask a server for a completion."""
 
     sends_ids: bool  # The prompt is sent as token IDs, not as text.
@@ -77,19 +81,22 @@ class ServerConnection(ServerClient):
 
     def generate(self, index: int, request: Request, sampling: SamplingParams) -> RequestOutput:
         """The output has no tokens if the prompt does not fit the server's context, or if a filter has blocked it."""
+        return self._generate(index, request, sampling)[0]
+
+    def _generate(self, index: int, request: Request, sampling: SamplingParams) -> tuple[RequestOutput, dict[str, Any]]:
+        """Return the output, and the choice in the server's reply that it was made from."""
         for attempt in range(self.settings.retries + 1):
-            if attempt:
-                time.sleep(min(2**attempt / 4, _MAX_BACKOFF_SECONDS))
+            time.sleep(backoff_seconds(attempt))
             with self._explain_errors():
                 choice = self._complete_within_context(request, sampling)
                 if choice is None:
-                    return RequestOutput(index, request, finish_reason="context")
+                    return RequestOutput(index, request, finish_reason="context"), {}
                 reason = choice.get("finish_reason")
                 if reason == "content_filter":
-                    return RequestOutput(index, request, finish_reason="abort")
+                    return RequestOutput(index, request, finish_reason="abort"), choice
                 if token_ids := self._real_response(request, choice):
-                    is_stopped = token_ids[-1] in self.chat.stop_ids
-                    return RequestOutput(index, request, token_ids, finish_reason="stop" if is_stopped else "length")
+                    finish_reason: FinishReason = "stop" if token_ids[-1] in self.chat.stop_ids else "length"
+                    return RequestOutput(index, request, token_ids, finish_reason=finish_reason), choice
         raise DraftsmithError(
             f"The server at {self.settings.url} gave no whole response in {attempt + 1} tries (its finish reason was "
             f"{reason!r:.40}). Check its log. Finished shards are kept: run the same command again."
@@ -131,7 +138,7 @@ class ServerConnection(ServerClient):
     def _max_tokens(self, request: Request) -> int:
         return min(request.max_new_tokens, self.max_model_len - len(request.prompt))
 
-    def _complete(self, request: Request, sampling: SamplingParams, dialect: _Dialect) -> dict[str, Any]:
+    def _complete(self, request: Request, sampling: SamplingParams, dialect: Dialect) -> dict[str, Any]:
         text = self.chat.tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False)
         body = {
             "prompt": request.prompt if dialect.sends_ids else text,
@@ -146,12 +153,13 @@ class ServerConnection(ServerClient):
         elif sampling.top_k:
             raise DraftsmithError(f"{self.settings.url} takes no top_k. Give --prompts, and set corpus.top_k=0.")
         if "return_tokens" not in dialect.extra_body:
-            return self._post("/completions", body)["choices"][0]
+            reply = self._post("/completions", body)
+            return reply["choices"][0] | {"kv_transfer_params": reply.get("kv_transfer_params")}
         # This is llama.cpp's own route. Its OpenAI route gives only the last ID of a character of several tokens.
         result = self._post(f"{self._root}/completion", body | {"n_predict": body["max_tokens"]})
         return {"token_ids": result["tokens"], "text": result["content"], "finish_reason": result["stop_type"]}
 
-    def _find_dialect(self, probe: Request) -> _Dialect:
+    def _find_dialect(self, probe: Request) -> Dialect:
         """Return the first dialect that gets token IDs back, or else the first that works at all."""
         shared = _NO_PENALTIES | {"stop_token_ids": sorted(self.chat.stop_ids), "add_special_tokens": False}
         shared["skip_special_tokens"] = False
@@ -165,7 +173,7 @@ class ServerConnection(ServerClient):
         for sends_ids in (True, False):
             working = []
             for extra_body in extra_bodies:
-                dialect = _Dialect(sends_ids, extra_body)
+                dialect = Dialect(sends_ids, extra_body)
                 try:
                     if self._complete(probe, SamplingParams(), dialect).get("token_ids") is not None:
                         return dialect._replace(receives_ids=True)
@@ -195,6 +203,9 @@ class ServerEngine:
     connection: ServerConnection
     sampling: SamplingParams
 
+    def generate_one(self, index: int, request: Request) -> RequestOutput:
+        return self.connection.generate(index, request, self.sampling)
+
     def stream(self, requests: Sequence[Request], follow_up: FollowUp = no_follow_up) -> Iterator[RequestOutput]:
         return self.stream_groups([requests], follow_up)
 
@@ -205,9 +216,7 @@ class ServerEngine:
         with ThreadPool(concurrency) as pool:
 
             def submit(index: int, request: Request) -> None:
-                pool.apply_async(
-                    self.connection.generate, (index, request, self.sampling), {}, results.put, results.put
-                )
+                pool.apply_async(self.generate_one, (index, request), {}, results.put, results.put)
 
             requests = enumerate(itertools.chain.from_iterable(groups))
             num_open = 0

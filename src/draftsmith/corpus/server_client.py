@@ -32,11 +32,10 @@ class ServerClient:
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
         # The client backs off between its retries, and waits as long as Retry-After asks.
-        self._client = openai.OpenAI(
-            base_url=settings.url, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
-        )
-        with self._explain_errors():
-            self.model = settings.model or self._only_model()
+        self._client_options: dict[str, Any] = {"base_url": settings.url, "api_key": self._key or "none"}
+        self._client_options |= {"timeout": settings.timeout, "max_retries": settings.retries}
+        self._client = openai.OpenAI(**self._client_options)
+        self.model = settings.model or self._only_model()
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         probe_ids = tokenizer.encode(PROBE, add_special_tokens=False)
@@ -54,11 +53,15 @@ class ServerClient:
                 "Serve the target there, or name the served model as --target."
             )
 
+    def model_names(self) -> list[str]:
+        with self._explain_errors():
+            return [model.id for model in self._client.models.list()]
+
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return self._client.post(route, body={"model": self.model, **body}, cast_to=object)
 
     def _only_model(self) -> str:
-        names = [model.id for model in self._client.models.list()]
+        names = self.model_names()
         if len(names) != 1:
             raise DraftsmithError(f"{self.settings.url} serves {len(names)} models. Name one in {self.model_setting}.")
         return names[0]

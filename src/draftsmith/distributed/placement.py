@@ -1,6 +1,7 @@
 """Where a run's target is loaded. Decoding always has all of it in one process, and training may shard it."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
@@ -29,14 +30,18 @@ class Placement:
 
     If the target is too large for every rank to have its own, one rank on each machine decodes, with all of that
     machine's GPUs. `spec` loads the target in that way, and `inference_group` is None on the other ranks.
+    A target that is on a server needs no such care, and `load_served` gives it on every rank.
     """
 
-    def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
+    def __init__(
+        self, spec: ModelSpec, group: ProcessGroup, load_served: Callable[[], LanguageModel] | None = None
+    ) -> None:
         self.spec = spec
         self.group = group
         self._hardware = spec.hardware
         hardware = spec.hardware
-        shard_target = hardware.runtime.shard_target
+        self._load_served = load_served
+        shard_target = False if load_served else hardware.runtime.shard_target
         fits = group.world_size == 1 or shard_target is False or all(group.all_gather_object(fits_one_process(spec)))
         self.is_sharded = group.world_size > 1 and (bool(shard_target) or not fits)
         self.inference_group = group.new_group(fits or launcher.local_rank() == 0)
@@ -48,6 +53,8 @@ class Placement:
 
     def unsharded(self) -> LanguageModel:
         assert self.inference_group
+        if self._load_served:
+            return self._load_served()
         self._unsharded = self._unsharded or LanguageModel.load(self.spec)
         return self._unsharded
 

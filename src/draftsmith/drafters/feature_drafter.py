@@ -86,7 +86,9 @@ class FeatureDrafter(TrainableDrafter):
             )
         num_parameters = sum(weight.numel() for weight in drafter.parameters())
         num_frozen = sum(weight.numel() for weight in drafter.parameters() if not weight.requires_grad)
-        return DrafterInfo(num_parameters, drafter.config, drafter.aux_layer_ids, num_frozen)
+        return DrafterInfo(
+            num_parameters, drafter.config, drafter.aux_layer_ids, num_frozen, drafter.runs_target_layers
+        )
 
     @classmethod
     def create(cls, target: EmbeddingsAndHead, args: DrafterInitArgs) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +65,7 @@ class TargetLayer:
         choose_experts_kernel(decoder, hardware, like.device, hardware.dtype)
         probe = {"inputs_embeds": like.new_zeros(1, 2, decoder.config.hidden_size)}
         with _explain_errors(decoder.config), torch.no_grad(), hardware.autocast(), patched(self._decoding_patches):
-            self.kv_spec = introspection.observe_attention(decoder, probe)[0]
+            self.kv_spec = replace(introspection.observe_attention(decoder, probe)[0], dtype=like.dtype)
 
     def train_step(self, inputs: Tensor, positions: Tensor, context: Context) -> tuple[Tensor, KeysAndValues]:
         """Return the output, and the keys and values that later steps attend to."""

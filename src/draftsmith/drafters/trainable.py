@@ -63,6 +63,7 @@ class DrafterInfo(NamedTuple):
     config: Any  # its `DrafterConfig`, or a draft model's transformers config
     aux_layer_ids: tuple[int, ...] = ()
     num_frozen: int = 0  # of those parameters
+    runs_target_layers: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     seed: int = 0
     images: PromptImages | None = None
     final_len: int = 0  # for a turn of a chat: about how long its last turn will be, so that one slot holds them all
+    return_hidden_states: bool = False  # for a server
 
     @classmethod
     def of(cls, prompt: TokenizedPrompt, max_new_tokens: int, seed: int) -> "Request":

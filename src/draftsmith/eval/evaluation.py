@@ -8,23 +8,25 @@ from typing import NamedTuple, TypeVar
 
 import transformers
 
-from draftsmith.config.recipe import EvalSettings
+from draftsmith.config.recipe import GREEDY, EvalSettings
+from draftsmith.corpus.served_model import engine_without_drafter
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.drafters.base import Drafter
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.multi_turn import Progress, collect_responses, stream_responses
-from draftsmith.engine.policy import PolicySpec, chain_policy
+from draftsmith.engine.policy import PolicySpec, chain_policy, parse_schedule
 from draftsmith.engine.replay import ChainReplayEngine, ReplayEngine, TargetTrace, can_replay
-from draftsmith.engine.request import RequestOutput
+from draftsmith.engine.request import EngineClient, RequestOutput
 from draftsmith.engine.speculative_config import SpeculativeConfig, autoregressive_config, speculative_config
 from draftsmith.eval.acceptance_head import acceptance_head_figures
+from draftsmith.eval.exactness import check_exactness
 from draftsmith.eval.statistics import acceptance_figures, by_position, count_prompt, rounds_of, summarize
 from draftsmith.eval.timing import EngineTiming, time_engines, timed_batches
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.prompts import Conversation
 from draftsmith.prompts.suites import categories_by_suite, pinned
-from draftsmith.report.schema import BUILT_IN_PROMPTS, AcceptanceFigures, Conditions, DrafterResult, Figures
+from draftsmith.report.schema import BUILT_IN_PROMPTS, AcceptanceFigures, Conditions, DrafterResult, Exactness, Figures
 from draftsmith.report.text import DEFINITIONS
 from draftsmith.runtime.execution import difference
 from draftsmith.utils.files import fingerprint
@@ -71,20 +73,25 @@ class Evaluation:
         self.group.barrier()
         return self.group.run_on_main(partial(time_engines, engines, batches, decode, settings.max_new_tokens))
 
-    def decode(self, title: str, config: SpeculativeConfig, drafter: Drafter | None = None) -> Responses:
-        """Answer every prompt, in large batches and without timing."""
-        if drafter:
-            drafter.reset()
-        engine = Engine(self.target, self.chat.stop_ids, config, drafter, self.settings.untimed_batch_size)
-
-        def decode_shard(indices: Sequence[int]) -> Responses:
-            with progress(title, len(indices)) as advance:
-                return collect_responses(self._stream(engine, indices, self.settings.max_new_tokens), advance=advance)
-
-        return self.group.map(range(len(self.prompts)), decode_shard)
+    def decode(self, title: str, config: SpeculativeConfig, drafter: Drafter) -> Responses:
+        drafter.reset()
+        return self._answer(
+            title, Engine(self.target, self.chat.stop_ids, config, drafter, self.settings.untimed_batch_size)
+        )
 
     def decode_baseline(self) -> Responses:
-        return self.decode("Decoding without a drafter", autoregressive_config(self.settings))
+        engine = engine_without_drafter(
+            self.target, self.chat.stop_ids, self.settings, self.settings.untimed_batch_size
+        )
+        return self._answer("Decoding without a drafter", engine)
+
+    def exactness(self, candidate: Candidate, responses: Responses) -> Exactness:
+        """Check the candidate's responses. If those were sampled, its policy decodes greedy ones for the check."""
+        if not self.settings.greedy:
+            policy = parse_schedule(candidate.config.policy)[1]
+            greedy = speculative_config(policy, candidate.drafter, GREEDY) if policy else autoregressive_config(GREEDY)
+            responses = self.decode("Decoding greedily", greedy, candidate.drafter)
+        return check_exactness(self.target, flatten(responses), self.group)
 
     def decode_or_replay(
         self, candidates: Mapping[str, Candidate], reference: Responses | None
@@ -175,6 +182,15 @@ class Evaluation:
     def _categories(self) -> list[str]:
         return [prompt.category or "uncategorised" for prompt in self.prompts]
 
+    def _answer(self, title: str, engine: EngineClient) -> Responses:
+        """Answer every prompt, in large batches and without timing."""
+
+        def answer_shard(indices: Sequence[int]) -> Responses:
+            with progress(title, len(indices)) as advance:
+                return collect_responses(self._stream(engine, indices, self.settings.max_new_tokens), advance=advance)
+
+        return self.group.map(range(len(self.prompts)), answer_shard)
+
     def _replay(
         self, candidates: Mapping[str, Candidate], reference: Sequence[list[RequestOutput]]
     ) -> list[dict[str, list[RequestOutput]]]:
@@ -213,7 +229,7 @@ class Evaluation:
         remaining = {key: iter(own_outputs) for key, own_outputs in replayed.items()}
         return [{key: [next(remaining[key]) for _ in turns] for key in remaining} for turns in reference]
 
-    def _stream(self, engine: Engine, indices: Sequence[int], max_new_tokens: int) -> Iterator[Progress]:
+    def _stream(self, engine: EngineClient, indices: Sequence[int], max_new_tokens: int) -> Iterator[Progress]:
         prompts = [self.prompts[index] for index in indices]
         seeds = [derive_seed(self.seed, index) for index in indices]
         return stream_responses(engine, self.chat, prompts, seeds, max_new_tokens)

@@ -27,6 +27,14 @@ _MERGED_TARGET = "merged-target"
 _VERSIONS = {"vLLM": "0.36.0", "SGLang": "1.0.1", "llama.cpp": "f5e6915c2"}
 
 
+def engine_without_hidden_states(target: ModelSpec, engine: str, key: str | None = None) -> str | None:
+    """Say so if no_hidden_states.json lists the target under `key`, which by default is the engine's name."""
+    lacking = json.loads(Path(__file__).with_name("no_hidden_states.json").read_bytes())[key or engine.lower()]
+    if not (found := set(target.architectures) & set(lacking)):
+        return None
+    return f"{engine} {_VERSIONS[engine]} does not expose the hidden states of {min(found)} to a drafter."
+
+
 @dataclass(frozen=True)
 class EngineSupport:
     """The fields need no weights, so a recipe can be checked against its engine before training."""
@@ -108,11 +116,8 @@ class EngineSupport:
         engine = ENGINE_NAMES[format]
         if engine not in _VERSIONS or not (self.family.needs_hidden_states and self.config.aux_layer_ids):
             return None
-        key = f"sglang {self.converter.sglang_algorithm.lower()}" if format == "sglang" else engine.lower()
-        lacking = json.loads(Path(__file__).with_name("no_hidden_states.json").read_bytes())[key]
-        if not (found := set(self.target.architectures) & set(lacking)):
-            return None
-        return f"{engine} {_VERSIONS[engine]} does not expose the hidden states of {min(found)} to a drafter."
+        key = f"sglang {self.converter.sglang_algorithm.lower()}" if format == "sglang" else None
+        return engine_without_hidden_states(self.target, engine, key)
 
     def command(self, format: ExportFormat, target: str, drafter: str) -> str:
         """Return the POSIX shell command that serves an export in this format. It may have several lines."""

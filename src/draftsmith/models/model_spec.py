@@ -211,7 +211,12 @@ class ModelSpec:
 
     def load_embeddings_and_head(self) -> Any:
         """Return the transformers model in its stored dtype, without its decoder layers, to save memory."""
-        return self._load_without_layers(type(self.meta_model), "auto")
+        spec = self
+        if not self._adapter and quantization.is_only_in_layers(self.base, self._whole_config):
+            spec = copy.copy(self)  # It then needs no support for the method, which perhaps only vLLM has.
+            spec._whole_config = quantization.without_quantization(self._whole_config)
+            spec._options = self._options | {"config": spec._whole_config}
+        return spec._load_without_layers(type(self.meta_model), "auto")
 
     def load_layers(self, layer_ids: Sequence[int]) -> Any:
         """Return the transformers model with only these decoder layers, whose weights alone are read."""
@@ -275,7 +280,9 @@ class ModelSpec:
         self, model_class: Any, dtype: torch.dtype | str | None, spread: bool = False, has_all_layers: bool = True
     ) -> Any:
         self._check_weight_files()
-        options = hub_kernels.config_options() | quantization.loading_options(self.name, self._whole_config)
+        options = quantization.loading_options(self.name, self._whole_config)
+        if "config" not in self._options:
+            options |= hub_kernels.config_options()
         with explain_loading_errors(self.name):
             loaded: Any = model_class.from_pretrained(
                 where_to_load(self.base),

@@ -1,6 +1,8 @@
 """Which quantized checkpoints can be loaded, and with which options."""
 
+import copy
 import logging
+import re
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -10,6 +12,7 @@ from transformers.utils.quantization_config import CompressedTensorsConfig, Fine
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models import hub_kernels
+from draftsmith.models.model_files import weight_map
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,20 @@ def loading_options(name: str, config: Any) -> dict[str, Any]:
         return {}
     logger.warning("%s is dequantized from %s. To keep it quantized on a GPU, set USE_HUB_KERNELS=1.", name, method)
     return {"quantization_config": dequantizer(dequantize=True)}
+
+
+def is_only_in_layers(name: str, config: Any) -> bool:
+    """Return whether a checkpoint is quantized, but has no scales or packed weights outside its layers."""
+    if not _settings(config) or not (tensors := weight_map(name)):
+        return False
+    return all(re.search(r"\.\d+\.|^mtp\.|\.(weight|bias)$", tensor) for tensor in tensors)
+
+
+def without_quantization(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for one in (config, config.get_text_config()):
+        vars(one).pop("quantization_config", None)
+    return config
 
 
 def dequantize_bitsandbytes(model: Any, reason: str) -> None:

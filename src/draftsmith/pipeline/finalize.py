@@ -19,6 +19,7 @@ from draftsmith.drafters.record import RECORD_FILE, DrafterRecord, check_weights
 from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.evaluation import Evaluation, prompt_contents
+from draftsmith.eval.replayed_evaluation import ReplayedEvaluation
 from draftsmith.export import loading
 from draftsmith.export.model_card import write_card
 from draftsmith.export.saving import save_drafter
@@ -116,7 +117,9 @@ class Finalizer:
         """Store the recipe's policy with the drafter, or else the fastest of its candidates. Rivals get theirs too."""
         record = self._record
         digest = fingerprint(
-            self.recipe.eval.recorded_values(exclude=_NO_EFFECT_ON_POLICY) | self.spec.hardware.describe()
+            self.recipe.eval.recorded_values(exclude=_NO_EFFECT_ON_POLICY)
+            | self.spec.hardware.describe()
+            | ({"replayed": True} if self.recipe.has_served_target else {})
         )
         if not self.drafter_init.searches_policy:
             record.tuning = None
@@ -153,13 +156,16 @@ class Finalizer:
             "eval": recipe.eval.recorded_values(exclude={"prompts"}),
             "runtime": recipe.runtime.recorded_values() | self.spec.hardware.describe(),
         }
+        if recipe.has_served_target:
+            inputs["replayed"] = True
         if recipe.engine != "draftsmith":
             inputs["engine"] = [recipe.engine, identity.served_chain]
         if not group.run_on_main(lambda: _is_up_to_date(folder, fingerprint(inputs))):
             target = self._target(load_target)
             drafter = loading.load_drafter(str(self.folder), target)
             settings = recipe.eval.model_copy(update={"policy": record.policy})
-            evaluation = Evaluation(target, self.chat, prompts, settings, recipe.seed, group)
+            evaluation_class = ReplayedEvaluation if recipe.has_served_target else Evaluation
+            evaluation = evaluation_class(target, self.chat, prompts, settings, recipe.seed, group)
             report = measure(evaluation, identity, drafter, self._rivals(drafter, target))
             report.command = self._command_to_repeat(corpus)
             if heldout_from:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from draftsmith.config.recipe import DecodingSettings, ExportFormat
+from draftsmith.config.recipe import ExportFormat
 from draftsmith.drafters.base import Drafter
 from draftsmith.drafters.families import is_training_free
 from draftsmith.drafters.families.lookup import Lookup
@@ -14,9 +14,8 @@ from draftsmith.drafters.families.suffix import Suffix
 from draftsmith.drafters.record import read_record
 from draftsmith.engine.policy import PolicySpec
 from draftsmith.engine.request import RequestOutput
-from draftsmith.engine.speculative_config import SpeculativeConfig, speculative_config
+from draftsmith.engine.speculative_config import SpeculativeConfig
 from draftsmith.eval.evaluation import BASELINE, Candidate, Evaluation, flatten
-from draftsmith.eval.exactness import check_exactness
 from draftsmith.eval.samples import annotated_sample
 from draftsmith.eval.statistics import by_context_length, length_gain, speed_figures
 from draftsmith.eval.timing import BatchTooLargeError
@@ -99,7 +98,7 @@ def measure(evaluation: Evaluation, identity: Identity, drafter: Drafter, rivals
         schedule = _resolve_on_all_ranks(evaluation, drafter)
         # Acceptance is counted in large batches, but with the policy of the batch size that is timed.
         ours = Candidate(schedule.for_batch_size(settings.batch_size), drafter)
-        others = {name: _as_candidate(rival, ours.config.policy, settings) for name, rival in rivals.items()}
+        others = {name: _as_candidate(rival, ours.config.policy, evaluation) for name, rival in rivals.items()}
         timed_rivals = {name: others[name] for name, rival in rivals.items() if rival.is_timed}
         timed = evaluation.time({_OURS: Candidate(schedule, drafter), **timed_rivals})
 
@@ -108,11 +107,7 @@ def measure(evaluation: Evaluation, identity: Identity, drafter: Drafter, rivals
         reference = evaluation.decode_baseline() if ours.config.is_lossy else responses
         rival_responses = evaluation.decode_or_replay(others, reference)
         chain = evaluation.chains(drafter, reference, max(LONGEST_CHAIN, identity.served_chain or 0))
-        greedy_responses = responses
-        if not settings.greedy:
-            greedy = resolve_policy(drafter, DecodingSettings(policy=ours.config.policy), target, evaluation.chat)
-            greedy_responses = evaluation.decode("Decoding greedily", greedy, drafter)
-        exactness = check_exactness(target, flatten(greedy_responses), group)
+        exactness = evaluation.exactness(ours, responses)
         projections = group.run_on_main(partial(_project, evaluation, ours, flatten(responses)))
 
     result = evaluation.result(_OURS, ours, responses, timed)
@@ -154,11 +149,12 @@ def _resolve_on_all_ranks(evaluation: Evaluation, drafter: Drafter) -> Speculati
     return config or resolve(evaluation.settings.model_copy(update={"policy": policy}))
 
 
-def _as_candidate(rival: Rival, default_policy: str, settings: DecodingSettings) -> Candidate:
+def _as_candidate(rival: Rival, default_policy: str, evaluation: Evaluation) -> Candidate:
     policy = PolicySpec.parse(rival.policy or default_policy)
     if not rival.drafter.acceptance_head:
         policy = policy.without("risk")
-    return Candidate(speculative_config(policy, rival.drafter, settings), rival.drafter)
+    settings = evaluation.settings.model_copy(update={"policy": str(policy)})
+    return Candidate(resolve_policy(rival.drafter, settings, evaluation.target, evaluation.chat), rival.drafter)
 
 
 def _project(evaluation: Evaluation, candidate: Candidate, outputs: Sequence[RequestOutput]) -> _Projections:

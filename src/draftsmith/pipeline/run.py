@@ -20,6 +20,7 @@ from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.download import download_model
 from draftsmith.models.hardware import choose_hardware, explained_out_of_memory
+from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.finalize import Finalizer
@@ -27,6 +28,7 @@ from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path, r
 from draftsmith.pipeline.run_export import export_run
 from draftsmith.pipeline.run_prompts import RunPrompts
 from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
+from draftsmith.pipeline.served_target import ServedTarget
 from draftsmith.pipeline.summary import RunSummary
 from draftsmith.pipeline.training_data import open_training_data
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
@@ -71,13 +73,15 @@ class Run:
         runtime = recipe.runtime
         if goal == "download":  # A login node has no GPU.
             runtime = runtime.model_copy(update={"device": "cpu"})
-        self.placement = Placement(ModelSpec(recipe.target, choose_hardware(runtime)), group)
+        load_served = self._served_model if recipe.has_served_target else None
+        self.placement = Placement(ModelSpec(recipe.target, choose_hardware(runtime)), group, load_served)
         self.spec = self.placement.spec
         if (out / "corpus" / MANIFEST).is_file():
             self.spec.keep_older_revision(Manifest.read(out / "corpus" / MANIFEST).inputs.get("target"))
         self._prompts = RunPrompts(recipe, out, self.spec, needs_training_prompts=not given_corpus)
         self.chat = self._prompts.chat
-        if goal in ("drafter", "report"):  # A server may write the corpus long before the target is loaded.
+        # A server may write the corpus long before the target is loaded.
+        if goal in ("drafter", "report") and not recipe.has_served_target:
             self.spec.check_quantization()
         if goal != "corpus":  # A corpus serves any drafter, so a run that stops there checks none.
             self._check_target_can_be_sharded()
@@ -85,9 +89,15 @@ class Run:
             self.recipe = self.drafter_init.recipe
             if record:  # The architecture that an engine chose then stays if the run is given another engine.
                 record.recipe["drafter"] = self.recipe.recorded_values()["drafter"]
+        self._served = None
+        if recipe.has_served_target:
+            drafter_init = None if goal == "corpus" else self.drafter_init
+            self._served = ServedTarget(self.recipe, self.spec, self.chat, drafter_init, group.world_size)
         self._eval_prompts = self._prompts.evaluation() if goal in ("download", "report") else []
         # An online run is identified by the policy that was stated, as it was before engines limited policies.
         self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)
+        if self._served and self._data.is_ready and self.corpus and self.corpus.manifest.counts.get("images"):
+            raise DraftsmithError("The corpus has images, for which a server gives no hidden states.")
         if goal != "corpus":
             self.finalizer = Finalizer(self.recipe, out, self.spec, self.chat, self.drafter_init, self._open_stages())
 
@@ -109,23 +119,32 @@ class Run:
             if self.goal == "download":
                 self._download()
                 return
-            if self._data.builder and not self._data.builder.is_finished:
-                self._write_corpus(self._data.builder)
-            if not self._data.is_ready:
-                return
-            if self.corpus:
-                self._log_corpus(self.corpus)
-            if self.goal != "corpus":
-                self._train_and_report()
+            with self._served.in_use(self.out, self.group, self._part) if self._served else nullcontext():
+                self._work()
+
+    def _work(self) -> None:
+        if self._data.builder and not self._data.builder.is_finished:
+            self._write_corpus(self._data.builder)
+        if not self._data.is_ready:
+            return
+        if self.corpus:
+            self._log_corpus(self.corpus)
+        if self.goal != "corpus":
+            self._train_and_report()
+
+    def _served_model(self) -> LanguageModel:
+        assert self._served
+        return self._served.model
 
     def _write_corpus(self, builder: CorpusBuilder) -> None:
         uses_server = bool(self.recipe.corpus.server)
         writers = self.group if uses_server else self.placement.inference_group
         if writers:
-            if self.goal != "corpus" and not uses_server:
+            if self.goal != "corpus" and (self._served or not uses_server):
                 # A drafter that cannot be made then fails now, and not after hours of generation.
                 self.drafter_init.create(self.placement.unsharded())
-            builder.run(self.placement.unsharded, self._hidden_state_cache(), self._part or writers)
+            connection = self._served.connection if self._served else None
+            builder.run(self.placement.unsharded, self._hidden_state_cache(), self._part or writers, connection)
         self.group.barrier()
         if self._part and not builder.is_finished:
             logger.info("Part %d is written. The corpus is whole once every part is.", self._part.rank)
@@ -206,6 +225,8 @@ class Run:
     def _summarize(self) -> None:
         data = self._data
         summary = RunSummary(self.recipe, self.out, self.placement)
+        if self._served:
+            summary.add_server(self._served.command)
         if data.corpus_folder:
             summary.add_corpus(data, self._prompts.corpus.counts if self._prompts.corpus else {})
         if self.goal != "corpus":
@@ -233,6 +254,8 @@ class Run:
                 write_resolved_recipe(self.out, self.recipe)
                 if self._record:
                     self._record.write(self.out / RUN_FILE)
+                if self._served and self.goal != "corpus":
+                    self._served.write_command(self.out)
         self._prompts.save()
 
     def _check_arguments(self, given_corpus: Path | None) -> None:

@@ -16,12 +16,11 @@ from draftsmith.export.model_card import find_measured
 from draftsmith.export.writer import write_export
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.recipe_file import resolved_recipe_path
-from draftsmith.utils.files import is_unedited, set_aside, stamped, write_text
+from draftsmith.utils.files import set_aside, write_script
 
 logger = logging.getLogger(__name__)
 
 _COMMAND_FILE = "serve.sh"
-_COMMENT = "# {}"
 _SOURCE_KEYS = {"fingerprint", "target", "policy", "tuned"}
 
 
@@ -39,12 +38,8 @@ def export_run(out: Path, engine: ExportFormat, spec: ModelSpec) -> None:
         if earlier := set_aside(out, [folder.name]):
             logger.info("The export that was in %s is now in %s.", folder, earlier)
         write_export(str(drafter), record, engine, on_cpu, folder)
-    # The run may have been moved, or have come from someone else, so the command is always written anew.
     command = EngineSupport.of(str(drafter), record, on_cpu).command(engine, spec.location, str(folder.resolve()))
-    path = folder / _COMMAND_FILE
-    if not is_unedited(path, _COMMENT):
-        logger.info("Your edited %s is now in %s.", _COMMAND_FILE, set_aside(folder, [_COMMAND_FILE]))
-    write_text(path, stamped(command + "\n", _COMMENT))
+    write_script(folder / _COMMAND_FILE, command)
 
 
 def stored_serve_command(out: Path) -> str | None:

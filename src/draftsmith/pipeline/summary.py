@@ -45,8 +45,13 @@ class RunSummary:
         )
         if self._group.world_size > 1:
             where = "sharded over them in training" if placement.is_sharded else "whole in each"
+            where = "on the server" if recipe.has_served_target else where
             backend = BACKEND_NAMES[launched_backend()]
             self._add("launch", f"{self._group.world_size} processes, under {backend}; the target is {where}")
+
+    def add_server(self, command: str) -> None:
+        self._add("server", "runs the target's layers, so only the embeddings, final norm and LM head are loaded here")
+        self._add("", f"Start it first, with any flags of your own, such as --tensor-parallel-size:\n{command}")
 
     def add_corpus(self, data: TrainingData, prompt_counts: Mapping[str, int]) -> None:
         if data.is_ready:
@@ -117,7 +122,8 @@ class RunSummary:
 
     def add_report(self, num_prompts: int, prompts: RunPrompts) -> None:
         settings = self._recipe.eval
-        num_timed = 0 if self._placement.spec.unsupported_layers else min(settings.timed_rows, num_prompts)
+        is_untimed = self._recipe.has_served_target or self._placement.spec.unsupported_layers
+        num_timed = 0 if is_untimed else min(settings.timed_rows, num_prompts)
         kind = "prompts" if settings.prompts else "built-in prompts"
         if prompts.is_heldout:
             kind = "conversations held out from your prompts"

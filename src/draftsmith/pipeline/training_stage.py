@@ -1,7 +1,9 @@
 """A training stage of a recipe. Its folder records its inputs and, once it is done, its result."""
 
 import gc
+import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +14,7 @@ from transformers.integrations import get_available_reporting_integrations
 
 from draftsmith.config.recipe import LoraSettings, Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
-from draftsmith.corpus.hidden_states import CachedSource, HiddenStateSource, LiveSource
+from draftsmith.corpus.hidden_states import CachedSource, HiddenStateSource, ServerSource, source_for
 from draftsmith.corpus.plain_text import check_text, pack_text, text_files
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST
@@ -36,10 +38,13 @@ from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.loop import TrainingLoop
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
+from draftsmith.train.prefetch import PrefetchingDataset
 from draftsmith.train.task import Task, require_decoder
 from draftsmith.train.time_budget import steps_within
 from draftsmith.tuning.calibration import resolve_policy
 from draftsmith.utils.files import Record, digest_files, go_on_hint, refuse_if_stale
+
+logger = logging.getLogger(__name__)
 
 _NO_EFFECT_ON_WEIGHTS = frozenset({"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"})
 _ACCEPTANCE_HEAD_BLOCKS = 3
@@ -80,6 +85,7 @@ class TrainingStage:
         self.record: StageRecord = StageRecord(inputs=inputs | self._own_inputs())
         self._record_path = folder / "stage.json"
         self._is_text_packed = False
+        self._server_use: dict[str, Any] = {}
 
         has_checkpoints = bool(checkpoints.list_checkpoints(folder))
         stored = StageRecord.read(self._record_path) if has_checkpoints or self._record_path.exists() else None
@@ -138,7 +144,7 @@ class TrainingStage:
                 self._train(drafter, dataset, inputs, latest)
             gc.collect()  # Reference cycles in the backends hold the optimizer's state.
         if not self.record.result:
-            self.record.result = asdict(checkpoints.load_state(self._final_checkpoint(dataset)))
+            self.record.result = asdict(checkpoints.load_state(self._final_checkpoint(dataset))) | self._server_use
             self.record.result["fallbacks"] = execution.fallbacks_of_all(inputs.group.all_gather_object)
             inputs.group.run_on_main(self._write_record)
         return drafter.eval()
@@ -203,11 +209,8 @@ class TrainingStage:
     def _task(self, drafter: TrainableDrafter, dataset: Dataset, inputs: StageInputs) -> Task:
         target = inputs.target
         live = None
-        if isinstance(target, LanguageModel):
-            if inputs.corpus and not inputs.is_target_sharded:  # Its ranks must all run the same passes.
-                live = LiveSource.for_corpus(inputs.corpus, target, drafter.aux_layer_ids)
-            else:
-                live = LiveSource(target, drafter.aux_layer_ids)
+        if isinstance(target, LanguageModel):  # The ranks of a sharded target must all run the same passes.
+            live = source_for(target, drafter.aux_layer_ids, None if inputs.is_target_sharded else inputs.corpus)
         source: HiddenStateSource | None = live
         if isinstance(dataset, OnlineDataset):
             source = CachedSource(dataset.hidden_states, target.hardware.dtype, fallback=live)
@@ -241,6 +244,9 @@ class TrainingStage:
         if checkpoint:
             checkpoints.check_can_resume(checkpoint, launched_backend(), group.world_size)
         task = self._task(drafter, dataset, inputs)
+        server = task.source if isinstance(task.source, ServerSource) and not settings.text else None
+        if server:
+            dataset = PrefetchingDataset(dataset, server, settings, group)
         if settings.gradient_checkpointing:
             drafter.gradient_checkpointing_enable()
             if drafter.target_lora:
@@ -251,7 +257,20 @@ class TrainingStage:
         group.run_on_main(self._write_record)
         num_steps = self._num_steps(dataset.steps_per_epoch)
         on_policy = self._on_policy(drafter, inputs)
-        TrainingLoop(self.folder, task, dataset, on_policy, num_steps, self.recipe.seed, group, checkpoint).run()
+        loop = TrainingLoop(self.folder, task, dataset, on_policy, num_steps, self.recipe.seed, group, checkpoint)
+        started = time.perf_counter()
+        if server:
+            server.seconds_waited = 0  # A time budget may have timed steps on it.
+        loop.run()
+        if server:
+            self._note_server_use(server, time.perf_counter() - started, group)
+
+    def _note_server_use(self, server: ServerSource, seconds: float, group: ProcessGroup) -> None:
+        server.prefetch([])
+        idle_fraction = max(group.all_gather_object(server.seconds_waited / seconds))
+        bad_files = sum(group.all_gather_object(server.target.connection.faults.total()))
+        self._server_use = {"server": {"idle_fraction": idle_fraction, "bad_files": bad_files}}
+        logger.info("Training waited for the server's hidden states %.0f%% of the time.", 100 * idle_fraction)
 
     def _num_steps(self, steps_per_epoch: int) -> int:
         by_epochs = math.ceil(self.settings.epochs * steps_per_epoch)

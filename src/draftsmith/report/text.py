@@ -123,6 +123,8 @@ def methodology(report: Report) -> list[str]:
             f"took {report.warm_up_seconds or 0:.1f} s with the drafter and {report.baseline_warm_up_seconds:.1f} s "
             "without it."
         )
+    if not report.lossless.checked:
+        lines.append(f"{report.untimed_reason} So speed and exactness were not measured.")
     return [*lines, *_execution(report), *report.definitions.values()]
 
 
@@ -192,6 +194,8 @@ def _output(report: Report) -> str:
         sentences.append(describe_change(report.target_change))
     if report.template_keys:
         sentences.append(describe_template(report.template_keys))
+    if not exactness.checked:
+        return " ".join([*sentences, "Output: not checked, as the drafter never decoded with the target."])
     if exactness.mismatches:
         gap = max((difference.logit_gap for difference in exactness.differences), default=0)
         sentences.append(

@@ -21,6 +21,10 @@ _WINDOW_EXAMPLES = 8192  # These are shuffled together, and so held in memory to
 _STEPS_SORTED_TOGETHER = 32
 
 
+class ExamplesUnavailableError(DraftsmithError):
+    """Every rank raises this together, between two steps. So training can still save a checkpoint."""
+
+
 class Dataset(ABC):
     steps_per_epoch: int
     tokens_per_step: float | None = None  # the mean, if it is known beforehand
@@ -32,6 +36,9 @@ class Dataset(ABC):
 
     def heldout(self) -> list[Example]:
         return []
+
+    def stop(self) -> None:  # noqa: B027
+        """Release whatever lies outside this process, because the process is about to exit."""
 
 
 class _Window(NamedTuple):

@@ -17,7 +17,13 @@ from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.hardware import tf32_matmuls
 from draftsmith.train import checkpoints
-from draftsmith.train.dataset import Dataset, MicroBatch, micro_batches, micro_batches_per_step
+from draftsmith.train.dataset import (
+    Dataset,
+    ExamplesUnavailableError,
+    MicroBatch,
+    micro_batches,
+    micro_batches_per_step,
+)
 from draftsmith.train.on_policy import OnPolicy
 from draftsmith.train.online_dataset import OnlineDataset
 from draftsmith.train.optimizer import Optimizer
@@ -81,6 +87,7 @@ class TrainingLoop:
             logger.info("Resuming from %s.", checkpoint)
             self.state = checkpoints.load_state(checkpoint)
             checkpoints.load_weights(task.drafter, checkpoint)
+        self._saved_steps = self.state.steps
         settings = task.settings
         params = trainable_params(task)
         # The trackers come first, because their `TrainingArguments` would reset Accelerate's state.
@@ -105,13 +112,19 @@ class TrainingLoop:
                 torch.manual_seed(self.seed)
                 self.evaluate()
             while self.state.steps < self.num_steps:
-                self.finish_step(self.train_step())
+                try:
+                    step_metrics = self.train_step()
+                except ExamplesUnavailableError:
+                    self._prepare_to_exit()
+                    raise
+                self.finish_step(step_metrics)
                 advance(1, self._status)
                 stop_signal = self._signal_to_any_rank(received_signals)
-                if stop_signal or self._is_due(self.settings.save_steps):
-                    self.save_checkpoint()
                 if stop_signal:
+                    self._prepare_to_exit()
                     signals.stop(stop_signal)
+                if self._is_due(self.settings.save_steps):
+                    self.save_checkpoint()
             self.trackers.notify("on_train_end", self.state.steps)
         stop_signal = self._signal_to_any_rank(received_signals)  # One may have come during the last save.
         if stop_signal:
@@ -180,7 +193,14 @@ class TrainingLoop:
     def save_checkpoint(self) -> None:
         drafter = self.task.drafter
         checkpoints.save_checkpoint(self.folder, drafter, self.parallel, self.scheduler, self.state, self.group)
+        self._saved_steps = self.state.steps
         self.trackers.notify("on_save", self.state.steps)
+
+    def _prepare_to_exit(self) -> None:
+        self.dataset.stop()
+        self.group.barrier()  # The first rank to exit ends the others.
+        if self.state.steps > self._saved_steps:
+            self.save_checkpoint()
 
     @property
     def _eval_interval(self) -> int:

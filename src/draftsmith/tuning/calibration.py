@@ -3,16 +3,18 @@
 import logging
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
 from draftsmith.config.recipe import DecodingSettings
+from draftsmith.corpus.served_model import ServedModel, engine_without_drafter
 from draftsmith.drafters.base import Drafter
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.multi_turn import collect_responses, stream_responses
 from draftsmith.engine.policy import PolicySpec, parse_schedule
 from draftsmith.engine.replay import ReplayEngine, TargetTrace, can_replay
-from draftsmith.engine.request import Request, RequestOutput
+from draftsmith.engine.request import Request, RequestOutput, finished_outputs
 from draftsmith.engine.speculative_config import (
     SpeculativeConfig,
     autoregressive_config,
@@ -92,6 +94,8 @@ class CalibrationSet:
             if spec is None:
                 schedule[batch_size] = autoregressive_config(self.settings)
             else:
+                if isinstance(self.target, ServedModel) and not self.settings.greedy:  # No other can be replayed.
+                    spec = replace(spec, options=spec.options | {"verifier": "match"})
                 resolved = self._search_tree(drafter, spec) if spec.kind == "searched" else spec
                 schedule[batch_size] = speculative_config(resolved, drafter, self.settings)
         return SpeculativeConfig.from_schedule(schedule)
@@ -120,8 +124,8 @@ class CalibrationSet:
 
     @cached_property
     def outputs(self) -> list[RequestOutput]:
-        config = autoregressive_config(self.settings)
-        return Engine(self.target, self.chat.stop_ids, config, batch_size=self._num_prompts).generate(self._requests)
+        engine = engine_without_drafter(self.target, self.chat.stop_ids, self.settings, self._num_prompts)
+        return finished_outputs(engine, self._requests)
 
     @cached_property
     def _requests(self) -> list[Request]:

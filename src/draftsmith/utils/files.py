@@ -4,6 +4,7 @@ import errno
 import hashlib
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -16,6 +17,8 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel
 
 from draftsmith.errors import DraftsmithError
+
+logger = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -77,6 +80,13 @@ def is_unedited(path: Path, comment: str) -> bool:
         return True
     text = path.read_text(encoding="utf-8", errors="replace")
     return text == stamped("".join(text.splitlines(keepends=True)[:-1]), comment)
+
+
+def write_script(path: Path, commands: str) -> None:
+    """The run may have been moved, or have come from someone else, so its scripts are always written anew."""
+    if not is_unedited(path, "# {}"):
+        logger.info("Your edited %s is now in %s.", path.name, set_aside(path.parent, [path.name]))
+    write_text(path, stamped(commands + "\n", "# {}"))
 
 
 def set_aside(folder: Path, filenames: Iterable[str]) -> Path | None:
