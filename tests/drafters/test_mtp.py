@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import exported, mtp_targets, tiny
 from helpers.mtp_targets import SHARDS, TARGETS, read_tensors
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import MtpModel
 
 import draftsmith
@@ -154,6 +154,39 @@ def test_experts_that_the_checkpoint_stacks_stay_stacked(tune, targets, tmp_path
     exported.assert_same(exported.logits("mtp", target), exported.logits("mtp", targets["qwen3.5-moe"]))
     new = read_tensors(exported.export(tune(target) / "drafter", "vllm"))
     assert new.keys() == read_tensors(target).keys() and not any(torch.equal(new[key], stacks[key]) for key in stacks)
+
+
+def test_a_multimodal_checkpoint_in_the_hubs_cache_is_exported_whole(tune, targets, tmp_path):
+    """Qwen3.5 is published with a vision encoder, and the cache holds each file as a link to a blob."""
+    text = AutoConfig.from_pretrained(targets["qwen3.5"])
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model(
+        "qwen3_5", text_config=text.to_dict(), vision_config=vision, tie_word_embeddings=False
+    )
+    target = tmp_path / "models--some--name/snapshots" / ("a" * 40)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(target)
+    tiny.tokenizer().save_pretrained(target)
+    head = {key: each for key, each in read_tensors(targets["qwen3.5"]).items() if key.startswith("mtp.")}
+    mtp_targets.write_tensors(target, read_tensors(target) | head)
+    (target / "model.safetensors").unlink()
+    settings = {"quant_method": "fp8", "weight_block_size": [16, 16], "modules_to_not_convert": ["model", "lm_head"]}
+    exported.edit_config(target, quantization_config=settings)
+    for path in list(target.iterdir()):
+        path.symlink_to(path.rename(target.parents[1] / path.name))
+
+    run = tune(target, engine="vllm")
+    export = run / "export-vllm"
+    assert read_tensors(export).keys() == read_tensors(target).keys()
+    assert (export / SHARDS[0]).samefile(target / SHARDS[0]) and not any(map(Path.is_symlink, export.iterdir()))
+    exported.assert_same(exported.logits("mtp", str(export)), exported.logits(run / "drafter", str(target)))
+
+
+def test_an_assistant_that_reads_the_targets_kv_cache_is_refused(models, tmp_path):
+    config = {"model_type": "gemma4_assistant", "architectures": ["Gemma4AssistantForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tiny.tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(DraftsmithError, match="a method that Draftsmith lacks"):
+        draftsmith.generate(target=models["target"], drafter=tmp_path, prompt="a", **CPU)
 
 
 def test_fp8_blocks_keep_their_scales_until_a_weight_outgrows_them():

@@ -75,7 +75,7 @@ def test_short_responses_to_long_prompts_attend_from_their_own_tokens_only(monke
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     losses = [scores.loss for scores in task.score(batch)]
     assert lengths == [10] * 3
-    monkeypatch.setattr("draftsmith.drafters.families.eagle3._MAX_QUERY_PADDING", 1000)
+    monkeypatch.setattr("draftsmith.drafters.unrolled._MAX_QUERY_PADDING", 1000)
     torch.testing.assert_close(losses, [scores.loss for scores in task.score(batch)])
     assert min(lengths[3:]) >= 400
 

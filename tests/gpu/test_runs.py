@@ -1,12 +1,13 @@
 """Whole runs on a GPU, on tiny random models. A new recipe or command is covered as soon as it exists."""
 
 import json
+import shlex
 import signal
 
 import pytest
 import torch
 import typer
-from helpers import tiny, vision
+from helpers import mtp_targets, tiny, vision, vllm_double
 from helpers.run_folder import result
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -47,6 +48,28 @@ def test_a_whole_run(gpu_job, recipe):
 def test_a_whole_run_on_policy_and_sampled(gpu_job, dtype):
     keys = {"runtime.dtype": dtype, "train.on_policy": 0.5, "eval.temperature": 0.8, "eval.batch_sizes": [2]}
     check_report(draftsmith.run("distillspec", **gpu_job("distillspec", overrides=keys)))
+
+
+@pytest.mark.parametrize(("name", "train_experts"), [("qwen3-next", True), ("deepseek-v3", False), ("mimo-v2", None)])
+def test_a_whole_run_on_the_targets_own_mtp_head(gpu_job, tmp_path, name, train_experts):
+    target = mtp_targets.save(tmp_path / "target", name, torch.bfloat16)
+    keys = {"drafter.train_experts": train_experts, "engine": "vllm"}
+    report = json.loads(
+        (draftsmith.run("mtp", **gpu_job("mtp", target=target, overrides=keys)) / "report/report.json").read_text()
+    )
+    assert report["rivals"]["shipped"]["execution"]["cuda_graphs"] and report["execution"]["cuda_graphs"]
+    assert not (report["lossless"]["mismatches"] or report["fallbacks"] or report["training"]["draft"]["skipped_steps"])
+
+
+def test_a_whole_run_on_a_servers_hidden_states(gpu_job, tmp_path):
+    with vllm_double.listening() as double:
+        keys = {"corpus.server": {"url": double.url, "shared_storage_path": tmp_path / "states", "retries": 1}}
+        arguments = gpu_job("eagle3", overrides=keys | {"corpus.keep_states_gb": 0})
+        script = (draftsmith.download("eagle3", **arguments) / "serve-hidden-states.sh").read_text()
+        double.start(shlex.split(script, comments=True)[2:-1])
+        report = json.loads((draftsmith.run("eagle3", **arguments) / "report/report.json").read_text())
+    assert report["hardware"]["device"] == torch.cuda.get_device_name() and report["overall"]["rounds"]
+    assert not report["training"]["draft"]["skipped_steps"]
 
 
 def test_a_whole_run_with_images(gpu_job, tmp_path):

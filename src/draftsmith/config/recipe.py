@@ -336,7 +336,9 @@ class Recipe(Section):
                 raise ValueError(f"stages.{name} is online, so it must be the only stage, and train just the drafter")
             if before == "acceptance_head" or (before == "drafter_and_target" and stage.part != before):
                 raise ValueError(f"stages.{name} cannot start from a stage whose part is {before}")
-        if self.corpus.server and (self.corpus.minutes or self.is_online):
+        if self.corpus.server and self.is_online:
+            raise ValueError("an online stage decodes with the target in this process: leave out corpus.server")
+        if self.corpus.server and self.corpus.minutes:
             raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
         if taken := set(self.eval.rivals) & {"", "drafter", "lookup", "untrained", "undistilled", "frozen"}:
             raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")

@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import math
 import re
 import shlex
 from collections.abc import Collection, Sequence
@@ -74,15 +73,13 @@ def server_command(target: ModelSpec, settings: ServerSettings, aux_layer_ids: C
 class ServedModel(LanguageModel):
     """`forward` asks the server, and has no gradients. Its `backend` serves only to replay rounds.
 
-    The constructor probes the server. `world_size` ranks share the requests that it is to have in flight.
+    The constructor probes the server.
     """
 
-    def __init__(
-        self, spec: ModelSpec, connection: "HiddenStateConnection", aux_layer_ids: Collection[int], world_size: int = 1
-    ) -> None:
+    def __init__(self, spec: ModelSpec, connection: "HiddenStateConnection", aux_layer_ids: Collection[int]) -> None:
         super().__init__(spec.load_embeddings_and_head().to(spec.hardware.dtype), spec.hardware, spec.name, spec=spec)
         self.connection = connection
-        self.concurrency = math.ceil(connection.settings.concurrency / world_size)
+        self.concurrency = connection.settings.concurrency
         self._pool = ThreadPoolExecutor(self.concurrency)
         # The threads that receive hidden states leave the GPU to training.
         self._final_norm = copy.deepcopy(find_final_norm(self._decoder)).to("cpu", torch.float32)

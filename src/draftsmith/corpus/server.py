@@ -65,7 +65,7 @@ class ServerConnection(ServerClient):
         with self._explain_errors():
             self.max_model_len = min(chat.max_model_len, self._stated_max_model_len() or chat.max_model_len)
             self.check_tokenizer(chat.tokenizer)
-            self._dialect = self._find_dialect(Request(probe_ids, 1))
+            self._dialect = self._find_dialect(Request(probe_ids[: self.max_model_len - 1], 1))
         if self.max_model_len < chat.max_model_len:
             logger.info("The server's context has %d tokens, so conversations end there.", self.max_model_len)
         if not (self._dialect.sends_ids and self._dialect.receives_ids):

@@ -215,7 +215,7 @@ class ModelSpec:
         if not self._adapter and quantization.is_only_in_layers(self.base, self._whole_config):
             spec = copy.copy(self)  # It then needs no support for the method, which perhaps only vLLM has.
             spec._whole_config = quantization.without_quantization(self._whole_config)
-            spec._options = self._options | {"config": spec._whole_config}
+            spec._options = self._options | {"config": quantization.without_quantization(self.meta_model.config)}
         return spec._load_without_layers(type(self.meta_model), "auto")
 
     def load_layers(self, layer_ids: Sequence[int]) -> Any:

@@ -55,10 +55,10 @@ def loading_options(name: str, config: Any) -> dict[str, Any]:
 
 
 def is_only_in_layers(name: str, config: Any) -> bool:
-    """Return whether a checkpoint is quantized, but has no scales or packed weights outside its layers."""
+    """Return whether a checkpoint is quantized, but its embeddings and LM head have no scales or packed weights."""
     if not _settings(config) or not (tensors := weight_map(name)):
         return False
-    return all(re.search(r"\.\d+\.|^mtp\.|\.(weight|bias)$", tensor) for tensor in tensors)
+    return not any(re.search(r"(^|\.)(lm_head|embed_\w+|wte)\.(?!weight$|bias$)", tensor) for tensor in tensors)
 
 
 def without_quantization(config: Any) -> Any:

@@ -92,7 +92,7 @@ class Run:
         self._served = None
         if recipe.has_served_target:
             drafter_init = None if goal == "corpus" else self.drafter_init
-            self._served = ServedTarget(self.recipe, self.spec, self.chat, drafter_init, group.world_size)
+            self._served = ServedTarget(self.recipe, self.spec, self.chat, drafter_init)
         self._eval_prompts = self._prompts.evaluation() if goal in ("download", "report") else []
         # An online run is identified by the policy that was stated, as it was before engines limited policies.
         self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)

@@ -31,14 +31,11 @@ COMMAND_FILE = "serve-hidden-states.sh"
 class ServedTarget:
     """The constructor refuses what needs the target's layers. Without a drafter, the server only writes the corpus."""
 
-    def __init__(
-        self, recipe: Recipe, spec: ModelSpec, chat: ChatTokenizer, drafter_init: DrafterInit | None, world_size: int
-    ) -> None:
+    def __init__(self, recipe: Recipe, spec: ModelSpec, chat: ChatTokenizer, drafter_init: DrafterInit | None) -> None:
         assert recipe.corpus.server
         self._settings = recipe.corpus.server
         self._spec = spec
         self._chat = chat
-        self._world_size = world_size
         self._aux_layer_ids = drafter_init.info.aux_layer_ids if drafter_init else ()
         if spec.base != spec.name:
             raise _refusal(f"{spec.name} is an adapter, and the server's hidden states need the merged model")
@@ -76,7 +73,7 @@ class ServedTarget:
 
     @cached_property
     def model(self) -> ServedModel:
-        return ServedModel(self._spec, self.connection, self._aux_layer_ids, self._world_size)
+        return ServedModel(self._spec, self.connection, self._aux_layer_ids)
 
 
 def _check_drafter(drafter_init: DrafterInit) -> None:

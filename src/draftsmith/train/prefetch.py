@@ -21,7 +21,7 @@ class PrefetchingDataset(Dataset):
         self._settings = settings
         self._group = group
         self._heldout = dataset.heldout()
-        self._steps_ahead = math.ceil(source.target.connection.settings.concurrency / settings.batch_rows)
+        self._steps_ahead = math.ceil(source.target.concurrency * group.world_size / settings.batch_rows)
         self._steps: dict[int, list[Example]] = {}
 
     def heldout(self) -> list[Example]:

@@ -32,7 +32,9 @@ class DraftModelConverter(Converter):
 
     def recognizes(self, config_json: dict[str, Any]) -> bool:
         """Any causal language model can draft, but not a network of some other method that reads hidden states."""
-        return not re.search(r"eagle|dflash|dspark|speculator|draftmodel", stated_architecture(config_json))
+        return not re.search(
+            r"eagle|dflash|dspark|speculator|draftmodel|gemma4\w*assistant", stated_architecture(config_json)
+        )
 
 
 def write_draft_model(model: Any, format: ExportFormat, folder: Path, target: ModelSpec, num_tokens: int) -> None:
