@@ -25,6 +25,9 @@ from safetensors.torch import load_file
 
 DOUBLE = Path(__file__).parents[1] / "tests/helpers/vllm_double.py"
 LATENCY = 0.5  # seconds for each request, which is longer than a training step
+# In bfloat16, torch keeps a oneDNN kernel for each of the last 1,024 matmul shapes. That fills over a gigabyte during
+# the first few hundred steps, with or without a server, and would hide a leak.
+SMALL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 
 
 class Runs:
@@ -45,7 +48,7 @@ class Runs:
     def run(self, name: str, *keys: str, is_served: bool = True) -> tuple[int, int]:
         """Return the trainer's peak memory, and the most bytes that were in the shared folder."""
         memory = disk = 0
-        with psutil.Popen(self.command(name, *keys, is_served=is_served)) as process:
+        with psutil.Popen(self.command(name, *keys, is_served=is_served), env=os.environ | SMALL_CACHES) as process:
             while process.poll() is None:
                 with suppress(OSError, psutil.Error):
                     memory = max(memory, process.memory_info().rss)

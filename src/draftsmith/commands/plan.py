@@ -39,7 +39,7 @@ from draftsmith.eval.timing import BatchTooLargeError
 from draftsmith.export.converters import converter_for
 from draftsmith.export.loading import check_drafter, load_drafter
 from draftsmith.export.saving import save_drafter
-from draftsmith.export.training_free import has_usable_mtp_head
+from draftsmith.export.training_free import shipped_head
 from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.runtime.execution import Execution
@@ -116,12 +116,13 @@ class _Planner:
         self.prompts = PromptCheck(pair.chat, options.prompts).keep(all_prompts[: options.rows])
         if options.draft:
             check_drafter(options.draft, self.spec)
-        self._has_mtp_head = self._engine_runs(MTP) and has_usable_mtp_head(self.spec)
-        names = filter(None, (Lookup.family, options.draft, MTP.family if self._has_mtp_head else None))
+        names = filter(None, (Lookup.family, options.draft))
         self._searches = {name: policy_search(self.spec, name, options.engine) for name in names}
 
         self.target = pair.load_target()
         self.target.check_can_be_timed()
+        if self._engine_runs(MTP) and shipped_head(self.target):
+            self._searches[MTP.family] = policy_search(self.spec, MTP.family, options.engine)
         self.calibration = CalibrationSet.of_conversations(self.target, pair.chat, options, self.prompts)
         self.costs = self.calibration.costs
         self.on_gpu = self.spec.hardware.device.type == "cuda"
@@ -200,7 +201,7 @@ class _Planner:
         known = built_in_recipes()
         drafts: dict[str, str | None] = {_DISTILLATION_RECIPE: self.options.draft} if self.options.draft else {}
         drafts |= {name: None for name, family in FAMILIES.items() if name in known and self._engine_runs(family)}
-        if not self._has_mtp_head:  # A new head is no match for EAGLE-3, which reads more of the target.
+        if MTP.family not in self._searches:  # A new head is no match for EAGLE-3, which reads more of the target.
             drafts.pop(MTP.family, None)
         return {
             f"large/{name}" if self.on_gpu and f"large/{name}" in known else name: draft

@@ -19,7 +19,7 @@ from draftsmith.models.model_files import weight_map
 
 logger = logging.getLogger(__name__)
 
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # They would still hold the old tensors.
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")  # They would hold the old tensors.
 _OWN_FILES = (RECORD_FILE, CARD_FILE, "serve.sh")  # The target may itself be an export.
 
 

@@ -57,15 +57,14 @@ def load_training_free(name: str, target: EmbeddingsAndHead) -> Drafter:
     return Suffix(build_datastore(dataset, target.lm_head, target.device))
 
 
-def has_usable_mtp_head(target: ModelSpec) -> bool:
-    """Return whether `mtp` can be measured beside other drafters. A head that cannot be is named in a warning."""
+def shipped_head(target: EmbeddingsAndHead) -> Drafter | None:
+    """Return the target's own MTP head, as a baseline. One that cannot be loaded is only named in a warning."""
     try:
-        if checkpoint_of(target).shard_of:
-            check_training_free(MTP.family, target)
-            return True
+        if target.spec and checkpoint_of(target.spec).shard_of:
+            return load_training_free(MTP.family, target)
     except DraftsmithError as error:
-        logger.warning("The target's own MTP head is not measured. %s", str(error).rpartition(". ")[0] + ".")
-    return False
+        logger.warning("The target's own MTP head is not measured. %s.", str(error).rpartition(". ")[0] or error)
+    return None
 
 
 def _skipped_layers(listed: str, num_layers: int) -> list[int]:

@@ -21,7 +21,7 @@ from draftsmith.eval.statistics import by_context_length, length_gain, speed_fig
 from draftsmith.eval.timing import BatchTooLargeError
 from draftsmith.export.engine_support import DEFAULT_SPECULATIVE_TOKENS, EngineSupport
 from draftsmith.export.loading import any_record, weights_digest
-from draftsmith.export.training_free import has_usable_mtp_head, load_training_free
+from draftsmith.export.training_free import shipped_head
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.report.schema import FORMAT_VERSION, Identity, ProjectedSpeed, Report, RivalResult, RoundSeconds
 from draftsmith.runtime.execution import Execution
@@ -88,8 +88,7 @@ def measure(evaluation: Evaluation, identity: Identity, drafter: Drafter, rivals
         if free.family != drafter.family:
             rivals.setdefault(free.family, Rival(free, free.default_policy(target.device.type == "cuda")))
     is_shipped_head = drafter.family == MTP.family and not identity.drafter_weights
-    if target.spec and not is_shipped_head and has_usable_mtp_head(target.spec):
-        shipped = load_training_free(MTP.family, target)
+    if not is_shipped_head and (shipped := shipped_head(target)):
         shipped.datastore = drafter.datastore
         # It runs a trained drafter's own policy, so that neither gains from a larger tree.
         rivals[SHIPPED] = Rival(shipped, None if identity.drafter_weights else shipped.default_policy(False))
