@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from vllm import config as configs
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.model_loader import get_model_architecture
 from vllm.model_executor.models import registry
@@ -137,6 +137,7 @@ def probe(target, speculative_config, layer_inputs, last_hidden_state, token_ids
     )
     with configs.set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+        destroy_model_parallel()  # Only a model with experts makes their group.
         ensure_model_parallel_initialized(1, 1)
         model = get_model_architecture(draft)[0](vllm_config=config)
     for name, weight in model.named_parameters():  # a tensor that a file lacks raises nothing
