@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftsmith.commands.run import start_run
-from draftsmith.config.loader import built_in_recipes, load_recipe, validated
+from draftsmith.commands.run import plan_run, start_run
+from draftsmith.config.loader import AUTO, built_in_recipes, load_recipe, validated
 from draftsmith.config.options import (
     CompareOptions,
     CorpusOptions,
@@ -32,23 +32,28 @@ if TYPE_CHECKING:
 ACCEPTANCE_METRIC = str(Path(__file__).parent / "eval" / "acceptance_metric.py")
 
 
-def run(recipe: str | Path, **options: Any) -> Path:
+def run(recipe: str | Path = AUTO, **options: Any) -> Path:
     """Write a corpus, train a drafter, and report on it. Return the run's folder."""
     return start_run(validated(RunOptions, dict(options, recipe=recipe)), "report")
 
 
-def download(recipe: str | Path, **options: Any) -> Path:
+def estimate(recipe: str | Path = AUTO, **options: Any) -> dict[str, Any]:
+    """Make a dry run. Return the `recipe` with every size filled in, and the projected `estimate` of what it takes."""
+    return plan_run(validated(RunOptions, dict(options, recipe=recipe, dry_run=True)))
+
+
+def download(recipe: str | Path = AUTO, **options: Any) -> Path:
     """Fetch all that `run` needs from the network, without loading any weights. Return the run's folder."""
     require_single_process("download")
     return start_run(validated(RunOptions, dict(options, recipe=recipe)), "download")
 
 
-def build_corpus(recipe: str | Path, **options: Any) -> Path:
+def build_corpus(recipe: str | Path = AUTO, **options: Any) -> Path:
     """Do the same as `run`, but stop once the corpus is written. `part="3/8"` writes the fourth of eight parts."""
     return start_run(validated(CorpusOptions, dict(options, recipe=recipe)), "corpus")
 
 
-def train_drafter(recipe: str | Path, **options: Any) -> Path:
+def train_drafter(recipe: str | Path = AUTO, **options: Any) -> Path:
     """Do the same as `run`, but stop once the drafter is saved."""
     return start_run(validated(RunOptions, dict(options, recipe=recipe)), "drafter")
 

@@ -222,7 +222,7 @@ def test_an_untrained_block_drafter_with_induction_heads_copies_what_followed_it
 
 @pytest.mark.parametrize("objective", ["hard_labels", "forward_kl"])
 def test_dpace_weighs_a_draft_by_the_expected_length_that_depends_on_it(objective, monkeypatch):
-    monkeypatch.setattr("draftsmith.train.loss._LOGITS_PER_CHUNK", {"cpu": 1})  # A chunk ends within the batch.
+    monkeypatch.setattr("draftsmith.train.loss.LOGITS_PER_CHUNK", {"cpu": 1})  # A chunk ends within the batch.
     target = tiny.wrap(tiny.model())
     drafter = tiny.feature_drafter("dflash", target, layers=1)
     (tokens,) = tiny.ragged_prompts([40])

@@ -9,11 +9,13 @@ import math
 
 import pytest
 import torch
-from helpers import tiny
+from helpers import shapes, tiny
+from transformers import AutoModelForCausalLM
 
 import draftsmith
 from draftsmith.commands import plan
 from draftsmith.config.loader import built_in_recipes, load_recipe
+from draftsmith.sizing.traffic import Traffic
 from draftsmith.train import loss
 
 pytestmark = pytest.mark.simulated_gpu  # a real allocator's rounding and workspaces do not scale
@@ -58,7 +60,7 @@ def qwen3(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def scaled_constants(monkeypatch):
-    monkeypatch.setitem(loss._LOGITS_PER_CHUNK, "cuda", loss._LOGITS_PER_CHUNK["cuda"] // SCALE**2)
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cuda", loss.LOGITS_PER_CHUNK["cuda"] // SCALE**2)
     monkeypatch.setattr(loss, "_CHUNK_TOKEN_MULTIPLE", loss._CHUNK_TOKEN_MULTIPLE // SCALE)
     monkeypatch.setattr("draftsmith.drafters.families.fastdraft._HEAD_DIM", 16)
     for module in ("train.task", "drafters.families.dflash"):  # the recipes' longest sequences need no padding
@@ -138,3 +140,37 @@ def test_the_corpus_with_the_longest_sequences_sizes_its_batch_to_fit(qwen3, tmp
     peak = (torch.cuda.max_memory_allocated() - held_before) * SCALE**2
     print(f"The corpus peaks at {peak / 1e9:.1f} GB.")
     assert "The batch size is lowered from 128" in caplog.text and peak < LIMIT
+
+
+@pytest.mark.parametrize(
+    "shape", ["8B", *(pytest.param(name, marks=pytest.mark.slow) for name in list(shapes.SHAPES)[1:])]
+)
+def test_a_dry_run_projects_the_peak_of_the_sizes_that_it_chose(shape, tmp_path, monkeypatch):
+    """The sizes are those for the whole shape and four hours on one B200. The run then has them scaled down."""
+    whole = tmp_path / "whole"
+    shapes.config(shape).save_pretrained(whole)
+    target = tmp_path / "scaled"
+    AutoModelForCausalLM.from_config(shapes.config(shape, SCALE), dtype=torch.bfloat16).save_pretrained(target)
+    for folder in (whole, target):
+        tiny.tokenizer("{{ messages[0].content }}").save_pretrained(folder)
+    with monkeypatch.context() as unscaled:
+        unscaled.setitem(loss.LOGITS_PER_CHUNK, "cuda", loss.LOGITS_PER_CHUNK["cuda"] * SCALE**2)
+        keys = {"train.micro_batch_rows": 4, "train.batch_rows": 8, "corpus.batch_size": 1, "corpus.keep_states_gb": 0}
+        plan = draftsmith.estimate(target=whole, budget="4h", hardware="B200", overrides=keys, out=tmp_path / "plan")
+    recipe = plan["recipe"]
+
+    keys |= {f"drafter.{key}": recipe["drafter"][key] for key in ("depth", "train_head")}
+    keys |= {f"drafter.{key}": recipe["drafter"][key] // SCALE for key in ("vocab_size", "mlp_width")}
+    keys |= {"drafter.key_value_heads": recipe["drafter"]["key_value_heads"] // 4, "drafter.wired": False}
+    keys |= {"train.vocab_size": None, "train.unroll_after": 0, "train.max_steps": 2, "train.heldout_rows": 0}
+    keys |= {"train.gradient_checkpointing": recipe["train"]["gradient_checkpointing"], "eval.policy": "chain:2"}
+    keys |= {"corpus.given_answers": 1, "corpus.max_new_tokens": recipe["corpus"]["max_new_tokens"] // SCALE}
+    rows = [{"prompt": f"{n}".ljust(Traffic().longest_prompt // SCALE), "answer": "a" * 99} for n in range(16)]
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", rows)
+    gc.collect()
+    held_before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    draftsmith.train_drafter("eagle3", target=target, prompts=prompts, out=tmp_path / "run", overrides=keys)
+    peak = (torch.cuda.max_memory_allocated() - held_before) * SCALE**2 / 1e9
+    print(f"| {shape} | {plan['estimate']['peak_memory_gb']:.1f} | {peak:.1f} |")
+    assert 0.95 * peak <= plan["estimate"]["peak_memory_gb"] <= 1.2 * peak

@@ -101,7 +101,7 @@ def problem():
 
 @pytest.mark.parametrize("name", ALL)
 def test_chunks_give_the_gradients_of_whole_logits(name, monkeypatch):
-    monkeypatch.setitem(loss._LOGITS_PER_CHUNK, "cpu", 1)
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 1)
     leaves, student, teacher, labels = problem()
     hidden, weight, bias = leaves
     log_q = (3 * torch.tanh((hidden @ weight.T + bias) * 0.5 / 3)).log_softmax(-1)

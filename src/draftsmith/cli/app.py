@@ -59,15 +59,25 @@ def _options(
     "run",
     short_help="Train a drafter, and report on it.",
     epilog=_examples(
-        "run --recipe quickstart", "run --recipe eagle3 --target MODEL --prompts traffic.jsonl --engine vllm"
+        "run --target MODEL --prompts traffic.jsonl --engine vllm --budget 4h",
+        "run --target MODEL --budget 4h --dry-run --hardware 1xH100",
+        "run --recipe quickstart",
     ),
 )
 @with_flags(options.RunOptions)
-def run(keywords: Keywords) -> None:
+def run(
+    keywords: Keywords,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run, print the sizes and the estimate.")] = False,
+) -> None:
     """Have the target write a training corpus, train a drafter on it, and report how much faster decoding is.
 
     Run the same command again to go on after an interruption.
     """
+    if as_json:
+        if not keywords.get("dry_run"):
+            raise DraftsmithError("--json prints what a run would do. Pass --dry-run too.")
+        print(json.dumps(api.estimate(**keywords), indent=2))
+        return
     folder = api.run(**keywords)
     if not keywords.get("dry_run") and launcher.rank() == 0:
         _print_verdict(folder)

@@ -36,6 +36,8 @@ _METAVARS = {
     "batch_sizes": "N,N,...",
     "concurrency": "N,N,...",
     "engine": "ENGINE",
+    "budget": "TIME",
+    "hardware": "COUNTxNAME",
     "server": "URL",
     "baseline_server": "URL",
     "server_model": "NAME",

@@ -16,6 +16,7 @@ from draftsmith.errors import DraftsmithError
 
 Model = TypeVar("Model", bound=BaseModel)
 
+AUTO = "auto"
 VARIANTS = ("default_pair", "swapped_draft", "pruned_draft", "new_head")
 
 
@@ -39,9 +40,24 @@ def load_recipe(name: str | Path, overrides: Mapping[str, Any], variant: str | N
     return load_recipe_with_origin(name, overrides, variant).recipe
 
 
-def load_recipe_with_origin(name: str | Path, overrides: Mapping[str, Any], variant: str | None = None) -> LoadedRecipe:
-    content, built_in, user_keys = _read(str(name), Path(), "--recipe", (), variant)
+def load_recipe_with_origin(
+    name: str | Path, overrides: Mapping[str, Any], variant: str | None = None, method: str | None = None
+) -> LoadedRecipe:
+    """`method` is the built-in recipe that `auto` extends."""
+    content, built_in, user_keys = _read(str(name), Path(), "--recipe", (), variant, method)
     variants = content.pop("variants", None) or {}
+    recipe = validated(Recipe, _overridden(content, overrides), f"Recipe {name}: ")
+    # Every key is set, so that a run records defaults too. A stage keeps only the keys that it overrides.
+    stages = {name: stage.recorded_values() for name, stage in recipe.stages.items()}
+    return LoadedRecipe(Recipe.model_validate(recipe.model_dump() | {"stages": stages}), built_in, user_keys, variants)
+
+
+def with_keys(recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:
+    """`keys` maps dotted keys to values."""
+    return validated(Recipe, _overridden(recipe.recorded_values(), keys), f"Recipe {recipe.name}: ")
+
+
+def _overridden(content: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in overrides.items():
         *sections, last = key.split(".")
         place = content
@@ -50,14 +66,11 @@ def load_recipe_with_origin(name: str | Path, overrides: Mapping[str, Any], vari
             place[section] = dict(place[section]) if isinstance(place.get(section), dict) else {}
             place = place[section]
         place[last] = value
-    recipe = validated(Recipe, content, f"Recipe {name}: ")
-    # Every key is set, so that a run records defaults too. A stage keeps only the keys that it overrides.
-    stages = {name: stage.recorded_values() for name, stage in recipe.stages.items()}
-    return LoadedRecipe(Recipe.model_validate(recipe.model_dump() | {"stages": stages}), built_in, user_keys, variants)
+    return content
 
 
 def _read(
-    name: str, folder: Path, named_by: str, extending: tuple[Path, ...], variant: str | None
+    name: str, folder: Path, named_by: str, extending: tuple[Path, ...], variant: str | None, method: str | None
 ) -> tuple[dict[str, Any], str | None, dict[str, Any]]:
     """Return a file's keys on top of those of the recipe that it `extends`, then `built_in` and `user_keys`."""
     built_in_paths = built_in_recipes()
@@ -71,12 +84,14 @@ def _read(
         raise DraftsmithError(f"{named_by} {name}: the recipes extend each other in a circle. Remove that key.")
     own_keys = {"name": path.stem} | read_recipe_file(path)
     base = own_keys.pop("extends", None)
+    if name == AUTO and method:
+        base = method
     content: dict[str, Any] = {}
     user_keys: dict[str, Any] = {}
     built_in = None
     if base is not None:
         content, built_in, user_keys = _read(
-            str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), variant
+            str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), variant, method
         )
     variants = own_keys.get("variants") or {}
     if not (

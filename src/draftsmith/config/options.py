@@ -52,7 +52,11 @@ class RuntimeOptions(RuntimeSettings):
 
 
 class RunOptions(RuntimeOptions):
-    recipe: Name = Field(description="A built-in recipe or a YAML file. `draftsmith recipes` lists the built-in ones.")
+    recipe: Name = Field(
+        default="auto",
+        description="A built-in recipe or a YAML file. `draftsmith recipes` lists the built-in ones. "
+        "auto picks the method and its sizes.",
+    )
     target: Name | None = Field(default=None, description=f"{_TARGET} Default: the recipe's.")
     draft: Name | None = Field(default=None, description="Start from this small model or trained drafter.")
     prompts: Sources = Field(
@@ -67,6 +71,11 @@ class RunOptions(RuntimeOptions):
         default=None,
         description=f"Train a drafter that this engine runs, and export it: {_ENGINES}. Default: the recipe's.",
     )
+    budget: str | None = Field(
+        default=None,
+        description="Size the run to take this long, report included, such as 20m or 2h. "
+        "Default: the recipe's. That of auto is 10m on a CPU, and 1h on a GPU.",
+    )
     corpus: Path | None = Field(default=None, description="Train on this finished corpus instead of writing one.")
     out: Path | None = Field(default=None, description="The run's folder. Default: runs/RECIPE.")
     overrides: Mapping[str, Any] | None = Field(
@@ -74,6 +83,13 @@ class RunOptions(RuntimeOptions):
     )
     keep_text: KeepText = True
     dry_run: bool = Field(default=False, description="Check the inputs, print what the run would do, and stop.")
+    hardware: str | None = Field(default=None, description="With --dry-run, plan for these GPUs, such as 8xH100.")
+
+    @model_validator(mode="after")
+    def _hardware_is_only_planned_for(self) -> Self:
+        if self.hardware is not None and not self.dry_run:
+            raise DraftsmithError("--hardware plans for GPUs that are not there. Pass --dry-run too.")
+        return self
 
     @property
     def recipe_overrides(self) -> dict[str, Any]:
@@ -83,6 +99,7 @@ class RunOptions(RuntimeOptions):
             "target": self.target,
             "draft": self.draft,
             "engine": self.engine,
+            "budget": self.budget,
             "corpus.prompts": stated.get("prompts"),
             "eval.prompts": stated.get("eval_prompts"),
         }

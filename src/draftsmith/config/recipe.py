@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -18,12 +18,15 @@ from pydantic import (
     model_validator,
 )
 
+from draftsmith.config.budget import budget_seconds
 from draftsmith.config.prompt_source import PromptSource
 from draftsmith.errors import DraftsmithError
 
 Objective = Literal["forward_kl", "reverse_kl", "jsd", "tvd", "hard_labels", "lk_likelihood", "lk_hybrid"]
 ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculators", "gguf", "openvino"]
 Positive = Annotated[float, Field(gt=0)]
+BY_BUDGET: Final = "budget"
+Minutes = Positive | Literal["budget"]  # the latter is this phase's share of the run's budget
 BatchSizes = list[Annotated[int, Field(ge=1, le=4096)]]
 
 ENGINE_NAMES: dict[ExportFormat, str] = {
@@ -170,10 +173,11 @@ class CorpusSettings(SamplingParams):
     temperature: float = Field(default=1.0, ge=0)
     max_new_tokens: int = Field(default=256, ge=1)
     max_prompt_tokens: int | None = Field(default=None, ge=1)
+    more_prompts: bool = False
     given_answers: float = Field(default=0.0, ge=0, le=1)
     batch_size: int = Field(default=128, ge=1)
     shard_rows: int = Field(default=512, ge=1)
-    minutes: Positive | None = None
+    minutes: Minutes | None = None
     keep_states_gb: float = Field(default=0.0, ge=0)
     server: ServerSettings | None = None
 
@@ -236,7 +240,7 @@ class TrainSettings(Section):
     keep: float = Field(default=0.4, gt=0, le=1)
     epochs: float = Field(default=1.0, gt=0)
     max_steps: int | None = Field(default=None, ge=1)
-    minutes: Positive | None = None
+    minutes: Minutes | None = None
     batch_rows: int = Field(default=8, ge=1)
     micro_batch_rows: int = Field(default=8, ge=1)
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -277,6 +281,7 @@ class Recipe(Section):
     target: str
     draft: str | None = None
     engine: ExportFormat = "draftsmith"
+    budget: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     runtime: RuntimeSettings = RuntimeSettings()
     template: TemplateSettings = TemplateSettings()
@@ -287,6 +292,13 @@ class Recipe(Section):
         default={"draft": TrainSettings()}, min_length=1
     )
     eval: EvalSettings = EvalSettings()
+
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _is_a_time(cls, budget: Any) -> Any:
+        if budget is not None:
+            budget_seconds(str(budget))
+        return budget
 
     def stage(self, name: str) -> TrainSettings:
         """Return the `train` section, overridden by the keys that the stage states."""
@@ -340,6 +352,11 @@ class Recipe(Section):
             raise ValueError("an online stage decodes with the target in this process: leave out corpus.server")
         if self.corpus.server and self.corpus.minutes:
             raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
+        if not self.budget and BY_BUDGET in (
+            self.corpus.minutes,
+            *(each.minutes for each in self.stage_settings.values()),
+        ):
+            raise ValueError("minutes is budget, and the recipe has none: pass --budget")
         if taken := set(self.eval.rivals) & {"", "drafter", "lookup", "untrained", "undistilled", "frozen"}:
             raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")
         return self

@@ -1,5 +1,6 @@
 """Builds a corpus shard by shard. Each shard has fixed prompts and seeds, so an interrupted build can resume."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from draftsmith.config.recipe import Recipe, SamplingParams
+from draftsmith.config.recipe import BY_BUDGET, Minutes, Recipe, SamplingParams
 from draftsmith.corpus import magpie
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states
 from draftsmith.corpus.responses import ResponseGenerator, ShardPrompts, has_answer
@@ -30,6 +31,8 @@ from draftsmith.utils.progress import progress
 
 if TYPE_CHECKING:
     from draftsmith.corpus.server import ServerConnection
+
+logger = logging.getLogger(__name__)
 
 _SIZE_COUNTS = ("turns", "prompt_tokens", "most_responses")
 
@@ -77,6 +80,7 @@ class CorpusBuilder:
         )
         self.manifest.corpus_id = fingerprint([self.manifest.inputs, self.manifest.excluded])
         self.is_finished = False
+        self.count_prompts: Callable[[], int] | None = None  # A run with a budget sets this.
         if any(path.name != MANIFEST for path in folder.glob("[!.]*")):
             self._resume_from(Manifest.read(folder / MANIFEST))
         if not self.is_finished and self.settings.given_answers and not any(map(has_answer, prompts or ())):
@@ -109,9 +113,11 @@ class CorpusBuilder:
         if connection:
             self._connection = connection
         self._begin(load_target, part)
-        num_prompts = settings.rows if self.prompts is None else len(self.prompts)
+        num_prompts = settings.rows if self.prompts is None or settings.more_prompts else len(self.prompts)
         num_prompts = min(num_prompts, self.manifest.budget_rows or num_prompts)
         prompts = self._magpie_prompts(load_target, num_prompts, part) if self.prompts is None else self.prompts
+        if self.prompts and num_prompts > len(self.prompts):
+            prompts = self._with_more_prompts(self.prompts, load_target, num_prompts, part)
         num_prompts = min(num_prompts, len(prompts))
         starts = range(0, num_prompts, settings.shard_rows)
         shards = [range(start, min(start + settings.shard_rows, num_prompts)) for start in starts]
@@ -142,20 +148,41 @@ class CorpusBuilder:
             if stored_server and server and any(self.folder.glob("shard-*")):
                 refuse_if_stale(self.folder, stored_server, server | {"model": stored_server["model"]})
             if settings.minutes and self._generates and not self.manifest.budget_rows:
-                minutes = settings.minutes * part.world_size
-                self.manifest.budget_rows = prompts_within(minutes, load_target(), self.chat, settings, self.prompts)
+                self.manifest.budget_rows = self._prompts_within(settings.minutes, load_target, part)
             if not self.is_finished:
                 self.manifest.shard_sizes = None
                 self.manifest.server = server
                 self.manifest.write(path)
 
-    def _magpie_prompts(self, load_target: TargetLoader, num_prompts: int, part: ProcessGroup) -> Selection:
+    def _prompts_within(self, minutes: Minutes, load_target: TargetLoader, part: ProcessGroup) -> int:
+        if minutes == BY_BUDGET:
+            assert self.count_prompts
+            return self.count_prompts()
+        return prompts_within(minutes * part.world_size, load_target(), self.chat, self.settings, self.prompts)
+
+    def _magpie_prompts(
+        self, load_target: TargetLoader, num_prompts: int, part: ProcessGroup, like: Sequence[Conversation] = ()
+    ) -> Selection:
         folder = self.folder / "prompts"
         engine = self._new_engine(load_target, magpie.SAMPLING)
-        magpie.write_prompts(
-            engine, self.chat, folder, num_prompts, self.seed, {prompt.key for prompt in self.exclude}, part
-        )
+        excluded = {prompt.key for prompt in self.exclude}
+        magpie.write_prompts(engine, self.chat, folder, num_prompts, self.seed, excluded, part, like)
+        if not any(path.stat().st_size for path in folder.glob("*.jsonl")):
+            return Selection.from_conversations([])
         return select_prompts([PromptSource(path=str(folder))], num_prompts, self.seed, self.exclude)
+
+    def _with_more_prompts(
+        self, own: Selection, load_target: TargetLoader, num_prompts: int, part: ProcessGroup
+    ) -> Selection:
+        missing = num_prompts - len(own)
+        logger.info(
+            "Your %s prompts are too few, so the target writes %s more like them.", f"{len(own):,}", f"{missing:,}"
+        )
+        written = self._magpie_prompts(load_target, missing, part, like=own)
+        usable = filter(PromptCheck(self.chat, max_prompt_tokens=self.settings.max_prompt_tokens).accepts, written)
+        prompts = Selection.from_conversations([*own, *usable])
+        prompts.counts = {**own.counts, "written_prompts": len(prompts) - len(own)}
+        return prompts
 
     def _write_shards(
         self,

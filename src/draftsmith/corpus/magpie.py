@@ -1,8 +1,12 @@
-"""Given the start of a user turn, the target writes a prompt itself (Magpie, arXiv 2406.08464)."""
+"""Given the start of a user turn, the target writes a prompt itself (Magpie, arXiv 2406.08464).
+
+Given the first words of one of the user's prompts too, it writes another like that one.
+"""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from draftsmith.config.recipe import SamplingParams
 from draftsmith.distributed.process_group import ProcessGroup
@@ -18,6 +22,7 @@ from draftsmith.utils.seeds import derive_seed
 SAMPLING = SamplingParams(temperature=1.0, top_k=200)
 _MAX_CHAT_TOKENS = 96
 _MAX_PLAIN_TOKENS = 16
+_MAX_OPENING_TOKENS = 32
 _PROMPTS_PER_FILE = 1024
 
 
@@ -29,6 +34,7 @@ def write_prompts(
     seed: int,
     exclude: Collection[int],
     part: ProcessGroup,
+    like: Sequence[Conversation] = (),
 ) -> None:
     """Write files until they hold `num_prompts` distinct prompts, or until one adds none. Existing files count."""
 
@@ -36,8 +42,9 @@ def write_prompts(
         path = folder / f"{number:05d}.jsonl"
         with file_lock(path):
             if not path.exists():
-                texts = _generate(engine, chat, [derive_seed(seed, "prompt", number, index) for index in range(count)])
-                write_text(path, "".join(json.dumps({"prompt": text}) + "\n" for text in texts if text))
+                seeds = [derive_seed(seed, "prompt", number, index) for index in range(count)]
+                rows = _rows_like(like, engine, chat, seeds) if like else _new_rows(engine, chat, seeds)
+                write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
         return path
 
     num_files = 0
@@ -51,14 +58,15 @@ def write_prompts(
             num_known = len(keys)
             count = min(_PROMPTS_PER_FILE, (num_prompts - num_known) * 5 // 4 + 4)  # Some will be duplicates.
             for line in ensure_file(num_files, count).read_text().splitlines():
-                key = Conversation([{"role": "user", "content": json.loads(line)["prompt"]}]).key
+                row = json.loads(line)
+                key = Conversation(row.get("messages") or [{"role": "user", "content": row["prompt"]}]).key
                 if key not in exclude:
                     keys.add(key)
             if len(keys) == num_known:
                 break
             num_files += 1
             advance(min(len(keys), num_prompts) - num_known)
-    if not keys:
+    if not (keys or like):
         raise DraftsmithError("The target wrote no usable prompt of its own. Pass --prompts FILE.")
 
 
@@ -68,15 +76,46 @@ def most_prompt_tokens(chat: ChatTokenizer) -> int:
     return len(chat.encode(Conversation(messages), messages).token_ids) + _MAX_CHAT_TOKENS * 5 // 4
 
 
-def _generate(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[str]:
+def _new_rows(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[dict[str, Any]]:
+    return [{"prompt": text} for text in _generate(engine, chat, seeds, [[]] * len(seeds)).values() if text]
+
+
+def _rows_like(
+    prompts: Sequence[Conversation], engine: EngineClient, chat: ChatTokenizer, seeds: list[int]
+) -> list[dict[str, Any]]:
+    """Each seed picks a prompt. The row keeps its system prompt, its tools and the opening of its first turn."""
+    originals = [prompts[seed % len(prompts)] for seed in seeds]
+    first_turns = [next(each for each in one.messages if each["role"] == "user")["content"] for one in originals]
+    encoded: list[Any] = [
+        chat.tokenizer.encode(text, add_special_tokens=False, verbose=False) if isinstance(text, str) else []
+        for text in first_turns
+    ]
+    openings = [token_ids[: min(_MAX_OPENING_TOKENS, 1 + len(token_ids) // 3)] for token_ids in encoded]
+    rows = []
+    for index, text in _generate(engine, chat, seeds, openings).items():
+        original = originals[index]
+        if text and text != first_turns[index]:
+            system = [message for message in original.messages[:1] if message["role"] == "system"]
+            rows.append({"messages": [*system, {"role": "user", "content": text}], "tools": original.tools})
+    return rows
+
+
+def _generate(engine: EngineClient, chat: ChatTokenizer, seeds: list[int], openings: list[list[int]]) -> dict[int, str]:
+    """Return the usable prompts, each by the index of its seed."""
     prefix = chat.user_prefix()
     is_chat = bool(chat.tokenizer.chat_template)
     # A prompt must leave room for the rest of the template and for a response.
     room = max(1, (chat.max_model_len - len(prefix)) // 8)
     max_new_tokens = min(_MAX_CHAT_TOKENS if is_chat else _MAX_PLAIN_TOKENS, room)
-    outputs = finished_outputs(engine, [Request(prefix, max_new_tokens, seed) for seed in seeds])
+    requests = [
+        Request(prefix + opening[:room], max_new_tokens, seed) for opening, seed in zip(openings, seeds, strict=True)
+    ]
+    outputs = dict(enumerate(finished_outputs(engine, requests)))
     # A question that breaks off is a poor prompt, but some models hardly ever finish one.
-    complete = [output for output in outputs if output.finish_reason == "stop"]
+    complete = {index: output for index, output in outputs.items() if output.finish_reason == "stop"}
     if is_chat and len(complete) >= len(seeds) / 4:
         outputs = complete
-    return [chat.decode(output.token_ids).strip() for output in outputs]
+    return {
+        index: chat.decode(output.request.prompt[len(prefix) :] + output.token_ids).strip()
+        for index, output in outputs.items()
+    }

@@ -13,7 +13,7 @@ from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.utils import launcher
 
-_MAX_MEMORY_FRACTION = 0.6  # The rest is for the KV cache, or for the drafter and its optimizer.
+MAX_MEMORY_FRACTION = 0.6  # The rest is for the KV cache, or for the drafter and its optimizer.
 
 
 def fits_one_process(spec: ModelSpec) -> bool:
@@ -22,7 +22,7 @@ def fits_one_process(spec: ModelSpec) -> bool:
         memory = torch.cuda.get_device_properties(hardware.device).total_memory
     else:
         memory = psutil.virtual_memory().total // launcher.local_world_size()
-    return hardware.is_spread or spec.parameter_count * hardware.dtype.itemsize <= _MAX_MEMORY_FRACTION * memory
+    return hardware.is_spread or spec.parameter_count * hardware.dtype.itemsize <= MAX_MEMORY_FRACTION * memory
 
 
 class Placement:

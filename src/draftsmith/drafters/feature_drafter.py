@@ -16,6 +16,7 @@ from draftsmith.drafters.weights import DrafterWeights
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.buckets import kv_len_bucket
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.introspection import find_experts
 from draftsmith.models.lm_head import DraftVocab, LMHead, commonest_tokens
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.models.prepack import Linear, prepack, prepack_linears, round_for_serving
@@ -87,7 +88,13 @@ class FeatureDrafter(TrainableDrafter):
         num_parameters = sum(weight.numel() for weight in drafter.parameters())
         num_frozen = sum(weight.numel() for weight in drafter.parameters() if not weight.requires_grad)
         return DrafterInfo(
-            num_parameters, drafter.config, drafter.aux_layer_ids, num_frozen, drafter.runs_target_layers
+            num_parameters,
+            drafter.config,
+            drafter.aux_layer_ids,
+            num_frozen,
+            drafter.runs_target_layers,
+            drafter.is_unrolled,
+            has_experts=bool(find_experts(drafter)),
         )
 
     @classmethod

@@ -64,6 +64,8 @@ class DrafterInfo(NamedTuple):
     aux_layer_ids: tuple[int, ...] = ()
     num_frozen: int = 0  # of those parameters
     runs_target_layers: bool = False
+    is_unrolled: bool = False  # its layers run once for each depth
+    has_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class TrainableDrafter(Drafter):
     options: ClassVar[frozenset[str]]  # the `drafter` keys of a recipe that apply to it
     is_autoregressive: ClassVar[bool] = True  # it has a hidden state for each draft, which an acceptance head can read
     has_confidence_head: ClassVar[bool] = False  # it comes with an acceptance head, which is trained with it
+    is_unrolled: ClassVar[bool] = False
     vocabulary: Tensor | None  # the draft vocabulary's token IDs, ascending
 
     def __init__(self) -> None:

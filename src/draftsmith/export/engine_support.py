@@ -25,6 +25,7 @@ DEFAULT_SPECULATIVE_TOKENS = 3
 _MERGED_TARGET = "merged-target"
 # no_hidden_states.json is of these versions.
 _VERSIONS = {"vLLM": "0.36.0", "SGLang": "1.0.1", "llama.cpp": "f5e6915c2"}
+ENGINES_WITH_LISTS = tuple(_VERSIONS)
 
 
 def engine_without_hidden_states(target: ModelSpec, engine: str, key: str | None = None) -> str | None:

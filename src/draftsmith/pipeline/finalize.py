@@ -20,6 +20,7 @@ from draftsmith.engine.policy import PolicySpec
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.evaluation import Evaluation, prompt_contents
 from draftsmith.eval.replayed_evaluation import ReplayedEvaluation
+from draftsmith.eval.scaling import project_doubling
 from draftsmith.export import loading
 from draftsmith.export.model_card import write_card
 from draftsmith.export.saving import save_drafter
@@ -174,6 +175,7 @@ class Finalizer:
             report.corpus = corpus.manifest.counts if corpus else None
             report.training = self._stage_results()
             report.tuning = Tuning.model_validate(record.tuning) if record.tuning else None
+            report.scaling = project_doubling(report)
             report.fingerprint = fingerprint(inputs)
             if group.is_main:
                 write_report(folder, report)

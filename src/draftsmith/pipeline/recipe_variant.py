@@ -23,6 +23,11 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.recipe_file import resolved_recipe_path
+from draftsmith.sizing.method import Method, choose_method
+
+
+def method_for(recipe: Recipe) -> Method:
+    return choose_method(_spec(recipe.target, recipe), recipe.engine, recipe.draft)
 
 
 def choose_variant(loaded: LoadedRecipe, overrides: Mapping[str, Any], out: Path) -> str | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,23 +23,27 @@ from draftsmith.models.download import download_model
 from draftsmith.models.hardware import choose_hardware, explained_out_of_memory
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
+from draftsmith.pipeline.budget import Budget
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.finalize import Finalizer
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path, resolved_text, write_resolved_recipe
 from draftsmith.pipeline.run_export import export_run
 from draftsmith.pipeline.run_prompts import RunPrompts
 from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
+from draftsmith.pipeline.run_sizes import RunSizes
 from draftsmith.pipeline.served_target import ServedTarget
 from draftsmith.pipeline.summary import RunSummary
 from draftsmith.pipeline.training_data import open_training_data
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
 from draftsmith.prompts.files import download as download_prompts
+from draftsmith.sizing.devices import Devices
 from draftsmith.utils.files import file_lock, run_lock
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent.
-_CORPUS_LOSSES = {
+_CORPUS_COUNTS = {
+    "written_prompts": "Prompts that the target wrote like yours",
     "truncated_replies": "Responses cut off at their length limit",
     "too_long": "Prompts dropped as too long",
     "refused": "Prompts dropped because the target cannot take them",
@@ -60,8 +65,14 @@ class Run:
         group: ProcessGroup = SINGLE_PROCESS,
         part: ProcessGroup | None = None,
         record: RunRecord | None = None,
+        planned_for: Devices | None = None,
+        started: float | None = None,
     ) -> None:
-        """`group` is the processes of this launch, and `part` is this job's place in a job array for the corpus."""
+        """`group` is the processes of this launch, and `part` is this job's place in a job array for the corpus.
+
+        `planned_for` is the hardware of a dry run, if that is not this machine's. A budget counts from `started`.
+        """
+        self._started = started or time.monotonic()
         self.recipe = recipe
         self.out = out
         self.goal = goal
@@ -71,7 +82,7 @@ class Run:
         self._check_arguments(given_corpus)
         self._recorded_at_start = self._recorded()
         runtime = recipe.runtime
-        if goal == "download":  # A login node has no GPU.
+        if goal == "download" or planned_for:  # A login node has no GPU.
             runtime = runtime.model_copy(update={"device": "cpu"})
         load_served = self._served_model if recipe.has_served_target else None
         self.placement = Placement(ModelSpec(recipe.target, choose_hardware(runtime)), group, load_served)
@@ -80,6 +91,13 @@ class Run:
             self.spec.keep_older_revision(Manifest.read(out / "corpus" / MANIFEST).inputs.get("target"))
         self._prompts = RunPrompts(recipe, out, self.spec, needs_training_prompts=not given_corpus)
         self.chat = self._prompts.chat
+        self._sizes = RunSizes(self.spec, self._prompts, given_corpus, group.world_size, planned_for)
+        if recipe.budget and record and not record.is_sized and goal != "download":
+            # Rank 0 decides, since the devices' speeds are measured.
+            self.recipe = recipe = group.run_on_main(partial(self._sizes.sized, recipe, record, out))
+            record.recipe = recipe.recorded_values()
+            record.is_sized = True
+        self._prompts.select_for_training(recipe)
         # A server may write the corpus long before the target is loaded.
         if goal in ("drafter", "report") and not recipe.has_served_target:
             self.spec.check_quantization()
@@ -91,8 +109,9 @@ class Run:
                 record.recipe["drafter"] = self.recipe.recorded_values()["drafter"]
         self._served = None
         if recipe.has_served_target:
-            drafter_init = None if goal == "corpus" else self.drafter_init
-            self._served = ServedTarget(self.recipe, self.spec, self.chat, drafter_init)
+            self._served = ServedTarget(
+                self.recipe, self.spec, self.chat, None if goal == "corpus" else self.drafter_init
+            )
         self._eval_prompts = self._prompts.evaluation() if goal in ("download", "report") else []
         # An online run is identified by the policy that was stated, as it was before engines limited policies.
         self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)
@@ -106,9 +125,12 @@ class Run:
         """Read this only once the corpus is written. An online recipe has none."""
         return Corpus(self._data.corpus_folder) if self._data.corpus_folder else None
 
+    def plan(self) -> dict[str, Any]:
+        return self._sizes.plan(self.recipe, self.drafter_init)
+
     def execute(self, dry_run: bool = False) -> None:
         self.group.barrier()  # Every rank has read the folder before any writes to it.
-        self.group.run_on_main(self._summarize)
+        self.group.run_on_main(partial(self._summarize, dry_run))
         if dry_run:
             return
         lock = run_lock(self.out, self._part.rank if self._part else None)
@@ -122,7 +144,23 @@ class Run:
             with self._served.in_use(self.out, self.group, self._part) if self._served else nullcontext():
                 self._work()
 
+    @cached_property
+    def _budget(self) -> Budget:
+        projection = self._sizes.projection(self.recipe, None if self.goal == "corpus" else self.drafter_init.info)
+        return Budget(projection, self._started, len(self._eval_prompts))
+
+    def _begin_budget(self) -> None:
+        self._budget.leave_out(self._download_models)
+        if builder := self._data.builder:
+            create = None if self.goal == "corpus" else self.drafter_init.create
+            load = self.placement.unsharded
+            builder.count_prompts = lambda: self._budget.corpus_prompts(load(), self.chat, create)
+            if builder.is_finished:
+                self._budget.count_earlier_corpus(self._data.num_examples)
+
     def _work(self) -> None:
+        if self.recipe.budget:
+            self._begin_budget()
         if self._data.builder and not self._data.builder.is_finished:
             self._write_corpus(self._data.builder)
         if not self._data.is_ready:
@@ -174,11 +212,14 @@ class Run:
     def _download(self) -> None:
         for source in [*self.recipe.corpus.prompts, *self.recipe.eval.prompts]:
             download_prompts(source.path)
-        for name in filter(None, {self.spec.name, self.spec.base, self.recipe.draft}):
-            download_model(name, self.recipe.runtime.allow_pickle)
+        self._download_models()
         for stage in self.finalizer.stages.values():
             stage.fetch_text(self.chat)
         logger.info("Everything is downloaded. With the same HF_HOME, this run now works under HF_HUB_OFFLINE=1.")
+
+    def _download_models(self) -> None:
+        for name in filter(None, {self.spec.name, self.spec.base, self.recipe.draft}):
+            download_model(name, self.recipe.runtime.allow_pickle)
 
     def _open_stages(self) -> dict[str, TrainingStage]:
         recipe = self.recipe
@@ -206,7 +247,15 @@ class Run:
         create_drafter = partial(self.drafter_init.create, target)
         online = self._prompts.online
         return StageInputs(
-            create_drafter, target, self.chat, self.corpus, cache, online, self.group, self.placement.is_sharded
+            create_drafter,
+            target,
+            self.chat,
+            self.corpus,
+            cache,
+            online,
+            self.group,
+            self.placement.is_sharded,
+            budget_minutes=lambda name: self._budget.stage_minutes(name, target, self.chat),
         )
 
     def _hidden_state_cache(self) -> HiddenStateCache | None:
@@ -222,9 +271,9 @@ class Run:
             return torch.from_numpy(self.corpus.response_token_counts(vocab_size))
         return torch.zeros(vocab_size)
 
-    def _summarize(self) -> None:
+    def _summarize(self, dry_run: bool) -> None:
         data = self._data
-        summary = RunSummary(self.recipe, self.out, self.placement)
+        summary = RunSummary(self.recipe, self.out, self.placement, self._sizes.planned_for)
         if self._served:
             summary.add_server(self._served.command)
         if data.corpus_folder:
@@ -239,12 +288,14 @@ class Run:
             summary.add_drafter(self.drafter_init, self.finalizer.is_saved)
         if self.goal == "report":
             summary.add_report(len(self._eval_prompts), self._prompts)
+        if self.goal in ("drafter", "report") and not self.finalizer.is_saved and (dry_run or self.recipe.budget):
+            summary.add_estimate(self._sizes.estimate(self.recipe, info), info.num_parameters)
         summary.log_and_check_disk()
 
     def _log_corpus(self, corpus: Corpus) -> None:
         counts = Counter(corpus.manifest.counts)
         sizes = f"{len(corpus):,} examples and {counts['tokens']:,} tokens ({counts['reply_tokens']:,} in responses)"
-        losses = [f" {label}: {counts[key]:,}." for key, label in _CORPUS_LOSSES.items() if counts[key]]
+        losses = [f" {label}: {counts[key]:,}." for key, label in _CORPUS_COUNTS.items() if counts[key]]
         logger.info("The corpus is in %s. It has %s.%s", corpus.folder, sizes, "".join(losses))
 
     def _save_inputs(self) -> None:

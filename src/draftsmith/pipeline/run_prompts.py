@@ -15,6 +15,7 @@ from draftsmith.eval.prompt_sets import evaluation_prompts
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.prompts import Conversation, PromptPool, Selection, files_digest
+from draftsmith.sizing.traffic import NUM_SAMPLED, Traffic
 from draftsmith.utils.files import Record, file_lock, fingerprint
 
 PROMPTS_FOLDER = "selected-prompts"
@@ -67,7 +68,22 @@ class RunPrompts:
             self.excluded = self._load_evaluation()
         self.corpus: Selection | None = None  # Without any, the target writes its own.
         self.online: Sequence[Conversation] = []
-        if reads_prompts:
+        self._reads_prompts = reads_prompts
+
+    def traffic(self) -> Traffic:
+        """Describe the training prompts. Before they are selected, this reads their files."""
+        if not self._reads_prompts:
+            return Traffic()
+        if selected := self.corpus or self.online:
+            return Traffic.of(selected[:NUM_SAMPLED], len(selected), self.chat, {})
+        pool = self._pool
+        sample = pool.draw(min(NUM_SAMPLED, len(pool)), self._recipe.seed)
+        return Traffic.of(sample, max(1, len(pool) - self.is_heldout * len(self.excluded)), self.chat, pool.sampling)
+
+    def select_for_training(self, recipe: Recipe) -> None:
+        """`recipe` is the run's own, with its sizes filled in."""
+        self._recipe = recipe
+        if self._reads_prompts:
             training = self._load_training()
             self.online, self.corpus = (training, None) if recipe.is_online else ([], training)
 

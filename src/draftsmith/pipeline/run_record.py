@@ -16,7 +16,7 @@ from draftsmith.config.loader import load_recipe_with_origin, validated
 from draftsmith.config.recipe import Recipe
 from draftsmith.config.yaml_file import read_recipe_file
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, is_resolved_recipe
-from draftsmith.utils.files import Record
+from draftsmith.utils.files import Record, go_on_hint, refuse_if_stale
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,12 @@ class RunRecord(Record):
     built_in: str | None  # the built-in recipe that the run's recipe is, or extends
     stated: dict[str, Any]  # what the user's flags and files said, by dotted key
     recipe: dict[str, Any]  # what that resolved to
+    is_sized: bool = False  # its sizes have been filled in for its budget
+
+    @property
+    def stated_keys(self) -> list[str]:
+        """An override may be a whole section."""
+        return [key for key, _ in _flatten(self.stated)]
 
 
 class ResolvedRun(NamedTuple):
@@ -46,23 +52,32 @@ class ResolvedRun(NamedTuple):
     record: RunRecord | None  # None leaves the folder's record as it is
 
 
-def resolve_run(name: str, overrides: Mapping[str, Any], out: Path | None, variant: str | None = None) -> ResolvedRun:
+def resolve_run(
+    name: str, overrides: Mapping[str, Any], out: Path | None, variant: str | None = None, method: str | None = None
+) -> ResolvedRun:
     """Load the recipe. If the folder holds a run of it, keep that run's value for each key that the user left alone."""
-    recipe, built_in, user_keys, _ = load_recipe_with_origin(name, overrides, variant)
+    recipe, built_in, user_keys, _ = load_recipe_with_origin(name, overrides, variant, method)
     out = out or default_out(recipe)
     stated = to_jsonable_python(dict(_flatten(user_keys)) | dict(overrides), fallback=str)
     latest = recipe.recorded_values()
     record = RunRecord(built_in=built_in, stated=stated, recipe=latest)
     earlier = RunRecord.read(out / RUN_FILE) if (out / RUN_FILE).exists() else _infer_record(out, record)
-    if not earlier:
+    has_work = any(out.glob("corpus/[!.]*")) or any(out.glob("stages/*/checkpoint-*")) or (out / "drafter").exists()
+    if not earlier or (earlier.is_sized and not has_work):
         return ResolvedRun(recipe, out, record)
+    if earlier.is_sized and earlier.stated.get("budget") != stated.get("budget"):
+        refuse_if_stale(out, earlier.recipe, {"budget": recipe.budget}, go_on_hint(out))
 
     is_own_recipe_file = is_resolved_recipe(Path(name), out)
     content = latest
     if earlier.built_in == built_in and not is_own_recipe_file:
         content = _apply_changes(earlier, record)
+        record = record.model_copy(update={"is_sized": earlier.is_sized})
     content = _without_new_keys(content, earlier.recipe, out)
-    _log_kept_values(out, content, latest)
+    if record.is_sized:
+        logger.info("%s keeps the sizes that it was started with.", out)
+    else:
+        _log_kept_values(out, content, latest)
     recipe = Recipe.model_validate(content)
     # The folder's own recipe.yaml states every key. Recording that would hide which of them the user chose.
     record = record.model_copy(update={"recipe": recipe.recorded_values()})

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from draftsmith.config.recipe import ENGINE_NAMES, Recipe, TrainSettings
+from draftsmith.config.budget import as_budget
+from draftsmith.config.recipe import BY_BUDGET, ENGINE_NAMES, Recipe, TrainSettings
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
 from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
@@ -19,6 +20,8 @@ from draftsmith.pipeline.run_export import export_folder
 from draftsmith.pipeline.run_prompts import RunPrompts
 from draftsmith.pipeline.training_data import TrainingData
 from draftsmith.pipeline.training_stage import TrainingStage
+from draftsmith.sizing.devices import Devices
+from draftsmith.sizing.estimate import Estimate
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT, list_checkpoints
 from draftsmith.train.dataset import micro_batch_size
 from draftsmith.utils.files import free_disk
@@ -32,7 +35,7 @@ _BYTES_PER_TOKEN = 4
 class RunSummary:
     """Each `add_` method adds a line, and counts the disk space that its phase still needs."""
 
-    def __init__(self, recipe: Recipe, out: Path, placement: Placement) -> None:
+    def __init__(self, recipe: Recipe, out: Path, placement: Placement, planned_for: Devices | None = None) -> None:
         self._recipe = recipe
         self._out = out
         self._placement = placement
@@ -40,9 +43,9 @@ class RunSummary:
         self._lines = [f"Run of {recipe.name}, in {out}"]
         self._disk_bytes = 0.0
         hardware = placement.spec.hardware.describe()
-        self._add(
-            "target", f"{recipe.target}, on {hardware['device']} in {hardware['dtype']}; threads: {hardware['threads']}"
-        )
+        self._is_elsewhere = planned_for is not None
+        where = planned_for or f"{hardware['device']} in {hardware['dtype']}; threads: {hardware['threads']}"
+        self._add("target", f"{recipe.target}, on {where}")
         if self._group.world_size > 1:
             where = "sharded over them in training" if placement.is_sharded else "whole in each"
             where = "on the server" if recipe.has_served_target else where
@@ -60,10 +63,14 @@ class RunSummary:
         num_examples = data.num_examples
         settings = self._recipe.corpus
         count = f"{num_examples:,} prompts"
-        if settings.minutes:
+        if settings.minutes == BY_BUDGET:
+            count = "as many prompts as the budget allows,"
+        elif settings.minutes:
             count = f"as many prompts as {settings.minutes:g} minutes allow, up to {num_examples:,},"
         origin = ", ".join(source.path for source in settings.prompts) or "the target itself"
         text = f"{count} from {origin}"
+        if settings.prompts and settings.more_prompts:
+            text += ", and if those are too few, more like them from the target"
         if prompt_counts.get("turns", 0) > num_examples:
             text += f", with {prompt_counts['turns']:,} turns"
         if dropped := prompt_counts.get("too_long", 0) + prompt_counts.get("refused", 0):
@@ -132,12 +139,22 @@ class RunSummary:
             text += ". Your prompts are too few to hold any out, so the report is not about them: pass --eval-prompts"
         self._add("report", text)
 
+    def add_estimate(self, estimate: Estimate, num_parameters: int) -> None:
+        """A budget leaves the amounts open, so its projection replaces the limits that the other lines counted."""
+        work = f"{estimate.work.prompts:,} prompts, {estimate.steps:,} steps, a drafter of {num_parameters / 1e6:,.1f}M"
+        memory = decimal(int(estimate.peak_memory_bytes))
+        self._add("plan", f"projected: {work} parameters, {as_budget(estimate.seconds)}, and {memory} on each device")
+        for problem in estimate.problems:
+            self._add("", f"WILL NOT FIT: {problem}")
+        if self._recipe.budget:
+            self._disk_bytes = min(self._disk_bytes, estimate.disk_bytes)
+
     def log_and_check_disk(self) -> None:
         free = free_disk(self._out)
         needed = decimal(int(self._disk_bytes))
         self._add("disk", f"about {needed} more, of {decimal(free)} free")
         logger.info("\n".join(self._lines))
-        if self._disk_bytes > free:
+        if self._disk_bytes > free and not self._is_elsewhere:
             raise DraftsmithError(
                 f"The disk is too full: this run needs about {needed} in {self._out}, and {decimal(free)} is free. "
                 "Free some space, or pass another --out."
@@ -145,7 +162,9 @@ class RunSummary:
 
     def _describe_training(self, settings: TrainSettings, steps: int, num_examples: int) -> str:
         text = f"{steps:,} steps of {settings.batch_rows} examples"
-        if settings.minutes and not settings.max_steps:
+        if settings.minutes == BY_BUDGET and not settings.max_steps:
+            text = f"as many steps of {settings.batch_rows} examples as the budget allows"
+        elif settings.minutes and not settings.max_steps:
             text = f"{settings.minutes:g} minutes, up to {text}"
         if settings.part == "acceptance_head":
             text += ", for an acceptance head"

@@ -6,13 +6,14 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.integrations import get_available_reporting_integrations
 
-from draftsmith.config.recipe import LoraSettings, Recipe
+from draftsmith.config.recipe import BY_BUDGET, LoraSettings, Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.hidden_states import CachedSource, HiddenStateSource, ServerSource, source_for
 from draftsmith.corpus.plain_text import check_text, pack_text, text_files
@@ -69,6 +70,7 @@ class StageInputs:
     online_prompts: Sequence[Conversation]
     group: ProcessGroup
     is_target_sharded: bool = False
+    budget_minutes: Callable[[str], float] | None = None  # gives a stage's share of the run's budget, by its name
 
 
 class TrainingStage:
@@ -252,7 +254,11 @@ class TrainingStage:
             if drafter.target_lora:
                 drafter.target_lora.gradient_checkpointing_enable()
         if settings.minutes and not (settings.max_steps or self.record.budget_steps):
-            self.record.budget_steps = steps_within(settings.minutes, task, dataset, group)
+            minutes = settings.minutes
+            if minutes == BY_BUDGET:
+                assert inputs.budget_minutes
+                minutes = group.run_on_main(partial(inputs.budget_minutes, self.folder.name))
+            self.record.budget_steps = steps_within(minutes, task, dataset, group)
         self.record.result = None
         group.run_on_main(self._write_record)
         num_steps = self._num_steps(dataset.steps_per_epoch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,7 @@ class PromptPool:
         self._sources = sources
         self._is_legacy = is_legacy
         self._source_ends: list[int] = []
+        self._sampling: dict[str, Counter[float]] = defaultdict(Counter)
         counts = Counter(dict.fromkeys(["read", "skipped", "duplicates", "evaluation_prompts"], 0))
         digest = hashlib.sha256()
         offsets = array("q")
@@ -64,6 +65,8 @@ class PromptPool:
                         identities.append(identity)
                         continued.extend(earlier)
                 counts.update(read=summary.read.total(), skipped=summary.skipped.total())
+                for name, values in summary.sampling.items():
+                    self._sampling[name].update(values)
                 if summary.not_generations:
                     counts.update(not_generations=summary.not_generations.total())
                 self._source_ends.append(len(offsets))
@@ -79,6 +82,11 @@ class PromptPool:
 
     def __len__(self) -> int:
         return int(self._is_kept.sum())
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Return the commonest value of each sampling parameter that the requests state."""
+        return {name: values.most_common(1)[0][0] for name, values in self._sampling.items()}
 
     def draw(self, count: int, seed: int) -> Selection:
         """Return some of the conversations, and keep them in the pool. No other sample shifts their choice."""

@@ -59,7 +59,7 @@ class ReadSummary:
         for name, counts in self.sampling.items():
             values = ", ".join(f"{value} in {count:,}" for value, count in counts.most_common(3))
             key = _SAMPLING_RECIPE_KEYS[name]
-            logger.info(f"  The requests' {name} is {values}. A run follows corpus.{key} and eval.{key} instead.")
+            logger.info(f"  The requests' {name} is {values}. Without a budget, a run takes corpus.{key} instead.")
         for reason, count in self.skipped.most_common():
             logger.warning(f"  Skipped {count:,} for the same reason as {self.first_errors[reason]}")
 

@@ -239,6 +239,15 @@ class Tuning(Schema):
     fallbacks: list[str] = []
 
 
+class Scaling(Schema):
+    """The gain in accepted length that twice the training is projected to bring."""
+
+    tokens: int
+    points: int  # the held-out measurements that were fitted
+    doubling_gain: float
+    doubling_gain_ci: Interval
+
+
 class Versioned(Schema):
     format_version: int
 
@@ -259,4 +268,5 @@ class Report(Measurement, Versioned):
     corpus: dict[str, int] | None = None
     training: dict[str, StageResult] = {}
     tuning: Tuning | None = None
+    scaling: Scaling | None = None
     fingerprint: str | None = None

@@ -56,6 +56,9 @@ def training_gain(report: Report) -> list[str]:
     best = max(free, key=lambda name: _merit(rivals[name]), default=None)
     if best and best != SHIPPED:
         lines.append(f"The best without training is {_STARTS.get(best, best)}. The gain over it: {_gain(rivals[best])}")
+    if report.scaling:
+        gain = figure(dict(report.scaling), "doubling_gain")
+        lines.append(f"By projection, twice the corpus and the training would add {gain} to the accepted length.")
     return lines
 
 

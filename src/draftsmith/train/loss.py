@@ -16,7 +16,7 @@ from draftsmith.runtime.compilation import Compiler
 from draftsmith.train.objectives import LogProbs, Objective, forward_kl
 
 # A GPU needs large matmuls, while a CPU holds several float32 copies of a chunk between its kernels.
-_LOGITS_PER_CHUNK = {"cuda": 2**26, "cpu": 2**23}
+LOGITS_PER_CHUNK = {"cuda": 2**26, "cpu": 2**23}
 _CHUNK_TOKEN_MULTIPLE = 64
 _LOGITS_PER_TILE = 2**16  # A few float32 copies of these fit a core's L2 cache.
 _DPACE_SMOOTHING = 0.5
@@ -111,7 +111,7 @@ def score_tokens(
 
 def chunks(labels: Tensor, lm_head: LMHead, block_size: int = 1) -> list[slice]:
     """No block of tokens is split."""
-    max_tokens = _LOGITS_PER_CHUNK[labels.device.type] // len(lm_head.weight)
+    max_tokens = LOGITS_PER_CHUNK[labels.device.type] // len(lm_head.weight)
     size = _CHUNK_TOKEN_MULTIPLE * max(1, max_tokens // _CHUNK_TOKEN_MULTIPLE)
     size = block_size * max(1, size // block_size)
     return [slice(start, start + size) for start in range(0, max(len(labels), 1), size)]

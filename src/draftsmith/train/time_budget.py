@@ -1,7 +1,9 @@
 """Turns a time budget into a number of training steps, by timing a few steps that change no weight."""
 
+import itertools
 import logging
 import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -17,6 +19,8 @@ from draftsmith.utils.timer import Timer
 logger = logging.getLogger(__name__)
 
 _TIMED_STEPS = 3
+_TIMED_SHARE = 0.015  # of a stage's time. A few steps on a shared machine can be far from the mean
+_MAX_TIMED_SECONDS = 30
 
 
 def steps_within(minutes: float, task: Task, dataset: Dataset, group: ProcessGroup) -> int:
@@ -24,10 +28,12 @@ def steps_within(minutes: float, task: Task, dataset: Dataset, group: ProcessGro
     tokens_per_step = dataset.tokens_per_step
     if not tokens_per_step:
         tokens_per_step = statistics.mean(_num_tokens(dataset.examples(step)) for step in range(_TIMED_STEPS))
-    local_seconds = tokens_per_step * seconds_per_token(task, dataset.examples, group)
+    local_seconds = tokens_per_step * seconds_per_token(
+        task, dataset.examples, group, timed_seconds=_TIMED_SHARE * 60 * minutes
+    )
     step_seconds = max(group.all_gather_object(local_seconds))
     steps = max(1, int(60 * minutes / step_seconds))
-    logger.info("A training step takes %.2f s, so %g minutes allow %d steps.", step_seconds, minutes, steps)
+    logger.info("A training step takes %.2f s, so %.3g minutes allow %d steps.", step_seconds, minutes, steps)
     return steps
 
 
@@ -36,19 +42,26 @@ def seconds_per_token(
     examples_of_step: Callable[[int], list[Example]],
     group: ProcessGroup = SINGLE_PROCESS,
     timed_steps: int = _TIMED_STEPS,
+    timed_seconds: float = 0,
 ) -> float:
-    """Return the mean over a whole stage, whose early steps may train the first depth only."""
+    """Return the mean over a whole stage, whose early steps may train the first depth only.
+
+    Each kind of step is timed for `timed_seconds`, and at least `timed_steps` times.
+    """
     device = task.target.device
     dummy_run = DummyRun(task, group)
     warmup_steps = 2 if device.type == "cuda" else 1  # A GPU compiles the loss for one shape, and then for any.
 
     def median_seconds(first_depth_only: bool) -> float:
         timings = []
-        for step in range(warmup_steps + timed_steps):
+        deadline = time.monotonic() + min(timed_seconds, _MAX_TIMED_SECONDS)
+        for step in itertools.count():
             with Timer(device) as timer:
                 examples = examples_of_step(step)  # An online stage decodes them, so this is timed too.
                 dummy_run.step(examples, first_depth_only)
             timings.append(timer.seconds / _num_tokens(examples))
+            if step + 1 >= warmup_steps + timed_steps and any(group.all_gather_object(time.monotonic() > deadline)):
+                break
         return statistics.median(timings[warmup_steps:])
 
     early_fraction = task.settings.unroll_after

@@ -45,6 +45,7 @@ class Eagle3DecoderLayer(DecoderLayer):
 
 class Eagle3(FusingDrafter):
     family = "eagle3"
+    is_unrolled = True
     options = frozenset(
         {"depth", "feature_layers", "vocab_size", "train_head", "mlp_width", "key_value_heads", "wired"}
         | {"fc_norm", "norm_output", "sliding_window", "rope_theta"}

@@ -42,6 +42,7 @@ def checkpoint_of(target: ModelSpec) -> MTPCheckpoint:
 
 class MTP(FeatureDrafter):
     family = "mtp"
+    is_unrolled = True
     options = frozenset({"depth", "vocab_size", "train_experts"})
 
     def __init__(self, config: DrafterConfig) -> None:
