@@ -1,7 +1,6 @@
 """A report's figures and verdict, for drafters whose every prediction is known."""
 
 import json
-import time
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from helpers.scripted import Scripted
 
 import draftsmith
 from draftsmith.config.recipe import EvalSettings
+from draftsmith.engine.engine import Engine
 from draftsmith.engine.proposal import Verdict
 from draftsmith.eval.evaluation import Evaluation
 from draftsmith.pipeline.measurement import measure
@@ -23,10 +23,10 @@ IDENTITY = Identity(target="tiny", target_revision="", drafter="scripted", draft
 
 @pytest.fixture
 def measure_scripted(endless_chat):
-    def report(rank, drafter_class=Scripted, **settings):
+    def report(rank, **settings):
         target = tiny.wrap(tiny.model())
         prompt = endless_chat.encode(HELLO, HELLO.messages).token_ids
-        drafter = drafter_class(prompt + tiny.reference_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
+        drafter = Scripted(prompt + tiny.reference_greedy(target.model, prompt, 30), tiny.VOCAB, rank)
         settings = EvalSettings(**{"max_new_tokens": 21, "policy": "chain:4", "timed_rows": 0} | settings)
         evaluation = Evaluation(target, endless_chat, [HELLO] * max(3, settings.timed_rows), settings, seed=0)
         return measure(evaluation, IDENTITY, drafter, rivals={})
@@ -54,14 +54,14 @@ def test_a_drafter_that_is_always_wrong_scores_one(measure_scripted):
     assert report.lossless.identical == 3
 
 
-def test_a_slowdown_is_reported_as_one(measure_scripted):
-    class Slow(Scripted):
-        def draft(self, *arguments):
-            time.sleep(0.05)
-            return super().draft(*arguments)
+def test_a_slowdown_is_reported_as_one(measure_scripted, clock, monkeypatch):
+    def timed_step(engine, step=Engine.step):
+        clock.now += 4 if engine.drafter else 1
+        return step(engine)
 
-    report = measure_scripted(1, Slow, timed_rows=5, max_new_tokens=4, batch_sizes=[])
-    assert report.overall.speedup_ci[1] < 1
+    monkeypatch.setattr(Engine, "step", timed_step)
+    report = measure_scripted(rank=1, timed_rows=5, max_new_tokens=4, batch_sizes=[])
+    assert report.overall.speedup_ci == pytest.approx((0.25, 0.25))  # No draft is accepted, so the steps are as many.
     assert "slower than decoding without a drafter (5 prompts timed)." in verdict(report)[1]
 
 
