@@ -3,8 +3,9 @@
 # on the tokens where its loss exceeds the reference's by the most.
 #
 # Each stage trains one epoch on 96 prompts, about 28,000 tokens in all, which suits a laptop.
-# On a GPU, raise corpus.rows to tens of thousands, and train.batch_rows to 32.
+# docs/budgets.md says when those sizes apply.
 description: Distil a reference, then the draft on the tokens where it trails that reference most.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,8 +1,8 @@
 # DFlash (arXiv 2602.06036): a few layers read the target's hidden states, and draft a whole block in one pass.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: A whole block of draft tokens in one forward pass.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -2,6 +2,7 @@
 # token's candidates by the token before. `draftsmith recipes dflash` shows the other keys.
 extends: dflash
 description: DFlash with convolutions and a selector among candidates.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 
 drafter:
   family: dflash2

@@ -1,8 +1,9 @@
 # DistillSpec (arXiv 2310.08461): distil a small model of the target's family on the target's own responses.
 #
-# It trains one epoch on 96 prompts, about 14,000 tokens, which suits a laptop. More draft tokens are accepted as the
-# corpus grows, so on a GPU raise corpus.rows to tens of thousands, and train.batch_rows to 32.
+# It trains one epoch on 96 prompts, about 14,000 tokens, which suits a laptop.
+# docs/budgets.md says when those sizes apply.
 description: Distil a small sibling of the target on the target's own answers.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,9 +1,9 @@
 # DSpark (DeepSeek's DeepSpec): DFlash with shifted labels, a Markov head that conditions each draft token on the
 # one before, and a confidence head that ends the draft early.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: DFlash with a Markov head and a confidence head.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

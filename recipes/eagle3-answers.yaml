@@ -4,6 +4,7 @@
 # It needs --prompts with answers. `draftsmith recipes eagle3` shows the other keys.
 extends: eagle3
 description: EAGLE-3 from your file's own answers, finished on a few of the target's.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 
 corpus:
   rows: 1024

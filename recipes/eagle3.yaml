@@ -1,9 +1,9 @@
 # EAGLE-3 (arXiv 2503.01840): one decoder layer reads the hidden states of three of the target's layers. In training
 # it is unrolled for several steps on its own outputs.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: One decoder layer over the target's hidden states.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -3,6 +3,7 @@
 #
 # It trains on 200,000 tokens of text and 512 prompts, which shows the method on a laptop. The paper uses billions.
 description: A small draft model, trained from scratch.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -1,9 +1,9 @@
 # Hydra++ (arXiv 2402.05109): Hydra with deeper heads, the target's distribution as the label, and a decoder
 # layer over the target's hidden states that all heads share.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: Hydra with deeper heads and prefix attention.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -1,8 +1,8 @@
 # Hydra (arXiv 2402.05109): Medusa's heads, each of which also reads the draft tokens before its own.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: Medusa-like heads that also read the earlier draft tokens.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

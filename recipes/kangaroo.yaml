@@ -1,9 +1,9 @@
 # Kangaroo (arXiv 2404.18911): the drafter is the target's first layers, an attention adapter and the target's LM head.
 # Verification reuses the output of those layers, and runs only the rest.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: The target's first layers with an attention adapter.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

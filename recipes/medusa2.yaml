@@ -3,9 +3,9 @@
 # THIS CHANGES THE TARGET. Responses are the fine-tuned model's, which self-distillation keeps near the original.
 # The report gives the divergence.
 #
-# The corpus has 512 prompts and about 50,000 response tokens, which suits a laptop. More draft tokens are accepted
-# as it grows, so on a GPU raise corpus.rows to tens of thousands.
+# The sizes here suit a laptop: 512 prompts, and about 50,000 response tokens. docs/budgets.md says when they apply.
 description: Medusa, then LoRA on the target. It CHANGES THE TARGET.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -3,6 +3,7 @@
 #
 # The paper has 389,400 responses, in batches of 64. More draft tokens are accepted as the corpus grows.
 description: Tune the target's own MTP head, or train a new one.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

@@ -1,8 +1,9 @@
 # A real speedup in about ten minutes on two CPU cores: a small EAGLE-3, with no prompt file.
 #
-# Corpus writing and training each time the machine, and size their work to fit their minutes. The run then keeps
-# the candidate policy that is fastest on held-out prompts. docs/benchmarks.md measures what each choice gains.
+# The run times the machine, and sizes its work to fit the budget. It then keeps the candidate policy that is fastest
+# on held-out prompts. docs/benchmarks.md measures what each choice gains.
 description: A real speedup for a small model, in about ten minutes on two CPU cores.
+budget: 10m              # It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 drafter:

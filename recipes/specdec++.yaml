@@ -5,6 +5,7 @@
 #
 # The corpus has 96 prompts and about 8,000 response tokens, which suits a laptop.
 description: An acceptance head that tells a frozen drafter when to stop.
+budget: auto             # ten minutes on a CPU, and an hour on a GPU. It replaces most of the sizes below
 target: HuggingFaceTB/SmolLM2-360M-Instruct
 draft: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -212,9 +212,7 @@ def test_help_cuts_no_description_and_every_command_has_an_example(command):
     assert command("--version")[:2] == (0, f"draftsmith {importlib.metadata.version('draftsmith')}\n")
 
 
-def test_a_second_corpus_is_refused_and_another_repeated_flag_is_named(command, flags):
-    status, _, err = command("run", *flags, "--corpus", "a", "--corpus=b")
-    assert status == 2 and "--corpus takes one corpus" in err
+def test_a_repeated_flag_is_named(command, flags):
     status, _, err = command("run", "--threads", 2, "--threads", 1, *flags, "--dry-run")
     assert status == 0 and err.count("is given more than once") == 1 and "warning: --threads is" in err
 

@@ -90,9 +90,9 @@ def test_the_users_own_report_and_comparison_are_set_aside(models, job, tmp_path
 
 def test_changed_weights_are_noticed_under_a_folder_called_snapshots(job, tmp_path):
     target = tiny.save(tmp_path / "snapshots/best")
-    run = draftsmith.train_drafter("medusa", **job(target=target, **MEDUSA))
+    draftsmith.train_drafter("medusa", **job(target=target, **MEDUSA))
     tiny.save(target, seed=5)
-    with pytest.raises(DraftsmithError, match=f"target has changed: the weights of {target}.*--draft {run}/drafter"):
+    with pytest.raises(DraftsmithError, match=f"target has changed: the weights of {target}.*--extend"):
         draftsmith.train_drafter("medusa", **job(target=target, **MEDUSA))
 
 

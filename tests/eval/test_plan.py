@@ -21,7 +21,6 @@ def family(speedup, needed_length):
 def test_the_verdict_weighs_training_against_what_needs_none():
     assert decide({"a": family(1.5, 1.8)}, untrained_speedup=1.3) == "worth it"
     assert decide({"a": family(1.5, 2.4)}, untrained_speedup=1.6) == "only with long training"
-    assert decide({"a": family(1.5, 1.8)}, untrained_speedup=1.3, num_prompts=20) == "only with more prompts"
     assert decide({"a": family(0.8, 3.5), "b": family(0.5, 9.0)}, untrained_speedup=1.0) == "not worth it"
 
 
@@ -37,18 +36,20 @@ def test_it_measures_every_family_and_suggests_a_command_that_runs(models, job, 
 
     verdicts = {
         "not worth it": "**Not worth it here.**",
-        "only with more prompts": "**Worth it only with more prompts.**",
+        "worth it": f"**Worth it: train {plan['recipe']}.**",
         "only with long training": "**Worth it only with long training.**",
     }
     for decision in verdicts:
         text = plan_text(plan | {"decision": decision})
         assert text.split("\n")[2].startswith(verdicts[decision])
         assert [other for other, verdict in verdicts.items() if verdict in text] == [decision]
-    assert "you gave 20, so expect less" in plan_text(plan | {"decision": "worth it"})
-    assert "expect less" not in plan_text(plan | {"decision": "worth it", "corpus_rows": 2000})
+    assert plan["recipe"] in ("eagle3", "distillspec")
+    assert [name for name, result in plan["families"].items() if result["is_length_measured"]] == ["distillspec"]
+    text = plan_text(plan | {"decision": "worth it", "recipe": "eagle3"})
+    assert "Only training tells what it reaches" in text and "likely" not in text.lower()
 
     command = shlex.split(plan["families"]["medusa"]["command"])
-    assert f"--prompts={prompts}" in command
+    assert f"--prompts={prompts}" in command and any(word.startswith("--budget=") for word in command)
     monkeypatch.setattr("sys.argv", [*command, "--dry-run", "--out", str(tmp_path / "suggested")])
     with pytest.raises(SystemExit) as ended:
         main()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import tiny
+from helpers.corpora import prompt_keys
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -13,6 +14,7 @@ from draftsmith.corpus import builder
 from draftsmith.corpus.reader import Corpus
 from draftsmith.eval.scaling import project_doubling
 from draftsmith.pipeline import budget
+from draftsmith.prompts import PromptSource, select_prompts
 from draftsmith.sizing.devices import Devices
 from draftsmith.sizing.work import best_work
 from draftsmith.train.loop import TrainingLoop
@@ -132,3 +134,40 @@ def test_doubling_is_projected_from_the_slope_over_the_logarithm_of_the_steps():
     assert scaling.doubling_gain_ci == pytest.approx((0.525 + 0.525**2 - 0.75, 0.575 + 0.575**2 - 0.75))
     stage.log.pop()
     assert project_doubling(report) is None
+
+
+def test_a_larger_budget_spends_only_the_difference(machine, arguments):
+    run = draftsmith.train_drafter(**arguments)
+    first = num_prompts(run)
+    machine.now = 0
+    draftsmith.train_drafter(out=run, budget="25m", extend=True)
+    added = num_prompts(run) - first
+    assert added > 0
+    assert 60 * machine.stage_minutes[1] == pytest.approx(budget._STEP_SHARE * (900 - 4 * added), abs=0.1)
+    assert len(set(prompt_keys(run))) == first + added
+    with pytest.raises(DraftsmithError, match=r"A budget of 26m is too small.*about --budget (2[6-9]|3\d)m"):
+        draftsmith.train_drafter(out=run, budget="25m1s", extend=True)
+
+
+def test_an_extension_whose_prompts_are_all_answered_has_the_target_write_more(machine, arguments, tmp_path):
+    rows = [{"prompt": f"Translate {n} to French", "chat_template_kwargs": {"style": "brief"}} for n in range(8)]
+    run = draftsmith.train_drafter(**arguments | {"prompts": tiny.write_rows(tmp_path / "few.jsonl", rows)})
+    first = num_prompts(run)
+    draftsmith.train_drafter(out=run, budget="20m", extend=True)
+    assert Corpus(run).manifest.counts["written_prompts"] == len(set(prompt_keys(run))) - first > 20
+    written = select_prompts([PromptSource(path=str(run / "corpus/prompts"))], None, seed=0)
+    assert all(prompt.template_kwargs == {"style": "brief"} for prompt in written)
+
+
+def test_a_built_in_recipe_has_a_default_budget(machine, arguments):
+    del arguments["budget"]
+    run = draftsmith.train_drafter("medusa", **arguments)
+    assert 45 <= num_prompts(run) <= 55
+
+
+def test_a_corpus_that_a_budget_sized_serves_another_recipe_in_the_same_folder(machine, arguments):
+    del arguments["budget"]
+    run = draftsmith.build_corpus("eagle3", **arguments)
+    before = prompt_keys(run)
+    draftsmith.train_drafter("medusa", **arguments)
+    assert prompt_keys(run) == before and (run / "drafter").is_dir()

@@ -105,6 +105,35 @@ def test_without_a_budget_a_large_recipe_keeps_its_papers(plan):
     assert plan(recipe="large/eagle3")["estimate"]["seconds"] == pytest.approx(4 * 3600, rel=0.01)
 
 
+@pytest.mark.parametrize("recipe", ["eagle3", "dflash2", "quickstart"])
+def test_without_a_budget_a_built_in_recipe_sizes_itself_for_its_default(plan, recipe):
+    result = plan(recipe=recipe, budget=None, engine=None)
+    assert result["estimate"]["seconds"] == pytest.approx(600 if recipe == "quickstart" else 3600, rel=0.01)
+    assert result["recipe"]["drafter"]["mlp_width"] > 5000
+
+
+def test_a_users_file_keeps_the_sizes_of_the_recipe_that_it_extends(plan, tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: eagle3\n")
+    for options in ({"recipe": tmp_path / "mine.yaml"}, {"recipe": "eagle3", "overrides": {"budget": None}}):
+        recipe = plan(budget=None, **options)["recipe"]
+        assert (recipe["budget"], recipe["corpus"]["rows"], recipe["drafter"]["mlp_width"]) == (None, 512, 768)
+
+
+def test_a_default_budget_gives_way_to_a_corpus_that_the_user_has_sized(plan):
+    result = plan(recipe="eagle3", budget=None, overrides={"corpus.rows": 400_000})
+    recipe = result["recipe"]
+    assert (recipe["budget"], recipe["corpus"]["rows"], recipe["train"]["epochs"]) == (None, 400_000, 3)
+    assert result["estimate"]["seconds"] > 10 * 3600 and recipe["drafter"]["mlp_width"] == 12288
+
+
+def test_a_default_budget_that_is_too_small_grows(plan, monkeypatch, caplog):
+    slow = named_devices("H100")._replace(flops=1e11, bytes_per_second=1e10)
+    monkeypatch.setattr("draftsmith.sizing.devices.named_devices", lambda text: slow)
+    result = plan(recipe="eagle3", budget=None)
+    assert budget_seconds(result["recipe"]["budget"]) > 3600
+    assert f"The run takes {result['recipe']['budget']}," in caplog.text
+
+
 def test_lengths_and_sampling_follow_the_traffic(plan, tmp_path):
     def entry(number):
         request = {"model": "m", "messages": [{"role": "user", "content": f"q{number}"}], "temperature": 0.3}
@@ -144,9 +173,9 @@ def test_flops_and_cache_sizes_against_the_models_published_figures(configs):
 
 def test_the_slower_the_corpus_is_to_write_the_more_often_it_is_repeated():
     cheap, costly = (best_work(Rates(prompt, 1, 0, 0, 0), seconds=1000) for prompt in (0.001, 10))
-    assert cheap == (999, 1, 0) and 5 < costly.epochs < 10
+    assert cheap == (999, 1, 0, 0) and 5 < costly.epochs < 10
     assert costly.prompts * (10 + costly.epochs) + 20 > 990 and costly.prompts * (10 + costly.epochs) <= 1000
-    assert best_work(Rates(1, 1, 0, 0, 0), seconds=1000, most_prompts=100) == (100, 9, 0)
+    assert best_work(Rates(1, 1, 0, 0, 0), seconds=1000, most_prompts=100) == (100, 9, 0, 0)
     assert best_work(Rates(1, 0.001, 0, 0, 0, writing=3), 1000, 250, own_prompts=100) == (250, 12, 150)
 
 

@@ -27,7 +27,7 @@ from draftsmith.utils.version import VERSION
 
 app = typer.Typer(
     help="Train drafters for speculative decoding, and measure that they speed a model up without changing its output."
-    "\n\nTo start: draftsmith run --recipe quickstart",
+    "\n\nTo start: draftsmith run --target MODEL --engine vllm --budget 4h",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -61,7 +61,7 @@ def _options(
     epilog=_examples(
         "run --target MODEL --prompts traffic.jsonl --engine vllm --budget 4h",
         "run --target MODEL --budget 4h --dry-run --hardware 1xH100",
-        "run --recipe quickstart",
+        "run --extend --budget 8h",
     ),
 )
 @with_flags(options.RunOptions)

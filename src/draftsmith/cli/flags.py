@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Keywords = dict[str, Any]
 
 _RENAMED = {"overrides": "--set", "keep_text": "--no-text"}
-_REPEATABLE = {"prompts", "eval_prompts", "overrides", "drafters", "stop"}
+_REPEATABLE = {"prompts", "eval_prompts", "corpus", "overrides", "drafters", "stop"}
 _NUMBER_LISTS = {"batch_sizes", "concurrency"}
 _METAVARS = {
     "recipe": "NAME|FILE",
@@ -31,6 +31,7 @@ _METAVARS = {
     "drafter": "DRAFTER",
     "prompts": "PATH",
     "eval_prompts": "PATH",
+    "corpus": "DIR",
     "overrides": "KEY=VALUE",
     "part": "INDEX/COUNT",
     "batch_sizes": "N,N,...",
@@ -78,7 +79,7 @@ def with_flags(
 
 
 def check_repeated_flags(arguments: Sequence[str]) -> None:
-    """The parser keeps the last value of a flag in silence. Scripts rely on that, so most repeats only warn."""
+    """The parser keeps the last value of a flag in silence. Scripts rely on that, so a repeat only warns."""
     repeatable = {_flag(name) for name in _REPEATABLE}
     values: dict[str, set[str]] = defaultdict(set)
     for argument, following in itertools.pairwise([*arguments, "--"]):
@@ -86,8 +87,6 @@ def check_repeated_flags(arguments: Sequence[str]) -> None:
         if flag.startswith("--") and flag not in repeatable and (has_value or not following.startswith("--")):
             values[flag].add(value if has_value else following)
     for flag in (flag for flag, given in values.items() if len(given) > 1):
-        if flag == "--corpus":
-            raise DraftsmithError("--corpus takes one corpus. To mix several sources, repeat --prompts instead.")
         logger.warning("%s is given more than once, and only its last value counts.", flag)
 
 

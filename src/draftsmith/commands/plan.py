@@ -17,6 +17,7 @@ import torch
 from draftsmith.commands.model_pair import ModelPair
 from draftsmith.commands.shell import draftsmith_command, prompt_flags
 from draftsmith.commands.tune import policy_search
+from draftsmith.config.budget import DEFAULT, as_budget, budget_seconds
 from draftsmith.config.loader import built_in_recipes, load_recipe
 from draftsmith.config.options import PlanOptions
 from draftsmith.config.recipe import Recipe
@@ -43,6 +44,7 @@ from draftsmith.export.training_free import shipped_head
 from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.runtime.execution import Execution
+from draftsmith.sizing.method import choose_method
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.memory import training_memory
@@ -59,21 +61,10 @@ _ACCEPTED_LENGTHS = (1.5, 2.0, 3.0, 4.0)
 _QUERY_LENS = (2, 4, 8, 16, 32)
 _MAX_CPU_PASS_TOKENS = 128
 _WORTHWHILE_GAIN = 1.1  # over the best speedup that needs no training
-_LONG_TRAINING_GAIN = 1.4  # in accepted length, over the expected one
-# Each family reached this in docs/benchmarks.md, with a tree of 5 after minutes of training. Here it is a guess.
-_EXPECTED_LENGTHS = {
-    "eagle3": 2.0,
-    "dflash2": 1.7,
-    "dspark": 1.7,
-    "hydra": 1.6,
-    "dflash": 1.5,
-    "kangaroo": 1.5,
-    "medusa": 1.5,
-}
-_DEFAULT_EXPECTED_LENGTH = 1.2
-_CHAIN_SHARE = 0.75  # of that tree's accepted drafts, for a chain; also a guess
-_CPU_CORPUS_SIZE = 2000  # those lengths took about this many prompts
-_MIN_CORPUS_SIZE = 500  # with fewer, no drafter comes near those lengths
+# The verdict's two bars. They predict nothing: only training tells what a drafter reaches on this target.
+_ASSUMED_LENGTH = 2.0
+_LONG_TRAINING_GAIN = 1.4  # in accepted length
+_CPU_CORPUS_SIZE = 2000
 _GPU_CORPUS_SIZE = 50_000
 _TIMED_SEQUENCES = 32
 _DISTILLATION_RECIPE = "distillspec"
@@ -88,14 +79,12 @@ def plan(options: PlanOptions) -> dict[str, Any]:
 
 def plan_text(result: dict[str, Any]) -> str:
     columns = {"accepted_lengths": _ACCEPTED_LENGTHS, "query_lens": _QUERY_LENS}
-    return render(Path(__file__).with_name("plan.md.jinja"), **result, **columns, enough_prompts=_CPU_CORPUS_SIZE)
+    return render(Path(__file__).with_name("plan.md.jinja"), **result, **columns)
 
 
-def decide(
-    families: Mapping[str, Mapping[str, Any]], untrained_speedup: float, num_prompts: int = _CPU_CORPUS_SIZE
-) -> str:
+def decide(families: Mapping[str, Mapping[str, Any]], untrained_speedup: float) -> str:
     if any(family["expected_speedup"] >= _WORTHWHILE_GAIN * untrained_speedup for family in families.values()):
-        return "worth it" if num_prompts >= _MIN_CORPUS_SIZE else "only with more prompts"
+        return "worth it"
     if any(_needed_gain(family) <= _LONG_TRAINING_GAIN for family in families.values()):
         return "only with long training"
     return "not worth it"
@@ -112,8 +101,7 @@ class _Planner:
         self.options = options
         pair = ModelPair(options.target, None, options.runtime)
         self.spec = pair.spec
-        all_prompts = pair.all_prompts(options)
-        self.prompts = PromptCheck(pair.chat, options.prompts).keep(all_prompts[: options.rows])
+        self.prompts = PromptCheck(pair.chat, options.prompts).keep(pair.all_prompts(options)[: options.rows])
         if options.draft:
             check_drafter(options.draft, self.spec)
         names = filter(None, (Lookup.family, options.draft))
@@ -127,8 +115,6 @@ class _Planner:
         self.costs = self.calibration.costs
         self.on_gpu = self.spec.hardware.device.type == "cuda"
         self.corpus_size = _GPU_CORPUS_SIZE if self.on_gpu else _CPU_CORPUS_SIZE
-        if options.prompts:
-            self.corpus_size = min(self.corpus_size, len(all_prompts))
         self.overrides: dict[str, Any] = {"corpus.rows": self.corpus_size}
         if self.on_gpu:  # the large recipes' own budgets take weeks
             self.overrides |= {"train.epochs": 4, "train.max_steps": None}
@@ -149,10 +135,17 @@ class _Planner:
                 logger.warning("%s is left out: %s", name, str(error).partition("\n")[0])
         families = dict(sorted(families.items(), key=lambda item: -item[1]["expected_speedup"]))
 
-        decision = decide(families, untrained_speedup, self.corpus_size)
-        recipe = next(iter(families), "")
+        # At one assumed length, the cheapest family would win, though it learns the least.
+        method = choose_method(self.spec, options.engine, None).recipe
+        candidates = {
+            name: family
+            for name, family in families.items()
+            if family["is_length_measured"] or name.removeprefix("large/") == method
+        } or families
+        decision = decide(candidates, untrained_speedup)
+        recipe = next(iter(candidates), "")
         if decision == "only with long training":
-            recipe = min(families, key=lambda name: _needed_gain(families[name]))
+            recipe = min(candidates, key=lambda name: _needed_gain(candidates[name]))
         command = None
         if decision != "not worth it":
             command = families[recipe]["command"]
@@ -234,14 +227,11 @@ class _Planner:
         elif self.options.engine != "draftsmith":
             length = drafter_init.support.serving(self.options.engine).length
             config = self.calibration.config(drafter, chain_policy(length, self.options.greedy))
-            in_tree = _EXPECTED_LENGTHS.get(drafter.family, _DEFAULT_EXPECTED_LENGTH)
-            acceptance = Acceptance(1 + _CHAIN_SHARE * (in_tree - 1), Counter([length + 1]))
+            acceptance = Acceptance(_ASSUMED_LENGTH, Counter([length + 1]))
         else:  # a large tree pays where a long query is nearly free, as on a GPU at a small batch size
             nodes, depth = (31, 5) if costs.pass_cost(batch_size, 32) < 1.3 else (5, 3)
             config = self.calibration.config(drafter, f"tree:{nodes},depth={min(depth, drafter.max_depth or depth)}")
-            acceptance = Acceptance(
-                _EXPECTED_LENGTHS.get(drafter.family, _DEFAULT_EXPECTED_LENGTH), Counter([nodes + 1])
-            )
+            acceptance = Acceptance(_ASSUMED_LENGTH, Counter([nodes + 1]))
         projection = costs.project(config, drafter, batch_size, acceptance)
         baseline = costs.baseline(batch_size).tokens_per_second
         longest = config.proposer.depth + 1
@@ -252,12 +242,13 @@ class _Planner:
             "break_even_length": projection.length_for(baseline),
             "worthwhile_length": projection.length_for(baseline * untrained_speedup * _WORTHWHILE_GAIN),
             "longest_length": longest,
+            "is_length_measured": bool(start),
             "expected_length": acceptance.length,
             "expected_speedup": costs.speedup(projection),
             "speedups": {length: costs.speedup(replace(projection, accepted_length=length)) for length in lengths},
             **training,
             **memory,
-            "command": self._run_command(name, draft, config.policy),
+            "command": self._run_command(name, draft, training["corpus_seconds"] + training["training_seconds"]),
         }
 
     def _training_cost(self, recipe: Recipe, drafter: TrainableDrafter, num_parameters: int) -> dict[str, float]:
@@ -326,10 +317,11 @@ class _Planner:
         engine = None if self.options.engine == "draftsmith" else self.options.engine
         return [("target", self.spec.name), ("engine", engine), *prompt_flags(self.options.prompts), *runtime.items()]
 
-    def _run_command(self, recipe: str, draft: str | None, policy: str) -> str:
+    def _run_command(self, recipe: str, draft: str | None, seconds: float) -> str:
+        budget = as_budget(max(seconds, budget_seconds(DEFAULT, self.on_gpu)))
         decoding = self.options.model_dump(
             include={"batch_size", "temperature", "top_p", "top_k"}, exclude_defaults=True
         )
-        keys = self.overrides | {f"eval.{key}": value for key, value in decoding.items()} | {"eval.policy": policy}
-        overrides = [("set", f"{key}={'null' if value is None else value}") for key, value in keys.items()]
-        return draftsmith_command("run", [("recipe", recipe), ("draft", draft), *self._common_flags(), *overrides])
+        overrides = [("set", f"eval.{key}={value}") for key, value in decoding.items()]
+        method = [("recipe", recipe.removeprefix("large/")), ("draft", draft)]
+        return draftsmith_command("run", [*method, *self._common_flags(), ("budget", budget), *overrides])

@@ -2,18 +2,23 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from draftsmith.config.loader import AUTO, load_recipe_with_origin
 from draftsmith.config.options import CorpusOptions, Goal, RunOptions
-from draftsmith.pipeline.run_record import ResolvedRun, default_out, resolve_run
+from draftsmith.errors import DraftsmithError, StaleWorkError
+from draftsmith.pipeline.recipe_file import RECIPE_FILE
+from draftsmith.pipeline.run_record import RUN_FILE, ResolvedRun, RunRecord, default_out, flatten, resolve_run
 from draftsmith.utils import launcher
 from draftsmith.utils.signals import exit_on_signal
+from draftsmith.utils.terminal import without_messages
 
 if TYPE_CHECKING:
+    from draftsmith.distributed.process_group import ProcessGroup
+    from draftsmith.pipeline.extension import Extension
     from draftsmith.pipeline.run import Run
 
 logger = logging.getLogger(__name__)
@@ -22,25 +27,42 @@ logger = logging.getLogger(__name__)
 def start_run(options: RunOptions, goal: Goal) -> Path:
     """Return the run's folder. A mistake in the recipe is reported before torch is imported."""
     started = time.monotonic()
-    resolved = _resolve(options)
+    options, out = _completed(options)
     if isinstance(options, CorpusOptions) and options.part:
         launcher.require_single_process("--part")
-        # The one has no corpus, and the other's is sized by its training job. The jobs that wait for this one go on.
-        if resolved.recipe.is_online or resolved.recipe.budget:
-            return resolved.out
-    with _opened(options, resolved, goal, started) as run:
+        # It has no corpus, but the jobs that wait for this one must go on.
+        if load_recipe_with_origin(options.recipe, options.recipe_overrides).recipe.is_online:
+            return out
+    with _opened(options, out, goal, started) as run:
         run.execute(options.dry_run)
-    return resolved.out
+    return out
 
 
 def plan_run(options: RunOptions) -> dict[str, Any]:
-    with _opened(options, _resolve(options), "report", time.monotonic()) as run:
+    with _opened(*_completed(options), "report", time.monotonic()) as run:
         run.execute(dry_run=True)
         return run.plan()
 
 
-def _resolve(options: RunOptions) -> ResolvedRun:
-    overrides = options.recipe_overrides
+def _completed(options: RunOptions) -> tuple[RunOptions, Path]:
+    """Return the options and the run's folder. An extension inherits what was stated for the run in that folder."""
+    loaded = load_recipe_with_origin(options.recipe, options.recipe_overrides)
+    out = options.out or default_out(loaded.recipe)
+    if options.extend and not (out / RECIPE_FILE).exists():
+        raise DraftsmithError(
+            f"--extend goes on from a finished run, and {out} holds none. Name its folder with --out."
+        )
+    if not (options.extend and (out / RUN_FILE).exists()):
+        return options, out
+    earlier = RunRecord.read(out / RUN_FILE)
+    stated = {key for key, _ in flatten(loaded.user_keys)}
+    inherited = {key: value for key, value in earlier.inherited.items() if key not in stated}
+    recipe = earlier.built_in if options.recipe == AUTO and earlier.built_in else options.recipe
+    return options.model_copy(update={"recipe": recipe, "overrides": inherited | options.recipe_overrides}), out
+
+
+def _resolve(options: RunOptions, out: Path, extension: "Extension | None") -> ResolvedRun:
+    overrides = options.recipe_overrides | ({"draft": str(extension.folder / "drafter")} if extension else {})
     loaded = load_recipe_with_origin(options.recipe, overrides)
     method = variant = None
     if loaded.built_in == AUTO:
@@ -54,23 +76,52 @@ def _resolve(options: RunOptions) -> ResolvedRun:
     if loaded.variants:
         from draftsmith.pipeline.recipe_variant import choose_variant
 
-        variant = choose_variant(loaded, overrides, options.out or default_out(loaded.recipe))
-    return resolve_run(options.recipe, overrides, options.out, variant, method)
+        variant = choose_variant(loaded, overrides, out)
+    return resolve_run(options.recipe, overrides, out, variant, method)
 
 
 @contextmanager
-def _opened(options: RunOptions, resolved: ResolvedRun, goal: Goal, started: float) -> Iterator["Run"]:
+def _opened(options: RunOptions, out: Path, goal: Goal, started: float) -> Iterator["Run"]:
+    runtime = load_recipe_with_origin(options.recipe, options.recipe_overrides).recipe.runtime
     with exit_on_signal():
         from draftsmith.distributed.process_group import ProcessGroup, launched_process_group
         from draftsmith.models.hardware import uses_gpus
+        from draftsmith.pipeline.extension import Extension
         from draftsmith.pipeline.run import Run
         from draftsmith.sizing.devices import named_devices
 
-        recipe, out, record = resolved
         devices = None if options.hardware is None else named_devices(options.hardware)
         part = None
         if isinstance(options, CorpusOptions) and options.part:
             index, count = map(int, options.part.split("/"))
             part = ProcessGroup(index, count)
-        with launched_process_group(not devices and uses_gpus(recipe.runtime)) as group:
-            yield Run(recipe, out, goal, options.corpus, group, part, record, devices, started)
+        with launched_process_group(not devices and uses_gpus(runtime)) as group:
+
+            def open_run(folder: Path, extension: Extension | None) -> Run:
+                recipe, _, record = _resolve(options, folder, extension)
+                return Run(recipe, folder, goal, options.corpus, group, part, record, devices, started, extension)
+
+            yield _extended(options, out, open_run, group) if options.extend else open_run(out, Extension.of(out))
+
+
+def _extended(
+    options: RunOptions, out: Path, open_run: Callable[[Path, "Extension | None"], "Run"], group: "ProcessGroup"
+) -> "Run":
+    """Only a changed input begins an extension, so that the same command also resumes one."""
+    from draftsmith.pipeline.extension import TRIAL_FOLDER, Extension, check_can_extend
+
+    loaded = load_recipe_with_origin(options.recipe, options.recipe_overrides)
+    check_can_extend(loaded.recipe, options.corpus, out)
+    try:
+        with without_messages():
+            return open_run(out, Extension.of(out))
+    except StaleWorkError as error:
+        if not (out / "drafter").exists():
+            raise DraftsmithError(f"{error} --extend needs a finished run, and this one has no drafter yet.") from error
+    extension = Extension.planned(out, dict(flatten(loaded.user_keys)) | options.recipe_overrides)
+    if options.dry_run:
+        return open_run(out / TRIAL_FOLDER, extension)
+    with without_messages():
+        open_run(out / TRIAL_FOLDER, extension).execute(dry_run=True)
+    group.run_on_main(extension.begin)
+    return open_run(out, Extension.of(out))

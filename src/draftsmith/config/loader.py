@@ -93,6 +93,8 @@ def _read(
         content, built_in, user_keys = _read(
             str(base), path.parent, f"{path}: extends", (*extending, path.resolve()), variant, method
         )
+        if str(base) in built_in_paths and base != AUTO:  # A recipe that extends another keeps the sizes that it gives.
+            content.pop("budget", None)
     variants = own_keys.get("variants") or {}
     if not (
         isinstance(variants, dict) and all(key in VARIANTS and isinstance(variants[key], dict) for key in variants)

@@ -45,6 +45,10 @@ Rows = Annotated[int | None, Field(ge=1, description="Measure a random sample of
 TimedRows = Annotated[int, Field(ge=0, description="Time this many of the measured prompts.")]
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value or []
+
+
 class RuntimeOptions(RuntimeSettings):
     @property
     def runtime(self) -> RuntimeSettings:
@@ -74,9 +78,16 @@ class RunOptions(RuntimeOptions):
     budget: str | None = Field(
         default=None,
         description="Size the run to take this long, report included, such as 20m or 2h. "
-        "Default: the recipe's. That of auto is 10m on a CPU, and 1h on a GPU.",
+        "Default: the recipe's, which for most built-in ones is 10m on a CPU and 1h on a GPU.",
     )
-    corpus: Path | None = Field(default=None, description="Train on this finished corpus instead of writing one.")
+    corpus: Annotated[list[Path], BeforeValidator(_as_list)] = Field(
+        default=[], description="Train on this finished corpus instead of writing one. Repeat the flag for more."
+    )
+    extend: bool = Field(
+        default=False,
+        description="Go on from the finished run in --out, with a larger budget, new prompts or a new version of "
+        "the target. Its drafter and report are kept.",
+    )
     out: Path | None = Field(default=None, description="The run's folder. Default: runs/RECIPE.")
     overrides: Mapping[str, Any] | None = Field(
         default=None, description="Override a recipe key, such as train.max_steps=100. Repeat the flag for more."
@@ -130,7 +141,7 @@ class GenerationSettings(DecodingSettings):
     seed: Seed = 0
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...],
-        BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ()),
+        BeforeValidator(_as_list),
         Field(description="End a response before this text. Repeat the flag for more."),
     ] = ()
 

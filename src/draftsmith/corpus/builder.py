@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from draftsmith.config.recipe import BY_BUDGET, Minutes, Recipe, SamplingParams
 from draftsmith.corpus import magpie
-from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states
+from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states, move_cached_states
+from draftsmith.corpus.merging import PARTS, copy_shards
+from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.responses import ResponseGenerator, ShardPrompts, has_answer
 from draftsmith.corpus.served_model import ServedModel
 from draftsmith.corpus.shards import MANIFEST, VERSION_WITH_IMAGES, Manifest, shard_counts, shard_path, write_shard
@@ -28,6 +30,7 @@ from draftsmith.prompts import Conversation, PromptSource, Selection, select_pro
 from draftsmith.prompts.suites import pinned
 from draftsmith.utils.files import file_checksum, file_lock, fingerprint, go_on_hint, refuse_if_stale
 from draftsmith.utils.progress import progress
+from draftsmith.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from draftsmith.corpus.server import ServerConnection
@@ -43,6 +46,7 @@ class CorpusBuilder:
     """The constructor checks all that it can without the target's weights, and writes nothing.
 
     Without `prompts`, the target writes its own. `exclude` holds the evaluation prompts.
+    The corpus begins with a copy of `earlier`, of which `spent_rows` count towards `corpus.rows`.
     """
 
     def __init__(
@@ -53,6 +57,8 @@ class CorpusBuilder:
         chat: ChatTokenizer,
         prompts: Selection | None,
         exclude: Sequence[Conversation],
+        earlier: Corpus | None = None,
+        spent_rows: int = 0,
     ) -> None:
         self.folder = folder
         self.settings = recipe.corpus
@@ -60,6 +66,9 @@ class CorpusBuilder:
         self.chat = chat
         self.prompts = prompts
         self.exclude = exclude
+        self.earlier = earlier
+        self._earlier_counts = Counter(earlier.manifest.counts if earlier else {})
+        self._most_prompts = self.settings.rows - spent_rows
         self._generates = self.settings.given_answers < 1
         stated = self.settings.recorded_values(exclude={"prompts", "batch_size", "keep_states_gb", "server"})
         if self.settings.server:
@@ -78,6 +87,10 @@ class CorpusBuilder:
                 **{f"corpus.{key}": value for key, value in stated.items()},
             },
         )
+        if earlier:
+            self.manifest.inputs[PARTS] = [earlier.digest]
+            self.manifest.sources = list(dict.fromkeys(earlier.manifest.sources + self.manifest.sources))
+            self.seed = derive_seed(self.seed, earlier.digest)  # Otherwise the target would write the same prompts.
         self.manifest.corpus_id = fingerprint([self.manifest.inputs, self.manifest.excluded])
         self.is_finished = False
         self.count_prompts: Callable[[], int] | None = None  # A run with a budget sets this.
@@ -91,12 +104,13 @@ class CorpusBuilder:
         self._sizes = None if self.is_finished or prompts is None else self._measure(prompts)
 
     def most_tokens(self, num_prompts: int) -> int:
-        """Return a bound on the size of a corpus of this many prompts."""
+        """Return a bound on the size of a corpus of this many new prompts."""
         max_new_tokens = self.settings.max_new_tokens
+        earlier = self._earlier_counts["tokens"]
         if not self._sizes:
-            return num_prompts * (magpie.most_prompt_tokens(self.chat) + max_new_tokens)
+            return earlier + num_prompts * (magpie.most_prompt_tokens(self.chat) + max_new_tokens)
         whole = self._sizes["prompt_tokens"] + self._sizes["most_responses"] * max_new_tokens
-        return whole * num_prompts // self._sizes["conversations"]
+        return earlier + whole * num_prompts // self._sizes["conversations"]
 
     def run(
         self,
@@ -113,16 +127,18 @@ class CorpusBuilder:
         if connection:
             self._connection = connection
         self._begin(load_target, part)
-        num_prompts = settings.rows if self.prompts is None or settings.more_prompts else len(self.prompts)
-        num_prompts = min(num_prompts, self.manifest.budget_rows or num_prompts)
-        prompts = self._magpie_prompts(load_target, num_prompts, part) if self.prompts is None else self.prompts
-        if self.prompts and num_prompts > len(self.prompts):
-            prompts = self._with_more_prompts(self.prompts, load_target, num_prompts, part)
+        own = self._unanswered()
+        num_prompts = self._most_prompts if own is None or settings.more_prompts else len(own)
+        num_prompts = min(num_prompts, self._most_prompts, self.manifest.budget_rows or num_prompts)
+        prompts = self._magpie_prompts(load_target, num_prompts, part) if own is None else own
+        if self.prompts and num_prompts > len(prompts):
+            prompts = self._with_more_prompts(prompts, self.prompts, load_target, num_prompts, part)
         num_prompts = min(num_prompts, len(prompts))
-        starts = range(0, num_prompts, settings.shard_rows)
-        shards = [range(start, min(start + settings.shard_rows, num_prompts)) for start in starts]
+        shards = [range(0)] * len(self.earlier.shard_sizes if self.earlier else ())  # These are written already.
+        for start in range(0, num_prompts, settings.shard_rows):
+            shards.append(range(start, min(start + settings.shard_rows, num_prompts)))
         # Hidden states wait in memory for their shard, so they must be sure to fit.
-        if cache:
+        if cache and prompts:
             self._sizes = self._sizes or self._measure(prompts)
             if (
                 settings.given_answers
@@ -132,7 +148,10 @@ class CorpusBuilder:
                 cache = None
         self._write_shards(load_target, prompts, shards, cache, part)
         counts = {key: count for key, count in prompts.counts.items() if key not in _SIZE_COUNTS}
-        self._finish(len(shards), counts | {"conversations": num_prompts})
+        counts["conversations"] = self._earlier_counts["conversations"] + num_prompts
+        if self.earlier:
+            counts["earlier_examples"] = len(self.earlier)
+        self._finish(len(shards), counts)
         if cache and self.is_finished and not cache.fits(self.manifest.counts["tokens"]):
             delete_cached_states(self.folder)  # Training uses all of them or none.
 
@@ -153,6 +172,15 @@ class CorpusBuilder:
                 self.manifest.shard_sizes = None
                 self.manifest.server = server
                 self.manifest.write(path)
+                if self.earlier:
+                    copy_shards([self.earlier], self.folder, self.manifest.corpus_id)
+                    move_cached_states(self.earlier.folder, self.folder)
+
+    def _unanswered(self) -> Selection | None:
+        if not (self.earlier and self.prompts):
+            return self.prompts
+        answered = self.earlier.find_prompts(self.prompts)
+        return self.prompts.take([index for index, each in enumerate(self.prompts) if each.key not in answered])
 
     def _prompts_within(self, minutes: Minutes, load_target: TargetLoader, part: ProcessGroup) -> int:
         if minutes == BY_BUDGET:
@@ -172,13 +200,13 @@ class CorpusBuilder:
         return select_prompts([PromptSource(path=str(folder))], num_prompts, self.seed, self.exclude)
 
     def _with_more_prompts(
-        self, own: Selection, load_target: TargetLoader, num_prompts: int, part: ProcessGroup
+        self, own: Selection, like: Selection, load_target: TargetLoader, num_prompts: int, part: ProcessGroup
     ) -> Selection:
         missing = num_prompts - len(own)
         logger.info(
-            "Your %s prompts are too few, so the target writes %s more like them.", f"{len(own):,}", f"{missing:,}"
+            "Your %s prompts are too few, so the target writes %s more like them.", f"{len(like):,}", f"{missing:,}"
         )
-        written = self._magpie_prompts(load_target, missing, part, like=own)
+        written = self._magpie_prompts(load_target, missing, part, like)
         usable = filter(PromptCheck(self.chat, max_prompt_tokens=self.settings.max_prompt_tokens).accepts, written)
         prompts = Selection.from_conversations([*own, *usable])
         prompts.counts = {**own.counts, "written_prompts": len(prompts) - len(own)}
@@ -272,10 +300,8 @@ class CorpusBuilder:
     def _resume_from(self, stored: Manifest) -> None:
         wanted = dict(self.manifest.inputs)
         uses_server = wanted.pop("corpus.server", None)
-        hint = f" (with --corpus {self.folder} to use this corpus as it is)"
-        if stored.inputs.get("target") != wanted["target"]:
-            hint = go_on_hint(self.folder.parent) or hint
-        sources = ", ".join(self.manifest.sources) or "the target"
+        hint = go_on_hint(self.folder.parent) or f" (with --corpus {self.folder} to use this corpus as it is)"
+        sources = ", ".join(pinned(source.path) for source in self.settings.prompts) or "the target"
         names = {"corpus.prompts": f"the prompts from {sources}", "target": f"the weights of {self.manifest.target}"}
         refuse_if_stale(self.folder, stored.inputs, wanted, hint, names)
         shards = range(len(stored.shard_sizes or ()))

@@ -138,3 +138,9 @@ def delete_cached_states(corpus_folder: Path, shard: int | None = None) -> None:
     pattern = "shard-*" if shard is None else f"shard-{shard:05d}.*"
     for path in corpus_folder.glob(f"{_FOLDER}/*/{pattern}"):
         path.unlink(missing_ok=True)
+
+
+def move_cached_states(corpus_folder: Path, destination: Path) -> None:
+    """They stay valid in a corpus that begins with the same shards."""
+    if (corpus_folder / _FOLDER).is_dir() and not (destination / _FOLDER).exists():
+        (corpus_folder / _FOLDER).rename(destination / _FOLDER)

@@ -83,7 +83,7 @@ def _new_rows(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> li
 def _rows_like(
     prompts: Sequence[Conversation], engine: EngineClient, chat: ChatTokenizer, seeds: list[int]
 ) -> list[dict[str, Any]]:
-    """Each seed picks a prompt. The row keeps its system prompt, its tools and the opening of its first turn."""
+    """Each seed picks a prompt. The row keeps its system prompt, tools and template options, and its opening."""
     originals = [prompts[seed % len(prompts)] for seed in seeds]
     first_turns = [next(each for each in one.messages if each["role"] == "user")["content"] for one in originals]
     encoded: list[Any] = [
@@ -96,7 +96,8 @@ def _rows_like(
         original = originals[index]
         if text and text != first_turns[index]:
             system = [message for message in original.messages[:1] if message["role"] == "system"]
-            rows.append({"messages": [*system, {"role": "user", "content": text}], "tools": original.tools})
+            row = {"messages": [*system, {"role": "user", "content": text}], "tools": original.tools}
+            rows.append(row | {"chat_template_kwargs": original.template_kwargs})
     return rows
 
 

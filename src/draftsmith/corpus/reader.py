@@ -19,7 +19,7 @@ from draftsmith.corpus.shards import (
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.prefix_cache import pays_off
 from draftsmith.prompts import Conversation
-from draftsmith.utils.files import file_checksum
+from draftsmith.utils.files import file_checksum, fingerprint
 
 
 class Corpus:
@@ -46,6 +46,12 @@ class Corpus:
 
     def __len__(self) -> int:
         return sum(self.shard_sizes)
+
+    @property
+    def digest(self) -> str:
+        """Under a time limit, the same inputs can give another corpus, so this covers the shards too."""
+        manifest = self.manifest
+        return fingerprint([manifest.inputs, manifest.excluded, manifest.shard_checksums or manifest.counts])
 
     @property
     def shares_prefixes(self) -> bool:

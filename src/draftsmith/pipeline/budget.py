@@ -12,7 +12,7 @@ from itertools import cycle, islice
 
 import torch
 
-from draftsmith.config.budget import as_budget, budget_seconds
+from draftsmith.config.budget import as_budget
 from draftsmith.config.recipe import BY_BUDGET, GREEDY
 from draftsmith.corpus.hidden_states import CachedSource
 from draftsmith.corpus.served_model import ServedModel
@@ -42,10 +42,9 @@ _MAX_TIMED_EXAMPLES = 16
 
 
 class Budget:
-    def __init__(self, projection: Projection, started: float, num_report_prompts: int) -> None:
+    def __init__(self, projection: Projection, seconds: float, started: float, num_report_prompts: int) -> None:
         """`started` is a `time.monotonic`. Without report prompts, the run ends with its training."""
-        assert projection.recipe.budget
-        self.seconds = budget_seconds(projection.recipe.budget, projection.target.devices.is_gpu)
+        self.seconds = seconds
         self._projection = projection
         self._recipe = projection.recipe
         self._deadline = started + self.seconds
@@ -57,7 +56,7 @@ class Budget:
             download()
         self._deadline += time.monotonic() - started
 
-    def count_earlier_corpus(self, num_prompts: int) -> None:
+    def count_written_corpus(self, num_prompts: int) -> None:
         """An earlier launch wrote it, and its time is projected."""
         self._deadline -= num_prompts * self._projection.rates(is_cached=False).prompt
 
@@ -74,7 +73,7 @@ class Budget:
         world_size = costs.devices.world_size
         projected = estimate(projection, self.seconds)
         cached_prompts = corpus.keep_states_gb * 1e9 / projection.state_bytes_per_token / projection.tokens_per_prompt
-        is_cached = projected.work.prompts <= cached_prompts
+        is_cached = projected.work.all_prompts <= cached_prompts
         traffic = projection.traffic
         token = decode_step_seconds(target, chat, corpus, corpus.batch_size) * costs.devices_per_copy / world_size
         tokens = RESPONSE_TOKEN_COST * traffic.response_tokens(corpus.max_new_tokens)
@@ -83,8 +82,12 @@ class Budget:
         if create_drafter:
             seconds = self._training_seconds(target, create_drafter(target), is_cached)
             rates = rates._replace(trained_prompt=seconds / world_size / _STEP_SHARE)
-        most_prompts = min(projection.most_prompts, 0.9 * cached_prompts if is_cached else math.inf)
-        work = best_work(rates, max(0, self._seconds_left(rates)), most_prompts, traffic.num_prompts)
+        most_prompts = min(
+            projection.most_prompts, 0.9 * cached_prompts - traffic.earlier_prompts if is_cached else math.inf
+        )
+        work = best_work(
+            rates, max(0, self._seconds_left(rates)), most_prompts, traffic.num_prompts, traffic.earlier_prompts
+        )
         logger.info(
             "By timing, the budget allows %s prompts in %s, and then about %.2g epochs.",
             f"{work.prompts:,}",

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.budget import Budget
 from draftsmith.pipeline.drafter_init import DrafterInit
+from draftsmith.pipeline.extension import TRIAL_FOLDER, Extension, with_earlier_corpus
 from draftsmith.pipeline.finalize import Finalizer
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path, resolved_text, write_resolved_recipe
 from draftsmith.pipeline.run_export import export_run
@@ -61,12 +63,13 @@ class Run:
         recipe: Recipe,
         out: Path,
         goal: Goal,
-        given_corpus: Path | None = None,
+        corpora: Sequence[Path] = (),
         group: ProcessGroup = SINGLE_PROCESS,
         part: ProcessGroup | None = None,
         record: RunRecord | None = None,
         planned_for: Devices | None = None,
         started: float | None = None,
+        extension: Extension | None = None,
     ) -> None:
         """`group` is the processes of this launch, and `part` is this job's place in a job array for the corpus.
 
@@ -79,7 +82,7 @@ class Run:
         self.group = group
         self._part = part
         self._record = record
-        self._check_arguments(given_corpus)
+        self._check_arguments(corpora)
         self._recorded_at_start = self._recorded()
         runtime = recipe.runtime
         if goal == "download" or planned_for:  # A login node has no GPU.
@@ -87,16 +90,22 @@ class Run:
         load_served = self._served_model if recipe.has_served_target else None
         self.placement = Placement(ModelSpec(recipe.target, choose_hardware(runtime)), group, load_served)
         self.spec = self.placement.spec
-        if (out / "corpus" / MANIFEST).is_file():
-            self.spec.keep_older_revision(Manifest.read(out / "corpus" / MANIFEST).inputs.get("target"))
-        self._prompts = RunPrompts(recipe, out, self.spec, needs_training_prompts=not given_corpus)
+        for folder in (extension.folder, out) if extension else (out,):
+            if (folder / "corpus" / MANIFEST).is_file():
+                self.spec.keep_older_revision(Manifest.read(folder / "corpus" / MANIFEST).inputs.get("target"))
+        self._prompts = RunPrompts(recipe, out, self.spec, not corpora, extension.corpus if extension else None)
         self.chat = self._prompts.chat
-        self._sizes = RunSizes(self.spec, self._prompts, given_corpus, group.world_size, planned_for)
-        if recipe.budget and record and not record.is_sized and goal != "download":
+        kept = extension.kept_corpus(self.spec.revision, self.chat.digest) if extension else None
+        spent_rows = extension.spent_rows if extension and kept else 0
+        given = with_earlier_corpus(kept, list(map(Corpus, corpora)))
+        self._sizes = RunSizes(
+            self.spec, self._prompts, given, group.world_size, planned_for, extension if kept else None
+        )
+        if recipe.budget and record and not (record.is_sized or part or goal == "download"):
             # Rank 0 decides, since the devices' speeds are measured.
-            self.recipe = recipe = group.run_on_main(partial(self._sizes.sized, recipe, record, out))
+            recipe, record.is_sized = group.run_on_main(partial(self._sizes.sized, recipe, record.stated_keys, out))
+            self.recipe = recipe
             record.recipe = recipe.recorded_values()
-            record.is_sized = True
         self._prompts.select_for_training(recipe)
         # A server may write the corpus long before the target is loaded.
         if goal in ("drafter", "report") and not recipe.has_served_target:
@@ -114,7 +123,7 @@ class Run:
             )
         self._eval_prompts = self._prompts.evaluation() if goal in ("download", "report") else []
         # An online run is identified by the policy that was stated, as it was before engines limited policies.
-        self._data = open_training_data(recipe, out, given_corpus, self._prompts, self.spec, self.chat)
+        self._data = open_training_data(recipe, out, given, self._prompts, self.spec, kept, spent_rows)
         if self._served and self._data.is_ready and self.corpus and self.corpus.manifest.counts.get("images"):
             raise DraftsmithError("The corpus has images, for which a server gives no hidden states.")
         if goal != "corpus":
@@ -146,21 +155,34 @@ class Run:
 
     @cached_property
     def _budget(self) -> Budget:
+        assert self.recipe.budget
         projection = self._sizes.projection(self.recipe, None if self.goal == "corpus" else self.drafter_init.info)
-        return Budget(projection, self._started, len(self._eval_prompts))
+        return Budget(projection, self._sizes.seconds(self.recipe.budget), self._started, len(self._eval_prompts))
 
     def _begin_budget(self) -> None:
-        self._budget.leave_out(self._download_models)
+        if not self._served:  # Of a target on a server, only two tensors are fetched.
+            self._budget.leave_out(self._download_models)
         if builder := self._data.builder:
             create = None if self.goal == "corpus" else self.drafter_init.create
             load = self.placement.unsharded
             builder.count_prompts = lambda: self._budget.corpus_prompts(load(), self.chat, create)
             if builder.is_finished:
-                self._budget.count_earlier_corpus(self._data.num_examples)
+                self._budget.count_written_corpus(builder.manifest.budget_rows or self._data.num_examples)
 
     def _work(self) -> None:
-        if self.recipe.budget:
+        if (
+            self._part
+            and self._record
+            and self.recipe.budget
+            and self._sizes.needs_timing(self.recipe, self._record.stated_keys)
+        ):
+            logger.info("A budget sizes this corpus by timing, so the job that trains will write it.")
+            return
+        if self.recipe.budget and not self._part:
             self._begin_budget()
+        if (merger := self._data.merger) and not merger.is_finished:
+            self.group.run_on_main(merger.run)
+            merger.is_finished = True
         if self._data.builder and not self._data.builder.is_finished:
             self._write_corpus(self._data.builder)
         if not self._data.is_ready:
@@ -273,7 +295,8 @@ class Run:
 
     def _summarize(self, dry_run: bool) -> None:
         data = self._data
-        summary = RunSummary(self.recipe, self.out, self.placement, self._sizes.planned_for)
+        out = self.out.parent if self.out.name == TRIAL_FOLDER else self.out
+        summary = RunSummary(self.recipe, out, self.placement, self._sizes.planned_for)
         if self._served:
             summary.add_server(self._served.command)
         if data.corpus_folder:
@@ -309,10 +332,10 @@ class Run:
                     self._served.write_command(self.out)
         self._prompts.save()
 
-    def _check_arguments(self, given_corpus: Path | None) -> None:
+    def _check_arguments(self, corpora: Sequence[Path]) -> None:
         if self.out.is_dir() and any(self.out.glob("[!.]*")) and not (self.out / RECIPE_FILE).exists():
             raise DraftsmithError(f"{self.out} holds files that are not a run's. Pass a new or empty folder as --out.")
-        if self.recipe.is_online and (given_corpus or self.goal == "corpus" or not self.recipe.corpus.prompts):
+        if self.recipe.is_online and (corpora or self.goal == "corpus" or not self.recipe.corpus.prompts):
             raise DraftsmithError(
                 "An online recipe has no corpus: it decodes your prompts as it trains. Pass --prompts FILE."
             )

@@ -1,6 +1,7 @@
 """A run saves the prompts that it chose. A later release that would choose others then leaves the run as it is."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
@@ -9,6 +10,7 @@ from pathlib import Path
 from pydantic import Field
 
 from draftsmith.config.recipe import Recipe
+from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST
 from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.eval.prompt_sets import evaluation_prompts
@@ -44,10 +46,17 @@ class ReadingRecord(Record):
 
 
 class RunPrompts:
-    """The constructor writes nothing. Call `save` once the run holds its folder's lock."""
+    """The constructor writes nothing. Call `save` once the run holds its folder's lock.
 
-    def __init__(self, recipe: Recipe, out: Path, spec: ModelSpec, needs_training_prompts: bool) -> None:
+    `earlier` is the corpus of a run that this one extends. None of its prompts is held out.
+    """
+
+    def __init__(
+        self, recipe: Recipe, out: Path, spec: ModelSpec, needs_training_prompts: bool, earlier: Corpus | None = None
+    ) -> None:
         self._recipe = recipe
+        self._earlier = earlier
+        self._num_earlier = earlier.manifest.counts["conversations"] if earlier else 0
         self._folder = out / PROMPTS_FOLDER
         self._unsaved: dict[Path, Selection] = {}
         self._reading = ReadingRecord.of(out)
@@ -70,15 +79,21 @@ class RunPrompts:
         self.online: Sequence[Conversation] = []
         self._reads_prompts = reads_prompts
 
-    def traffic(self) -> Traffic:
-        """Describe the training prompts. Before they are selected, this reads their files."""
+    def traffic(self, kept: Corpus | None) -> Traffic:
+        """Describe the training prompts. `kept` is the earlier corpus, if the new one begins with it."""
+        earlier_prompts = self._num_earlier if kept else 0
         if not self._reads_prompts:
-            return Traffic()
+            return Traffic(earlier_prompts=earlier_prompts)
+        sampling = {}
         if selected := self.corpus or self.online:
-            return Traffic.of(selected[:NUM_SAMPLED], len(selected), self.chat, {})
-        pool = self._pool
-        sample = pool.draw(min(NUM_SAMPLED, len(pool)), self._recipe.seed)
-        return Traffic.of(sample, max(1, len(pool) - self.is_heldout * len(self.excluded)), self.chat, pool.sampling)
+            sample, count = selected[:NUM_SAMPLED], len(selected)
+        else:
+            pool = self._pool
+            sample = pool.draw(min(NUM_SAMPLED, len(pool)), self._recipe.seed)
+            count = len(pool) - self.is_heldout * len(self.excluded)
+            sampling = pool.sampling
+        count -= count * len(kept.find_prompts(sample)) // len(sample) if kept else 0
+        return replace(Traffic.of(sample, max(1, count), self.chat, sampling), earlier_prompts=earlier_prompts)
 
     def select_for_training(self, recipe: Recipe) -> None:
         """`recipe` is the run's own, with its sizes filled in."""
@@ -108,7 +123,9 @@ class RunPrompts:
         path = self._folder / f"{purpose}-{name}.jsonl"
         if path.exists() and not (saved := Selection.load(path)).has_changed_images():
             return saved
-        self._unsaved[path] = select()
+        # An extension is measured on the same prompts as the run before it, unless the files have changed.
+        kept = self._earlier and self._earlier.folder.parent / PROMPTS_FOLDER / path.name
+        self._unsaved[path] = Selection.load(kept) if kept and purpose == "heldout" and kept.exists() else select()
         return self._unsaved[path]
 
     def _load_evaluation(self) -> Selection:
@@ -135,7 +152,7 @@ class RunPrompts:
         recipe = self._recipe
         self._pool.leave_out(self.excluded)
         # Online prompts stand for live traffic, so they keep their order.
-        rows = recipe.corpus.rows
+        rows = recipe.corpus.rows + self._num_earlier  # The corpus passes over those that it has answered.
         selection = self._pool.first(rows) if recipe.is_online else self._pool.sample(rows, recipe.seed)
         if self._reading.is_legacy:
             return selection
@@ -148,8 +165,10 @@ class RunPrompts:
             return Selection.from_conversations([])
         count = min(_MAX_HELDOUT, max(_MIN_HELDOUT, int(_HELDOUT_FRACTION * num_conversations)))
         # What the target cannot take stays in the pool, where the check of the training prompts names it.
-        drawn = self._pool.draw(min(4 * count, num_conversations), self._recipe.seed)
-        heldout = list(islice(filter(self._training_check().accepts, drawn), count))
+        drawn = self._pool.draw(min(4 * count + self._num_earlier, num_conversations), self._recipe.seed)
+        answered = self._earlier.find_prompts(drawn) if self._earlier else set()
+        unseen = (each for each in drawn if each.key not in answered)
+        heldout = list(islice(filter(self._training_check().accepts, unseen), count))
         # Many runs of an agent on a single task overlap, and no split would keep them apart.
         is_enough = len(heldout) >= _MIN_HELDOUT and len(self._pool.overlapping(heldout)) <= num_conversations / 2
         return Selection.from_conversations(heldout if is_enough else [])

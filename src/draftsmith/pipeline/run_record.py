@@ -43,7 +43,12 @@ class RunRecord(Record):
     @property
     def stated_keys(self) -> list[str]:
         """An override may be a whole section."""
-        return [key for key, _ in _flatten(self.stated)]
+        return [key for key, _ in flatten(self.stated)]
+
+    @property
+    def inherited(self) -> dict[str, Any]:
+        """Return the stated keys that an extension of the run takes over."""
+        return {key: value for key, value in flatten(self.stated) if not key.startswith(_NEVER_KEPT)}
 
 
 class ResolvedRun(NamedTuple):
@@ -58,14 +63,14 @@ def resolve_run(
     """Load the recipe. If the folder holds a run of it, keep that run's value for each key that the user left alone."""
     recipe, built_in, user_keys, _ = load_recipe_with_origin(name, overrides, variant, method)
     out = out or default_out(recipe)
-    stated = to_jsonable_python(dict(_flatten(user_keys)) | dict(overrides), fallback=str)
+    stated = to_jsonable_python(dict(flatten(user_keys)) | dict(overrides), fallback=str)
     latest = recipe.recorded_values()
     record = RunRecord(built_in=built_in, stated=stated, recipe=latest)
     earlier = RunRecord.read(out / RUN_FILE) if (out / RUN_FILE).exists() else _infer_record(out, record)
     has_work = any(out.glob("corpus/[!.]*")) or any(out.glob("stages/*/checkpoint-*")) or (out / "drafter").exists()
     if not earlier or (earlier.is_sized and not has_work):
         return ResolvedRun(recipe, out, record)
-    if earlier.is_sized and earlier.stated.get("budget") != stated.get("budget"):
+    if (earlier.is_sized or (out / "drafter").exists()) and earlier.stated.get("budget") != stated.get("budget"):
         refuse_if_stale(out, earlier.recipe, {"budget": recipe.budget}, go_on_hint(out))
 
     is_own_recipe_file = is_resolved_recipe(Path(name), out)
@@ -73,6 +78,8 @@ def resolve_run(
     if earlier.built_in == built_in and not is_own_recipe_file:
         content = _apply_changes(earlier, record)
         record = record.model_copy(update={"is_sized": earlier.is_sized})
+        if not has_work:  # Whether a default budget applies is decided anew.
+            content["budget"] = latest["budget"]
     content = _without_new_keys(content, earlier.recipe, out)
     if record.is_sized:
         logger.info("%s keeps the sizes that it was started with.", out)
@@ -140,16 +147,16 @@ def _without_new_keys(content: dict[str, Any], recorded: dict[str, Any], out: Pa
     return prune(content, recorded, recipe.model_dump(exclude_defaults=True)) | {"stages": content["stages"]}
 
 
-def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in content.items():
         if isinstance(value, dict) and value and key not in _SINGLE_VALUES:
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
 def _log_kept_values(out: Path, content: dict[str, Any], latest: dict[str, Any]) -> None:
-    latest_values = dict(_flatten(latest | {"description": content.get("description")}))
-    kept = [f"{key}={value}" for key, value in _flatten(content) if latest_values.get(key) != value]
+    latest_values = dict(flatten(latest | {key: content.get(key) for key in ("description", "budget")}))
+    kept = [f"{key}={value}" for key, value in flatten(content) if latest_values.get(key) != value]
     if kept:
         logger.info("%s keeps the values that it was started with: %s.", out, ", ".join(kept))

@@ -1,9 +1,7 @@
 """Sizes a run that has a budget, and projects what any run will take."""
 
-import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,18 +13,22 @@ from draftsmith.config.budget import budget_seconds
 from draftsmith.config.loader import with_keys
 from draftsmith.config.recipe import BY_BUDGET, Recipe
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import MANIFEST, Manifest
 from draftsmith.drafters.config import DrafterConfig
 from draftsmith.drafters.trainable import DrafterInfo
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
+from draftsmith.pipeline.extension import Extension
 from draftsmith.pipeline.run_prompts import RunPrompts
-from draftsmith.pipeline.run_record import RunRecord
 from draftsmith.sizing.devices import Devices, present_devices
 from draftsmith.sizing.estimate import Estimate, estimate
 from draftsmith.sizing.projection import Projection, TargetCosts
-from draftsmith.sizing.sizes import Sizer
+from draftsmith.sizing.sizes import Sizer, has_fixed_corpus, is_small_job, is_small_target
 from draftsmith.sizing.traffic import Traffic
 from draftsmith.utils.files import free_disk
+from draftsmith.utils.terminal import without_messages
+
+_SIZED_CORPUS_KEYS = ("rows", "minutes", "more_prompts", "max_new_tokens", "shard_rows", "temperature", "top_p")
 
 
 class RunSizes:
@@ -36,36 +38,62 @@ class RunSizes:
         self,
         spec: ModelSpec,
         prompts: RunPrompts,
-        given_corpus: Path | None,
+        given: Sequence[Corpus],
         world_size: int,
         planned_for: Devices | None,
+        extension: Extension | None,
     ) -> None:
+        """`extension` is given only if its corpus is kept."""
+        self._extension = extension
         self.planned_for = planned_for
         self._spec = spec
         self._prompts = prompts
-        self._corpus = Corpus(given_corpus) if given_corpus else None
-        self._given_prompts = len(self._corpus) if self._corpus else None
+        self._given = given
+        self._given_prompts = sum(map(len, given)) or None
         self._world_size = world_size
 
-    def sized(self, recipe: Recipe, record: RunRecord, out: Path) -> Recipe:
+    def sized(self, recipe: Recipe, stated: Sequence[str], out: Path) -> tuple[Recipe, bool]:
+        """Return the recipe, and whether it was sized. A default budget leaves a small job as its recipe states it."""
+        assert recipe.budget
+        spent_seconds = self._spent_seconds(recipe.budget)
+        if not self._given and any(out.glob("corpus/shard-*")):  # Another recipe, or a job array, has sized the corpus.
+            inputs = Manifest.read(out / "corpus" / MANIFEST).inputs
+            written = {key: inputs[key] for name in _SIZED_CORPUS_KEYS if (key := f"corpus.{name}") in inputs}
+            recipe = with_keys(recipe, {key: value for key, value in written.items() if key not in stated})
+            stated = [*stated, *written]
+        if "budget" not in stated and is_small_job(recipe, stated, self._spec.config.hidden_size, self._given_prompts):
+            return with_keys(recipe, {"budget": None}), False
         start = self._drafter_init(recipe)
-        return Sizer(
+        sizer = Sizer(
             recipe=recipe,
             method=start.family.family,
-            stated=record.stated_keys,
+            stated=stated,
             target=self._costs,
-            traffic=self._traffic(),
+            traffic=self._traffic,
             describe_drafter=lambda sized: self._drafter_init(sized).info,
-            is_new=start.name == "untrained" and start.family.needs_hidden_states,
+            reads_hidden_states=start.family.needs_hidden_states,
+            is_new=start.name == "untrained",
             free_disk=free_disk(out),
             given_prompts=self._given_prompts,
-        ).sized()
+            spent_seconds=spent_seconds,
+        )
+        return sizer.sized(), True
+
+    def needs_timing(self, recipe: Recipe, stated: Sequence[str]) -> bool:
+        """Return whether only the job that trains can size the corpus. Otherwise a job array may write it as stated."""
+        if "budget" in stated or recipe.corpus.minutes == BY_BUDGET:
+            return True
+        return not (has_fixed_corpus(recipe, stated) or is_small_target(self._spec.config.hidden_size))
+
+    def seconds(self, budget: str) -> float:
+        """Return what this run has of the budget."""
+        return budget_seconds(budget, self._costs.devices.is_gpu) - self._spent_seconds(budget)
 
     def projection(self, recipe: Recipe, drafter: DrafterInfo | None = None) -> Projection:
-        return Projection(recipe, drafter or self._drafter_init(recipe).info, self._costs, self._traffic())
+        return Projection(recipe, drafter or self._drafter_init(recipe).info, self._costs, self._traffic)
 
     def estimate(self, recipe: Recipe, drafter: DrafterInfo) -> Estimate:
-        seconds = budget_seconds(recipe.budget, self._costs.devices.is_gpu) if recipe.budget else None
+        seconds = self.seconds(recipe.budget) if recipe.budget else None
         return estimate(self.projection(recipe, drafter), seconds, self._given_prompts)
 
     def plan(self, recipe: Recipe, drafter_init: DrafterInit) -> dict[str, Any]:
@@ -74,7 +102,7 @@ class RunSizes:
         found = self.estimate(recipe, info)
         keys: dict[str, Any] = {}
         if recipe.corpus.minutes == BY_BUDGET:
-            keys = {"corpus.rows": found.work.prompts, "corpus.minutes": None}
+            keys = {"corpus.rows": found.work.all_prompts, "corpus.minutes": None}
         open_stages = [name for name, stage in recipe.stage_settings.items() if stage.minutes == BY_BUDGET]
         for name in open_stages:
             keys[f"stages.{name}.max_steps"] = math.ceil(found.steps / len(open_stages))
@@ -90,20 +118,15 @@ class RunSizes:
     def _costs(self) -> TargetCosts:
         return TargetCosts(self._spec, self.planned_for or present_devices(self._spec.hardware, self._world_size))
 
+    @cached_property
     def _traffic(self) -> Traffic:
-        return Traffic.of_corpus(self._corpus) if self._corpus else self._prompts.traffic()
+        if self._given:
+            return Traffic.of_corpora(self._given)
+        return self._prompts.traffic(self._extension.corpus if self._extension else None)
+
+    def _spent_seconds(self, budget: str) -> float:
+        return self._extension.spent_seconds(budget, self._costs.devices.is_gpu) if self._extension else 0
 
     def _drafter_init(self, recipe: Recipe) -> DrafterInit:
-        with _without_messages():  # The run makes its own, which says whatever there is to say.
+        with without_messages():  # The run makes its own, which says whatever there is to say.
             return DrafterInit(recipe, self._spec, lambda: torch.zeros(self._spec.config.vocab_size))
-
-
-@contextmanager
-def _without_messages() -> Iterator[None]:
-    logger = logging.getLogger("draftsmith")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -60,6 +60,10 @@ class RunSummary:
         if data.is_ready:
             self._add("corpus", f"{data.num_examples:,} examples, already in {data.corpus_folder}")
             return
+        if data.merger:
+            folders = ", ".join(str(corpus.folder) for corpus in data.merger.corpora)
+            self._add("corpus", f"{data.num_examples:,} examples, from {folders}", _BYTES_PER_TOKEN * data.most_tokens)
+            return
         num_examples = data.num_examples
         settings = self._recipe.corpus
         count = f"{num_examples:,} prompts"
@@ -69,6 +73,8 @@ class RunSummary:
             count = f"as many prompts as {settings.minutes:g} minutes allow, up to {num_examples:,},"
         origin = ", ".join(source.path for source in settings.prompts) or "the target itself"
         text = f"{count} from {origin}"
+        if data.builder and data.builder.earlier:
+            text = f"the earlier run's {len(data.builder.earlier):,} examples, and what it has not answered of {text}"
         if settings.prompts and settings.more_prompts:
             text += ", and if those are too few, more like them from the target"
         if prompt_counts.get("turns", 0) > num_examples:
@@ -141,7 +147,8 @@ class RunSummary:
 
     def add_estimate(self, estimate: Estimate, num_parameters: int) -> None:
         """A budget leaves the amounts open, so its projection replaces the limits that the other lines counted."""
-        work = f"{estimate.work.prompts:,} prompts, {estimate.steps:,} steps, a drafter of {num_parameters / 1e6:,.1f}M"
+        work = f"{estimate.work.all_prompts:,} prompts, {estimate.steps:,} steps"
+        work += f", a drafter of {num_parameters / 1e6:,.1f}M"
         memory = decimal(int(estimate.peak_memory_bytes))
         self._add("plan", f"projected: {work} parameters, {as_budget(estimate.seconds)}, and {memory} on each device")
         for problem in estimate.problems:

@@ -1,11 +1,13 @@
-"""A run trains on a corpus that it writes, on a finished one from `--corpus`, or online on prompts that it decodes."""
+"""A run trains on a corpus that it writes, on finished ones from `--corpus`, or online on prompts that it decodes."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.builder import CorpusBuilder
+from draftsmith.corpus.merging import CorpusMerger
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Manifest
 from draftsmith.errors import DraftsmithError
@@ -24,6 +26,7 @@ class TrainingData:
     corpus_folder: Path | None = None
     builder: CorpusBuilder | None = None
     num_turns: int = 0  # of those prompts, if they have been counted
+    merger: CorpusMerger | None = None
 
     @property
     def most_examples(self) -> int:
@@ -32,17 +35,27 @@ class TrainingData:
     @property
     def most_tokens(self) -> int:
         """Return a bound on the size of a corpus that is still to be written."""
+        if self.merger:
+            return self.merger.manifest.counts["tokens"]
         assert self.builder
         return self.builder.most_tokens(self.num_examples)
 
     @property
     def is_ready(self) -> bool:
-        return self.builder is None or self.builder.is_finished
+        return all(writer.is_finished for writer in (self.builder, self.merger) if writer)
 
 
 def open_training_data(
-    recipe: Recipe, out: Path, given_corpus: Path | None, prompts: RunPrompts, spec: ModelSpec, chat: ChatTokenizer
+    recipe: Recipe,
+    out: Path,
+    given: Sequence[Corpus],
+    prompts: RunPrompts,
+    spec: ModelSpec,
+    earlier: Corpus | None,
+    spent_rows: int,
 ) -> TrainingData:
+    """A corpus that is written adds to `earlier`, of which `spent_rows` count towards `corpus.rows`."""
+    chat = prompts.chat
     if recipe.is_online:
         inputs = {
             "prompts": [(prompt.portable_messages, prompt.tools, *prompt.template_inputs) for prompt in prompts.online],
@@ -51,13 +64,16 @@ def open_training_data(
             **recipe.corpus.model_dump(include={"temperature", "top_p", "top_k", "max_new_tokens"}),
         }
         return TrainingData(fingerprint(inputs), len(prompts.online))
-    if given_corpus:
-        corpus = Corpus(given_corpus)
-        _check_given_corpus(corpus, spec, chat)
+    if given:
+        for corpus in given:
+            _check_given_corpus(corpus, spec, chat)
         if recipe.corpus.prompts:
             logger.warning("--corpus is given, so the prompts for a new corpus are not read.")
-        return TrainingData(_fingerprint_of(corpus.manifest), len(corpus), corpus.folder)
-    builder = CorpusBuilder(out / "corpus", recipe, spec, chat, prompts.corpus, prompts.excluded)
+        if len(given) == 1:
+            return TrainingData(_fingerprint_of(given[0].manifest), len(given[0]), given[0].folder)
+        merger = CorpusMerger(out / "corpus", given)
+        return TrainingData(_fingerprint_of(merger.manifest), sum(map(len, given)), merger.folder, merger=merger)
+    builder = CorpusBuilder(out / "corpus", recipe, spec, chat, prompts.corpus, prompts.excluded, earlier, spent_rows)
     num_prompts = recipe.corpus.rows if prompts.corpus is None else len(prompts.corpus)
     num_examples = sum(builder.manifest.shard_sizes or ()) or num_prompts
     num_turns = prompts.corpus.counts.get("turns", 0) if prompts.corpus else 0
@@ -78,5 +94,5 @@ def _check_given_corpus(corpus: Corpus, spec: ModelSpec, chat: ChatTokenizer) ->
             )
     if manifest.inputs["target"] != spec.revision:
         logger.warning(
-            "That corpus holds the responses of %s, not of this target. It is used as it is.", manifest.target
+            "%s holds the responses of %s, not of this target. It is used as it is.", corpus.folder, manifest.target
         )

@@ -48,6 +48,7 @@ from draftsmith.utils.files import Record, digest_files, go_on_hint, refuse_if_s
 logger = logging.getLogger(__name__)
 
 _NO_EFFECT_ON_WEIGHTS = frozenset({"save_steps", "log_steps", "eval_steps", "trackers", "gradient_checkpointing"})
+_TEXT_INPUTS = ("target", "train.text", "train.text_column", "train.text_tokens", "train.text_row_tokens")
 _ACCEPTANCE_HEAD_BLOCKS = 3
 
 
@@ -100,10 +101,11 @@ class TrainingStage:
                 go_on_hint(folder.parents[1]),
                 names,
             )
+        if stored and all(stored.inputs.get(key) == self.record.inputs.get(key) for key in _TEXT_INPUTS):
+            self._is_text_packed = (folder / "text" / MANIFEST).exists()  # A download packs it before a run is sized.
         if stored and stored.inputs == self.record.inputs:
             self.record = stored
-            self._is_text_packed = (folder / "text" / MANIFEST).exists()
-        elif self.settings.text:
+        elif self.settings.text and not self._is_text_packed:
             check_text(self.settings)
         self._check_environment()
 

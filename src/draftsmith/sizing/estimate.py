@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
             "seconds": round(self.seconds),
             "peak_memory_gb": round(self.peak_memory_bytes / 1e9, 3),
             "disk_gb": round(self.disk_bytes / 1e9, 3),
-            "prompts": self.work.prompts,
+            "prompts": self.work.all_prompts,
             "steps": self.steps,
             "problems": self.problems,
         }
@@ -48,7 +48,7 @@ def estimate(projection: Projection, budget_seconds: float | None, given_prompts
         settings = projection.recipe.eval
         report = report_seconds(rates, settings, projection.traffic, settings.rows or _DEFAULT_REPORT_PROMPTS)
         work = _work(projection, rates, budget_seconds and budget_seconds - rates.set_up - report, given_prompts)
-        corpus_tokens = work.prompts * projection.tokens_per_prompt
+        corpus_tokens = work.all_prompts * projection.tokens_per_prompt
         cache_bytes = corpus_tokens * projection.state_bytes_per_token * is_cached
         if cache_bytes <= limit:
             break
@@ -58,7 +58,7 @@ def estimate(projection: Projection, budget_seconds: float | None, given_prompts
     return Estimate(
         rates=rates,
         work=work,
-        steps=math.ceil(work.epochs * work.prompts / list(stages)[-1].batch_rows),
+        steps=math.ceil(work.epochs * work.all_prompts / list(stages)[-1].batch_rows),
         corpus_tokens=corpus_tokens,
         seconds=rates.set_up + work.seconds(rates) + report,
         peak_memory_bytes=max(projection.training_bytes(), projection.decoding_bytes()),
@@ -73,18 +73,19 @@ def _work(projection: Projection, rates: Rates, seconds: float | None, given_pro
     corpus = recipe.corpus
     prompts = given_prompts or projection.most_prompts
     own_prompts = given_prompts or projection.traffic.num_prompts
+    earlier = projection.traffic.earlier_prompts
     is_open = corpus.minutes == BY_BUDGET or corpus.rows == UNLIMITED_ROWS
     if seconds is not None and is_open and not given_prompts:
-        prompts = best_work(rates, max(seconds, 0), prompts, own_prompts).prompts
+        prompts = best_work(rates, max(seconds, 0), prompts, own_prompts, earlier).prompts
     elif corpus.minutes and corpus.minutes != BY_BUDGET and not given_prompts:
         prompts = max(1, min(prompts, int(60 * corpus.minutes / rates.prompt)))
-    corpus_only = Work(prompts, 0, max(0, prompts - own_prompts))
-    epoch_seconds = prompts * rates.trained_prompt
+    corpus_only = Work(prompts, 0, max(0, prompts - own_prompts), earlier)
+    epoch_seconds = corpus_only.all_prompts * rates.trained_prompt
     epochs = 0.0
     num_open = 0
     for stage in recipe.stage_settings.values():
         if stage.max_steps:
-            epochs += stage.max_steps * stage.batch_rows / prompts
+            epochs += stage.max_steps * stage.batch_rows / corpus_only.all_prompts
         elif stage.minutes == BY_BUDGET:
             num_open += 1
         else:

@@ -3,7 +3,9 @@
 The number of prompts and of steps are left to timing, so for those it gives only upper limits.
 """
 
+import logging
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,8 @@ from draftsmith.sizing.projection import USABLE_MEMORY, Projection, TargetCosts
 from draftsmith.sizing.traffic import Traffic
 from draftsmith.sizing.work import MAX_EPOCHS, report_seconds
 
+logger = logging.getLogger(__name__)
+
 _MIN_RESPONSE_TOKENS = 10_000  # in the corpus. With fewer, a new drafter is accepted less than prompt lookup
 _TOKENS_FOR_FULL_SIZE = 20e6  # in training. With fewer, the paper's drafter would be undertrained
 _REPORT_SHARE = 0.12  # of the budget, at most
@@ -31,6 +35,7 @@ _MAX_CACHE_GB = 200
 _TUNED_HIDDEN_SIZE = 576
 _TUNED_BATCH_TOKENS = 400
 _TUNED_TRAINED_TOKENS = 1e6
+_RATE_OF_TRAINED_DRAFTER = 0.5  # of a new one's learning rate
 # Responses are as long as the first of these whose corpus is at least this large, so that a corpus has enough prompts.
 _RESPONSE_LENGTHS = {1024: 20e6, 512: 4e6, 256: 1e6, 128: 0}
 _REPORTS: list[dict[str, Any]] = [
@@ -45,6 +50,24 @@ _ARCHITECTURE_KEYS = (
     *("mlp_width", "key_value_heads", "rope_theta", "sliding_window"),
 )
 _TRAINING_LIMITS = ("epochs", "max_steps", "minutes")
+_AMOUNT_KEY = re.compile(rf"corpus\.(rows|minutes)|(train|stages\.[\w-]+)\.({'|'.join(_TRAINING_LIMITS)})")
+
+
+def is_small_target(hidden_size: int) -> bool:
+    """Return whether the target is about the size of those that the small recipes were tuned for."""
+    return hidden_size <= 2 * _TUNED_HIDDEN_SIZE
+
+
+def is_small_job(recipe: Recipe, stated: Collection[str], hidden_size: int, given_prompts: int | None) -> bool:
+    """Return whether the user has set an amount of work, and the recipe's own sizes suit that amount."""
+    has_amount = bool(given_prompts) or any(map(_AMOUNT_KEY.fullmatch, stated))
+    most_tokens = (given_prompts or recipe.corpus.rows) * recipe.corpus.max_new_tokens
+    is_timed = recipe.corpus.minutes == BY_BUDGET
+    return has_amount and not is_timed and is_small_target(hidden_size) and most_tokens <= _TUNED_TRAINED_TOKENS
+
+
+def has_fixed_corpus(recipe: Recipe, stated: Collection[str]) -> bool:
+    return recipe.corpus.minutes != BY_BUDGET and ("corpus.rows" in stated or "corpus.minutes" in stated)
 
 
 @dataclass(frozen=True)
@@ -55,23 +78,38 @@ class Sizer:
     target: TargetCosts
     traffic: Traffic
     describe_drafter: Callable[[Recipe], DrafterInfo]
+    reads_hidden_states: bool
     is_new: bool  # the drafter starts from random weights
     free_disk: float
     given_prompts: int | None = None  # the size of a corpus that is already written
+    spent_seconds: float = 0  # of the budget, by the run that is extended
 
     def sized(self) -> Recipe:
+        """A default budget stops no run. It gives way to a corpus that the user has sized, and grows if it must."""
         assert self.recipe.budget
-        seconds = budget_seconds(self.recipe.budget, self.target.devices.is_gpu)
+        is_default = not self._is_stated("budget")
+        if is_default and (self.given_prompts or has_fixed_corpus(self.recipe, self.stated)):
+            return self._sized_for(None)
+        seconds = budget_seconds(self.recipe.budget, self.target.devices.is_gpu) - self.spent_seconds
         recipe, drafter = self._with_architecture(seconds)
-        projection = self._with_amounts(recipe, drafter, seconds)
-        if not self._is_enough(projection, seconds):
-            budgets = (seconds * 1.1**step for step in range(1, 200))
-            least = next(each for each in budgets if self._is_enough(self._with_amounts(recipe, drafter, each), each))
-            raise DraftsmithError(
-                f"A budget of {as_budget(seconds)} is too small for any gain with this target on "
-                f"{self.target.devices}. The least that would do is about --budget {as_budget(least)}."
-            )
-        return self._with(projection.recipe, self._schedule(projection, self._estimate(projection, seconds)))
+        budgets = (seconds * 1.1**step for step in range(200))
+        least = next(each for each in budgets if self._is_enough(self._with_amounts(recipe, drafter, each), each))
+        if least == seconds:
+            return self._sized_for(seconds)
+        budget, enough = (as_budget(each + self.spent_seconds) for each in (seconds, least))
+        too_small = f"A budget of {budget} is too small for any gain with this target on {self.target.devices}."
+        if not is_default:
+            raise DraftsmithError(f"{too_small} The least that would do is about --budget {enough}.")
+        logger.warning("%s The run takes %s, which is about the least that will do.", too_small, enough)
+        return with_keys(self._sized_for(least), {"budget": enough})
+
+    def _sized_for(self, seconds: float | None) -> Recipe:
+        """Without `seconds`, the amounts of work stay as they are, and the other sizes follow from them."""
+        projection = self._with_amounts(*self._with_architecture(seconds), seconds)
+        keys = self._schedule(projection, self._estimate(projection, seconds))
+        if seconds is None:
+            keys |= {"budget": None, "corpus.rows": self.recipe.corpus.rows}
+        return self._with(projection.recipe, keys)
 
     def _is_enough(self, projection: Projection, seconds: float) -> bool:
         """More time is no help where the user has fixed the amount of work, or has given few prompts."""
@@ -81,11 +119,11 @@ class Sizer:
         per_prompt = self.traffic.response_tokens(projection.recipe.corpus.max_new_tokens)
         most_prompts = self.given_prompts or projection.most_prompts
         return (
-            found.work.prompts >= min(_MIN_RESPONSE_TOKENS / per_prompt, most_prompts)
+            found.work.all_prompts >= min(_MIN_RESPONSE_TOKENS / per_prompt, most_prompts)
             and found.seconds <= 1.1 * seconds
         )
 
-    def _with_architecture(self, seconds: float) -> tuple[Recipe, DrafterInfo]:
+    def _with_architecture(self, seconds: float | None) -> tuple[Recipe, DrafterInfo]:
         """Take the paper's drafter if the budget can train it, and otherwise a narrower one."""
         *others, last = (self._with(self.recipe, keys) for keys in self._architectures())
         for recipe in others:
@@ -97,7 +135,7 @@ class Sizer:
         return last, self.describe_drafter(last)
 
     def _architectures(self) -> Iterator[dict[str, Any]]:
-        if not (self.is_new and self._has_recipes):
+        if not (self.reads_hidden_states and self._has_recipes):
             yield {}
             return
         for name in (f"large/{self.method}", self.method):
@@ -110,12 +148,14 @@ class Sizer:
                 keys["eval.policy"] = form.eval.policy
             yield keys
 
-    def _with_amounts(self, recipe: Recipe, drafter: DrafterInfo, seconds: float) -> Projection:
+    def _with_amounts(self, recipe: Recipe, drafter: DrafterInfo, seconds: float | None) -> Projection:
         """Lengths and batch sizes depend on the number of tokens, which depends on them. Two passes settle both."""
-        projection = Projection(self._with(recipe, self._limits(recipe)), drafter, self.target, self.traffic)
+        limits = {} if seconds is None else self._limits(recipe)
+        projection = Projection(self._with(recipe, limits), drafter, self.target, self.traffic)
         for _ in range(2):
             for choose in (self._lengths, self._batches, self._report, self._cache):
-                keys = choose(projection, self._estimate(projection, seconds), seconds)
+                found = self._estimate(projection, seconds)
+                keys = choose(projection, found, seconds or found.seconds)
                 projection = Projection(self._with(projection.recipe, keys), drafter, self.target, self.traffic)
         return projection
 
@@ -202,12 +242,13 @@ class Sizer:
             "train.save_steps": max(100, _round_up(found.steps / 10, 100)),
             "train.eval_steps": max(100, _round_up(found.steps / 10, 100)),
             "train.log_steps": max(10, _round_up(found.steps / 200, 10)),
-            "train.heldout_rows": min(64, max(16, found.work.prompts // 50)),
+            "train.heldout_rows": min(64, max(16, found.work.all_prompts // 50)),
         }
-        if self.is_new:
+        if self.reads_hidden_states and (self.is_new or self._has_recipes):
             # The rate falls with the width, as in muP, and rises slowly with the batch.
             batch_growth = recipe.train.batch_rows * projection.tokens_per_prompt / _TUNED_BATCH_TOKENS
             rate = self._tuned_learning_rate / max(1, self._widening) * batch_growth**0.25
+            rate *= 1 if self.is_new else _RATE_OF_TRAINED_DRAFTER
             keys["train.learning_rate"] = float(f"{rate:.1e}")
         return keys
 
@@ -223,7 +264,7 @@ class Sizer:
     def _widening(self) -> float:
         return self.target.spec.config.hidden_size / _TUNED_HIDDEN_SIZE
 
-    def _estimate(self, projection: Projection, seconds: float) -> Estimate:
+    def _estimate(self, projection: Projection, seconds: float | None) -> Estimate:
         return estimate(projection, seconds, self.given_prompts)
 
     def _with(self, recipe: Recipe, keys: Mapping[str, Any]) -> Recipe:

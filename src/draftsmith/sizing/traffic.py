@@ -1,6 +1,7 @@
 """What sizing needs to know of the prompts."""
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -21,13 +22,14 @@ _TYPICAL_RESPONSE_TOKENS = 400  # where the prompts come without responses. It i
 class Traffic:
     """The defaults are for the prompts that a target writes itself."""
 
-    num_prompts: int = 0  # that the user gave
+    num_prompts: int = 0  # that the user gave, and that are still to be answered
     prompt_tokens: float = 60  # in all turns of a conversation, on average
     longest_prompt: int = 160  # but for the longest hundredth
     turns: float = 1
     most_turns: int = 1
     response_lengths: Sequence[int] = ()  # of the responses that a request log holds
     sampling: Mapping[str, float] = field(default_factory=dict)  # the commonest value of each of the requests' keys
+    earlier_prompts: int = 0  # in the corpus of a run that is extended
 
     @classmethod
     def of(
@@ -52,12 +54,12 @@ class Traffic:
         return cls(num_prompts, mean_prompt, longest_prompt, mean_turns, most_turns, response_lengths, sampling)
 
     @classmethod
-    def of_corpus(cls, corpus: Corpus) -> Self:
-        counts = corpus.manifest.counts
-        response = counts["reply_tokens"] // len(corpus)
-        prompt = counts["tokens"] / len(corpus) - response
-        longest = max(map(len, corpus.shard(0)["token_ids"].to_pylist()), default=1)
-        return cls(len(corpus), prompt, max(1, longest - response), response_lengths=[response])
+    def of_corpora(cls, corpora: Sequence[Corpus]) -> Self:
+        counts = sum((Counter(corpus.manifest.counts) for corpus in corpora), Counter())
+        response = counts["reply_tokens"] // counts["rows"]
+        prompt = counts["tokens"] / counts["rows"] - response
+        lengths = (len(token_ids) for corpus in corpora for token_ids in corpus.shard(0)["token_ids"].to_pylist())
+        return cls(counts["rows"], prompt, max(1, max(lengths, default=1) - response), response_lengths=[response])
 
     def response_tokens(self, max_new_tokens: int) -> float:
         """Return the mean over conversations, in all their turns."""

@@ -64,7 +64,10 @@ class CorpusDataset(Dataset):
         starts = [0, *itertools.accumulate(sizes)]
         num_heldout = heldout_count(min(len(corpus), counts["conversations"]), heldout_size)
         self._heldout: list[list[int]] = [[] for _ in sizes]
-        for index in sorted(np.random.default_rng([seed, 0]).choice(len(corpus), num_heldout, replace=False).tolist()):
+        first = counts.get("earlier_examples", 0)  # The drafter of an extended run has been trained on those.
+        first = first if len(corpus) - first >= 2 * num_heldout else 0
+        chosen = first + np.random.default_rng([seed, 0]).choice(len(corpus) - first, num_heldout, replace=False)
+        for index in sorted(chosen.tolist()):
             shard = bisect.bisect_right(starts, index) - 1
             self._heldout[shard].append(index - starts[shard])
 

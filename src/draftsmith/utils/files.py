@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, StaleWorkError
 
 logger = logging.getLogger(__name__)
 
@@ -200,8 +200,8 @@ def file_checksum(path: Path) -> int:
 
 
 def go_on_hint(run: Path) -> str:
-    """Return the hint of `refuse_if_stale` for a run that may have a drafter, which a new run can start from."""
-    return f" (with --draft {run / 'drafter'} to go on from this drafter)" if (run / "drafter").is_dir() else ""
+    """Return the hint of `refuse_if_stale` for a run that may have a drafter, to go on from."""
+    return ", or --extend to go on from this run's drafter" if (run / "drafter").is_dir() else ""
 
 
 def refuse_if_stale(
@@ -222,7 +222,7 @@ def refuse_if_stale(
         return f"{key} has changed" + (f": {names[key]}" if names and key in names else "")
 
     if changes := [describe(key) for key, value in wanted.items() if stored.get(key) != value]:
-        raise DraftsmithError(
+        raise StaleWorkError(
             f"{folder} holds work of another run ({'; '.join(changes[:4])}). "
             f"Pass another --out{hint}, or delete that folder to redo it."
         )

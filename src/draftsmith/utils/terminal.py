@@ -1,5 +1,6 @@
 """Writes to stderr so that no message can end a command, and no text from a file can steer the terminal."""
 
+import logging
 import os
 import re
 import sys
@@ -48,3 +49,15 @@ def signs_of_life() -> Iterator[None]:
         yield
     finally:
         finished.set()
+
+
+@contextmanager
+def without_messages() -> Iterator[None]:
+    """For work that is only a trial, and will be done again aloud."""
+    logger = logging.getLogger("draftsmith")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

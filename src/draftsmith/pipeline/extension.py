@@ -1,0 +1,114 @@
+"""`--extend` goes on from a finished run.
+
+That run moves into a subfolder. The new one starts from its drafter, and its corpus begins with a copy of the old one.
+"""
+
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from draftsmith.config.budget import budget_seconds
+from draftsmith.config.recipe import Recipe
+from draftsmith.corpus.merging import PARTS
+from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import MANIFEST
+from draftsmith.errors import DraftsmithError
+from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path
+from draftsmith.pipeline.run_prompts import PROMPTS_FOLDER
+from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
+from draftsmith.prompts.files import STDIN
+from draftsmith.utils.files import Record, run_lock, set_aside
+
+logger = logging.getLogger(__name__)
+
+TRIAL_FOLDER = ".trial"  # An extension's inputs are checked as if for this folder, before anything is moved.
+
+_FILE = "extension.json"
+_MOVED = (RUN_FILE, PROMPTS_FOLDER, "corpus", "stages", "report", "drafter")
+
+
+class ExtensionRecord(Record):
+    earlier: str = Field(pattern=r"^earlier-\d+$")
+    spent_budget: str | None = None
+    spent_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A budget or a number of prompts that the user has raised is a total, of which the earlier run has spent some."""
+
+    folder: Path  # of the earlier run
+    spent_budget: str | None
+    spent_rows: int
+
+    @classmethod
+    def of(cls, out: Path) -> Self | None:
+        """Return the extension that the folder's run is, if it is one."""
+        if not (out / _FILE).exists():
+            return None
+        record = ExtensionRecord.read(out / _FILE)
+        return cls(out / record.earlier, record.spent_budget, record.spent_rows)
+
+    @classmethod
+    def planned(cls, out: Path, stated: Mapping[str, Any]) -> Self:
+        """Return an extension of the folder's run, which is still in its place."""
+        if not (out / RUN_FILE).exists():  # The first release wrote none.
+            return cls(out, None, 0)
+        earlier = RunRecord.read(out / RUN_FILE)
+        has_new_budget = stated.get("budget") != earlier.stated.get("budget")
+        corpus = cls(out, None, 0).corpus
+        num_rows = corpus.manifest.counts["conversations"] if corpus else 0
+        rows = stated.get("corpus.rows")
+        has_more_rows = rows != earlier.stated.get("corpus.rows") and int(rows or 0) > num_rows
+        return cls(out, earlier.recipe.get("budget") if has_new_budget else None, num_rows * has_more_rows)
+
+    @cached_property
+    def corpus(self) -> Corpus | None:
+        return Corpus(self.folder) if (self.folder / "corpus" / MANIFEST).exists() else None
+
+    def kept_corpus(self, target_revision: str, template: str) -> Corpus | None:
+        """Return the earlier corpus if this target would have written it."""
+        if not self.corpus:
+            return None
+        inputs = self.corpus.manifest.inputs
+        if (inputs["target"], inputs["template"]) == (target_revision, template):
+            return self.corpus
+        logger.info("The target or its chat template has changed, so the corpus is written anew.")
+        return None
+
+    def spent_seconds(self, budget: str, on_gpu: bool) -> float:
+        spent = budget_seconds(self.spent_budget, on_gpu) if self.spent_budget else 0
+        return spent if spent < budget_seconds(budget, on_gpu) else 0
+
+    def begin(self) -> None:
+        """Move the earlier run out of the way."""
+        out = self.folder
+        with run_lock(out):
+            earlier = set_aside(out, [*_MOVED, *(path.name for path in out.glob("export-*"))])
+            assert earlier
+            record = ExtensionRecord(earlier=earlier.name, spent_budget=self.spent_budget, spent_rows=self.spent_rows)
+            record.write(out / _FILE)
+            shutil.copyfile(resolved_recipe_path(out), earlier / RECIPE_FILE)
+        logger.info("The earlier run, with its drafter, report and exports, is now in %s.", earlier)
+
+
+def with_earlier_corpus(earlier: Corpus | None, given: Sequence[Corpus]) -> list[Corpus]:
+    """Return the distinct corpora to train on."""
+    held = earlier.manifest.inputs.get(PARTS, []) if earlier else []
+    corpora = [earlier, *given] if earlier and given else given
+    return [corpus for digest, corpus in {each.digest: each for each in corpora}.items() if digest not in held]
+
+
+def check_can_extend(recipe: Recipe, corpora: Sequence[Path], out: Path) -> None:
+    for source in [*recipe.corpus.prompts, *recipe.eval.prompts]:
+        if source.path == STDIN or Path(source.path).is_fifo():
+            raise DraftsmithError(f"--extend reads {source.path} more than once, so save those prompts to a file.")
+    for corpus in corpora:
+        if corpus.resolve() in (out.resolve(), (out / "corpus").resolve()):
+            raise DraftsmithError(f"--extend keeps the run's own corpus anyway. Leave out --corpus {corpus}.")
