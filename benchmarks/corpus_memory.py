@@ -20,7 +20,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from draftsmith.config.recipe import RuntimeSettings
 from draftsmith.models.hardware import choose_hardware
 
-SETTINGS = ["corpus.max_new_tokens=2", "corpus.batch_size=1024", "corpus.shard_rows=4096", "train.max_steps=20"]
+SETTINGS = [
+    "budget=null",
+    "corpus.max_new_tokens=2",
+    "corpus.batch_size=1024",
+    "corpus.shard_rows=4096",
+    "train.max_steps=20",
+]
 
 
 def save_tiny_model(folder: Path) -> None:

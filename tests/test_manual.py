@@ -67,6 +67,8 @@ def test_every_command_has_real_flags_recipes_and_keys(page):
         elif program == "slurm/submit.sh":
             check_flags_of(program, words[: words.index("--")])
             check_draftsmith("run", *words[words.index("--") + 1 :])
+        elif program == "taskset":
+            check_flags_of(words[3], words[4:])
         elif program == "python":
             check_flags_of(words[0], words[1:])
         elif program == "tests/cuda_sim/run":
@@ -88,7 +90,7 @@ def test_every_link_leads_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], link
 
 
-def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, monkeypatch, capsys):
+def test_the_walk_throughs_commands_run_in_order_on_a_tiny_model(models, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "traffic.jsonl", [{"prompt": f"q{n}"} for n in range(12)])
     short = ["--max-new-tokens=8", "--rows=2"]
@@ -101,7 +103,10 @@ def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, mon
     plans = []
     monkeypatch.setattr(api, "plan", lambda plan=api.plan, **options: plans.append(plan(**options)) or plans[0])
     printed = {}
-    for _, name, *words in (command for command in commands(PAGES[0]) if command[0] == "draftsmith"):
+    named = {"Qwen/Qwen3-8B": "MODEL"}
+    steps = [[named.get(word, word) for word in command] for command in commands(ROOT / "docs/walk-through.md")]
+    assert commands(PAGES[0])[0] in steps
+    for _, name, *words in (command for command in steps if command[0] == "draftsmith"):
         if "--server" in words:  # tests/eval/test_running_server.py has the doubles
             continue
         words = [models["target"] if word == "MODEL" else word for word in words]
@@ -112,10 +117,10 @@ def test_the_readmes_commands_run_in_order_on_a_tiny_model(models, tmp_path, mon
         assert ended.value.code == 0, errors
     assert [name for name, words in VERDICTS.items() if words in printed["plan"]] == [plans[0]["decision"]]
     assert printed["run"].splitlines()[-1].startswith("vllm serve")
-    (tuned,) = read_record("runs/eagle3/drafter").tuned
+    (tuned,) = read_record("runs/auto/earlier-1/drafter").tuned
     assert tuned.engine == "vllm" and ("stored with the drafter" in printed["tune"]) == (tuned.policy != "none")
     assert printed["export"].startswith("vllm serve") and "model.safetensors" in printed["publish"]
-    assert (tmp_path / "runs/eagle3/report/report.html").exists()
+    assert all((tmp_path / run / "report/report.html").exists() for run in ("runs/auto", "runs/auto/earlier-1"))
 
 
 def test_a_family_added_by_the_manuals_steps_passes_the_contract_test(tmp_path):

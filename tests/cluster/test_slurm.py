@@ -54,8 +54,8 @@ def submit(slurm, models, tmp_path):
     out = project / "my run 100%"
     keys = "corpus.max_new_tokens=12 corpus.shard_rows=8 train.save_steps=20 eval.max_new_tokens=8 eval.rows=4"
 
-    def submitted(*options, steps):
-        flags = ["--recipe", "eagle3", "--target", target, "--prompts", prompts, "--dtype", "float32"]
+    def submitted(*options, steps, run_flags=()):
+        flags = ["--recipe", "eagle3", "--target", target, "--prompts", prompts, "--dtype", "float32", *run_flags]
         flags += [
             f"--set={key}"
             for key in [*keys.split(), "eval.timed_rows=2", "eval.batch_sizes=[]", f"train.max_steps={steps}"]
@@ -110,6 +110,16 @@ def test_corpus_training_and_benchmark_reach_a_report_through_the_time_limit_and
     assert [(one["settings"]["batch_size"], one["prompts"]) for one in benchmarks] == [
         (size, [submit.prompts]) for size in (1, 2)
     ]
+
+
+def test_with_a_budget_the_training_job_sizes_and_writes_the_corpus(slurm, submit):
+    out = submit.out
+    quick = "--max-new-tokens 6 --rows 2 --timed-rows 0"
+    budget = ["--budget=5m", "--set=corpus.more_prompts=false", "--set=eval.policy=chain:2"]
+    submit("--parts", 1, "--setting", quick, steps=4, run_flags=budget)
+    wait_until(lambda: not slurm("squeue", "--noheader"), slurm, out)
+    assert "the job that trains will write it" in logs(out) and json.loads((out / "run.json").read_text())["is_sized"]
+    assert json.loads((out / "report/report.json").read_text())["corpus"]["rows"] == 25, logs(out)
 
 
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, submit):

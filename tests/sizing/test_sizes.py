@@ -176,7 +176,7 @@ def test_the_slower_the_corpus_is_to_write_the_more_often_it_is_repeated():
     assert cheap == (999, 1, 0, 0) and 5 < costly.epochs < 10
     assert costly.prompts * (10 + costly.epochs) + 20 > 990 and costly.prompts * (10 + costly.epochs) <= 1000
     assert best_work(Rates(1, 1, 0, 0, 0), seconds=1000, most_prompts=100) == (100, 9, 0, 0)
-    assert best_work(Rates(1, 0.001, 0, 0, 0, writing=3), 1000, 250, own_prompts=100) == (250, 12, 150)
+    assert best_work(Rates(1, 0.001, 0, 0, 0, writing=3), 1000, 250, own_prompts=100) == (250, 12, 150, 0)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -34,7 +33,7 @@ from draftsmith.pipeline.run_prompts import RunPrompts
 from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
 from draftsmith.pipeline.run_sizes import RunSizes
 from draftsmith.pipeline.served_target import ServedTarget
-from draftsmith.pipeline.summary import RunSummary
+from draftsmith.pipeline.summary import RunSummary, log_corpus
 from draftsmith.pipeline.training_data import open_training_data
 from draftsmith.pipeline.training_stage import StageInputs, TrainingStage
 from draftsmith.prompts.files import download as download_prompts
@@ -44,15 +43,6 @@ from draftsmith.utils.files import file_lock, run_lock
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS remembers for up to a minute that a file was absent.
-_CORPUS_COUNTS = {
-    "written_prompts": "Prompts that the target wrote like yours",
-    "truncated_replies": "Responses cut off at their length limit",
-    "too_long": "Prompts dropped as too long",
-    "refused": "Prompts dropped because the target cannot take them",
-    "filtered": "Prompts dropped by the server's content filter",
-    "ended_early": "Conversations cut short",
-    "without_answer": "Prompts dropped for lack of a given response",
-}
 
 
 class Run:
@@ -170,12 +160,7 @@ class Run:
                 self._budget.count_written_corpus(builder.manifest.budget_rows or self._data.num_examples)
 
     def _work(self) -> None:
-        if (
-            self._part
-            and self._record
-            and self.recipe.budget
-            and self._sizes.needs_timing(self.recipe, self._record.stated_keys)
-        ):
+        if self._part and self._sizes.needs_timing(self.recipe, self._record.stated_keys if self._record else ()):
             logger.info("A budget sizes this corpus by timing, so the job that trains will write it.")
             return
         if self.recipe.budget and not self._part:
@@ -188,7 +173,7 @@ class Run:
         if not self._data.is_ready:
             return
         if self.corpus:
-            self._log_corpus(self.corpus)
+            log_corpus(self.corpus)
         if self.goal != "corpus":
             self._train_and_report()
 
@@ -314,12 +299,6 @@ class Run:
         if self.goal in ("drafter", "report") and not self.finalizer.is_saved and (dry_run or self.recipe.budget):
             summary.add_estimate(self._sizes.estimate(self.recipe, info), info.num_parameters)
         summary.log_and_check_disk()
-
-    def _log_corpus(self, corpus: Corpus) -> None:
-        counts = Counter(corpus.manifest.counts)
-        sizes = f"{len(corpus):,} examples and {counts['tokens']:,} tokens ({counts['reply_tokens']:,} in responses)"
-        losses = [f" {label}: {counts[key]:,}." for key, label in _CORPUS_COUNTS.items() if counts[key]]
-        logger.info("The corpus is in %s. It has %s.%s", corpus.folder, sizes, "".join(losses))
 
     def _save_inputs(self) -> None:
         # A run that stops at the corpus has not checked its training keys against the stages that are here.

@@ -81,6 +81,8 @@ class RunSizes:
 
     def needs_timing(self, recipe: Recipe, stated: Sequence[str]) -> bool:
         """Return whether only the job that trains can size the corpus. Otherwise a job array may write it as stated."""
+        if not recipe.budget:
+            return False
         if "budget" in stated or recipe.corpus.minutes == BY_BUDGET:
             return True
         return not (has_fixed_corpus(recipe, stated) or is_small_target(self._spec.config.hidden_size))

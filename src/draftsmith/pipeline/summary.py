@@ -1,7 +1,8 @@
-"""The summary that a run prints before it starts, and the check that the disk can hold the run."""
+"""What a run prints of its work, and the check that the disk can hold the run."""
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -30,6 +31,15 @@ logger = logging.getLogger(__name__)
 
 _ADAPTER_FRACTION = 0.05  # An adapter or an acceptance head seldom reaches this fraction of a model's parameters.
 _BYTES_PER_TOKEN = 4
+_CORPUS_COUNTS = {
+    "written_prompts": "Prompts that the target wrote like yours",
+    "truncated_replies": "Responses cut off at their length limit",
+    "too_long": "Prompts dropped as too long",
+    "refused": "Prompts dropped because the target cannot take them",
+    "filtered": "Prompts dropped by the server's content filter",
+    "ended_early": "Conversations cut short",
+    "without_answer": "Prompts dropped for lack of a given response",
+}
 
 
 class RunSummary:
@@ -194,3 +204,10 @@ class RunSummary:
     def _add(self, label: str, text: str, disk_bytes: float = 0) -> None:
         self._lines.append(f"  {label:8}{text}")
         self._disk_bytes += disk_bytes
+
+
+def log_corpus(corpus: Corpus) -> None:
+    counts = Counter(corpus.manifest.counts)
+    sizes = f"{len(corpus):,} examples and {counts['tokens']:,} tokens ({counts['reply_tokens']:,} in responses)"
+    losses = [f" {label}: {counts[key]:,}." for key, label in _CORPUS_COUNTS.items() if counts[key]]
+    logger.info("The corpus is in %s. It has %s.%s", corpus.folder, sizes, "".join(losses))
