@@ -31,13 +31,13 @@ def timed_run(target: str, budget: str, out: Path, flags: list[str]) -> list[obj
     report = read_report(out)
     taken = f"{seconds // 60:.0f}m{seconds % 60:02.0f}s ({seconds / budget_seconds(budget) - 1:+.0%})"
     steps = sum(stage.steps for stage in report.training.values())
-    return [budget, report.hardware["threads"], taken, f"{report.corpus['conversations']:,}", f"{steps:,}"]
+    return [budget, report.hardware.threads, taken, f"{report.corpus['conversations']:,}", f"{steps:,}"]
 
 
 def doubling(shorter: Path, longer: Path) -> list[object]:
     """Both drafters are measured as the shorter run's was, since its projection is for that policy."""
     report = read_report(shorter)
-    options = {"policy": report.policy, "max_new_tokens": report.settings["max_new_tokens"], "timed_rows": 0}
+    options = {"policy": report.policy, "max_new_tokens": report.settings.max_new_tokens, "timed_rows": 0}
     before, after = (
         draftsmith.evaluate(drafter=run / "drafter", out=run / "doubling", **options)["overall"]["accepted_length"]
         for run in (shorter, longer)

@@ -14,6 +14,8 @@ import draftsmith
 from draftsmith import DraftsmithError
 from draftsmith.corpus.hidden_states import LiveSource
 from draftsmith.corpus.reader import Corpus
+from draftsmith.drafters.record import read_record
+from draftsmith.pipeline.run import Run
 from draftsmith.train.dataset import CorpusDataset
 from draftsmith.train.loop import TrainingLoop
 
@@ -121,6 +123,28 @@ def test_an_interrupted_extension_resumes(arguments, monkeypatch, tmp_path):
     assert len(Corpus(run)) == 30 and not (run / "earlier-2").exists()
 
 
+@pytest.mark.parametrize("lost", ["by the first release", "right after the move"])
+def test_without_its_run_json_a_folder_still_passes_its_inputs_on(arguments, tmp_path, monkeypatch, lost):
+    run = draftsmith.train_drafter("medusa", **arguments)
+    questions(arguments["prompts"], range(24))
+    if lost == "by the first release":
+        (run / "run.json").unlink()
+    else:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Run, "_save_inputs", lambda run: (_ for _ in ()).throw(KeyboardInterrupt))
+            draftsmith.train_drafter(out=run, extend=True)
+    draftsmith.train_drafter(out=run, extend=True, overrides={"train.max_steps": 3, "corpus.max_new_tokens": 12})
+    record = read_record(str(run / "drafter"))
+    assert (record.family, record.target, len(Corpus(run))) == ("medusa", arguments["target"], 24)
+
+
+def test_a_pruned_draft_model_goes_on_at_its_own_learning_rate(arguments):
+    arguments["overrides"]["draft"] = None
+    run = draftsmith.train_drafter("distillspec", **arguments)
+    draftsmith.train_drafter(out=run, extend=True, overrides={"train.max_steps": 4})
+    assert json.loads((run / "stages/draft/stage.json").read_text())["inputs"]["train.learning_rate"] == 1e-3
+
+
 def test_bad_input_and_a_dry_run_move_nothing(arguments, tmp_path, caplog):
     caplog.set_level("INFO", "draftsmith")
     with pytest.raises(DraftsmithError, match="holds none"):
@@ -130,6 +154,7 @@ def test_bad_input_and_a_dry_run_move_nothing(arguments, tmp_path, caplog):
     more = questions(tmp_path / "more.jsonl", range(40, 50))
     refused = {
         "is of the family medusa": {"recipe": "eagle3"},
+        "Leave out --draft": {"draft": arguments["target"]},
         "more than once": {"prompts": "-"},
         "own corpus anyway": {"corpus": run},
         "no-such.jsonl": {"prompts": tmp_path / "no-such.jsonl"},
@@ -171,4 +196,6 @@ def test_several_corpora_are_trained_on_as_one(arguments, tmp_path):
     with pytest.raises(DraftsmithError, match="--corpus has changed"):
         draftsmith.run("eagle3", **arguments, corpus=[a, c])
     draftsmith.train_drafter("eagle3", **arguments, corpus=[a, b, c], extend=True)
-    assert prompt_keys(run) == prompt_keys(a) + prompt_keys(b) + prompt_keys(c)
+    d = corpus("d", range(35, 38))
+    draftsmith.train_drafter("eagle3", **arguments, corpus=[a, b, c, d], extend=True)
+    assert prompt_keys(run) == [key for each in (a, b, c, d) for key in prompt_keys(each)]

@@ -171,3 +171,27 @@ def test_a_corpus_that_a_budget_sized_serves_another_recipe_in_the_same_folder(m
     before = prompt_keys(run)
     draftsmith.train_drafter("medusa", **arguments)
     assert prompt_keys(run) == before and (run / "drafter").is_dir()
+
+
+def test_a_limit_that_is_set_after_the_corpus_was_sized_wins(machine, arguments):
+    run = draftsmith.build_corpus(**arguments)
+    arguments["overrides"]["train.max_steps"] = 7
+    draftsmith.train_drafter(**arguments)
+    assert json.loads((run / "stages/draft/stage.json").read_text())["result"]["steps"] == 7
+
+
+def test_under_a_default_budget_a_job_array_writes_the_corpus_as_stated(arguments, monkeypatch, caplog):
+    monkeypatch.setattr("draftsmith.sizing.sizes._TUNED_HIDDEN_SIZE", 1)  # This makes the target a large one.
+    del arguments["budget"]
+    for part in ("0/2", "1/2"):
+        run = draftsmith.build_corpus("eagle3", **arguments, part=part)
+    assert len(Corpus(run)) == 200 and "512 prompts are few for this target" in caplog.text
+    draftsmith.train_drafter("eagle3", **arguments | {"overrides": arguments["overrides"] | {"train.max_steps": 2}})
+    assert len(Corpus(run)) == 200 and json.loads((run / "run.json").read_text())["is_sized"]
+
+
+def test_an_acceptance_head_keeps_its_own_policies_and_learning_rate(machine, arguments, job, tmp_path):
+    draft = draftsmith.train_drafter("eagle3", **job(draft=None, out=tmp_path / "first")) / "drafter"
+    recipe = draftsmith.estimate("specdec++", **arguments | {"draft": draft})["recipe"]
+    assert all("risk=" in policy for policy in recipe["eval"]["candidates"])
+    assert recipe["train"]["learning_rate"] == 3e-4

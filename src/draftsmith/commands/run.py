@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftsmith.config.loader import AUTO, load_recipe_with_origin
+from draftsmith.config.loader import AUTO, load_recipe_with_origin, with_keys
 from draftsmith.config.options import CorpusOptions, Goal, RunOptions
 from draftsmith.errors import DraftsmithError, StaleWorkError
 from draftsmith.pipeline.recipe_file import RECIPE_FILE
-from draftsmith.pipeline.run_record import RUN_FILE, ResolvedRun, RunRecord, default_out, flatten, resolve_run
+from draftsmith.pipeline.run_record import ResolvedRun, default_out, flatten, resolve_run
 from draftsmith.utils import launcher
 from draftsmith.utils.signals import exit_on_signal
 from draftsmith.utils.terminal import without_messages
@@ -48,27 +48,32 @@ def _completed(options: RunOptions) -> tuple[RunOptions, Path]:
     """Return the options and the run's folder. An extension inherits what was stated for the run in that folder."""
     loaded = load_recipe_with_origin(options.recipe, options.recipe_overrides)
     out = options.out or default_out(loaded.recipe)
-    if options.extend and not (out / RECIPE_FILE).exists():
+    if not options.extend:
+        return options, out
+    if not (out / RECIPE_FILE).exists():
         raise DraftsmithError(
             f"--extend goes on from a finished run, and {out} holds none. Name its folder with --out."
         )
-    if not (options.extend and (out / RUN_FILE).exists()):
-        return options, out
-    earlier = RunRecord.read(out / RUN_FILE)
+    from draftsmith.pipeline.extension import inheritance
+
+    built_in, earlier = inheritance(out)
+    if options.draft and options.draft != earlier.get("draft"):
+        raise DraftsmithError("--extend starts from the run's own drafter. Leave out --draft, or --extend.")
     stated = {key for key, _ in flatten(loaded.user_keys)}
-    inherited = {key: value for key, value in earlier.inherited.items() if key not in stated}
-    recipe = earlier.built_in if options.recipe == AUTO and earlier.built_in else options.recipe
+    inherited = {key: value for key, value in earlier.items() if key not in stated}
+    recipe = built_in if built_in and options.recipe == AUTO else options.recipe
     return options.model_copy(update={"recipe": recipe, "overrides": inherited | options.recipe_overrides}), out
 
 
 def _resolve(options: RunOptions, out: Path, extension: "Extension | None") -> ResolvedRun:
-    overrides = options.recipe_overrides | ({"draft": str(extension.folder / "drafter")} if extension else {})
+    overrides = options.recipe_overrides
+    start = {"draft": str(extension.folder / "drafter")} if extension else {}
     loaded = load_recipe_with_origin(options.recipe, overrides)
     method = variant = None
     if loaded.built_in == AUTO:
         from draftsmith.pipeline.recipe_variant import method_for
 
-        method, reason = method_for(loaded.recipe)
+        method, reason = method_for(with_keys(loaded.recipe, start))
         if launcher.rank() == 0:
             logger.info("The method is %s, because %s.", method, reason)
         overrides = {"target": loaded.recipe.target} | overrides  # Each method has a default target of its own.
@@ -77,7 +82,11 @@ def _resolve(options: RunOptions, out: Path, extension: "Extension | None") -> R
         from draftsmith.pipeline.recipe_variant import choose_variant
 
         variant = choose_variant(loaded, overrides, out)
-    return resolve_run(options.recipe, overrides, out, variant, method)
+    # The earlier drafter comes last, so that the recipe's variant stays the one that made it.
+    recipe, _, record = resolve_run(options.recipe, overrides, out, variant, method)
+    if record:
+        record.recipe |= start
+    return ResolvedRun(with_keys(recipe, start), out, record)
 
 
 @contextmanager
@@ -123,5 +132,4 @@ def _extended(
         return open_run(out / TRIAL_FOLDER, extension)
     with without_messages():
         open_run(out / TRIAL_FOLDER, extension).execute(dry_run=True)
-    group.run_on_main(extension.begin)
-    return open_run(out, Extension.of(out))
+    return open_run(out, group.run_on_main(extension.begin))

@@ -27,6 +27,7 @@ ExportFormat = Literal["draftsmith", "transformers", "vllm", "sglang", "speculat
 Positive = Annotated[float, Field(gt=0)]
 BY_BUDGET: Final = "budget"
 Minutes = Positive | Literal["budget"]  # the latter is this phase's share of the run's budget
+TRAINING_LIMITS = ("epochs", "max_steps", "minutes")
 BatchSizes = list[Annotated[int, Field(ge=1, le=4096)]]
 
 ENGINE_NAMES: dict[ExportFormat, str] = {

@@ -11,11 +11,19 @@ from typing import TYPE_CHECKING
 from draftsmith.config.recipe import BY_BUDGET, Minutes, Recipe, SamplingParams
 from draftsmith.corpus import magpie
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache, delete_cached_states, move_cached_states
-from draftsmith.corpus.merging import PARTS, copy_shards
+from draftsmith.corpus.merging import copy_shards
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.responses import ResponseGenerator, ShardPrompts, has_answer
 from draftsmith.corpus.served_model import ServedModel
-from draftsmith.corpus.shards import MANIFEST, VERSION_WITH_IMAGES, Manifest, shard_counts, shard_path, write_shard
+from draftsmith.corpus.shards import (
+    MANIFEST,
+    PARTS,
+    VERSION_WITH_IMAGES,
+    Manifest,
+    shard_counts,
+    shard_path,
+    write_shard,
+)
 from draftsmith.corpus.time_budget import prompts_within
 from draftsmith.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from draftsmith.engine.engine import Engine
@@ -88,7 +96,7 @@ class CorpusBuilder:
             },
         )
         if earlier:
-            self.manifest.inputs[PARTS] = [earlier.digest]
+            self.manifest.inputs[PARTS] = [earlier.digest, *earlier.parts]
             self.manifest.sources = list(dict.fromkeys(earlier.manifest.sources + self.manifest.sources))
             self.seed = derive_seed(self.seed, earlier.digest)  # Otherwise the target would write the same prompts.
         self.manifest.corpus_id = fingerprint([self.manifest.inputs, self.manifest.excluded])

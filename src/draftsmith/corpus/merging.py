@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from draftsmith.corpus.reader import Corpus
-from draftsmith.corpus.shards import MANIFEST, Manifest, shard_id, shard_path, write_table
+from draftsmith.corpus.shards import MANIFEST, PARTS, Manifest, shard_id, shard_path, write_table
 from draftsmith.utils.files import atomic_write, file_checksum, fingerprint, go_on_hint, refuse_if_stale
-
-PARTS = "corpora"  # Under this key, a manifest's inputs hold the digest of each corpus that was copied into it.
 
 
 class CorpusMerger:
@@ -23,7 +21,7 @@ class CorpusMerger:
         del counts["earlier_examples"]
         inputs = {key: manifests[0].inputs[key] for key in ("target", "tokenizer", "template")}
         inputs["corpus.max_new_tokens"] = max(manifest.inputs["corpus.max_new_tokens"] for manifest in manifests)
-        inputs[PARTS] = [corpus.digest for corpus in corpora]
+        inputs[PARTS] = [digest for corpus in corpora for digest in (corpus.digest, *corpus.parts)]
         self.manifest = Manifest(
             format_version=max(manifest.format_version for manifest in manifests),
             target=manifests[0].target,

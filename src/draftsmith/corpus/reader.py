@@ -11,6 +11,7 @@ from draftsmith.corpus.shards import (
     GIVEN_COLUMN,
     IMAGES_COLUMN,
     MANIFEST,
+    PARTS,
     Manifest,
     read_shard,
     shard_path,
@@ -52,6 +53,11 @@ class Corpus:
         """Under a time limit, the same inputs can give another corpus, so this covers the shards too."""
         manifest = self.manifest
         return fingerprint([manifest.inputs, manifest.excluded, manifest.shard_checksums or manifest.counts])
+
+    @property
+    def parts(self) -> list[str]:
+        """Return the digest of each corpus that was copied into this one, or into one of those."""
+        return self.manifest.inputs.get(PARTS, [])
 
     @property
     def shares_prefixes(self) -> bool:

@@ -15,6 +15,7 @@ from draftsmith.prompts.images import ImageFile
 from draftsmith.utils.files import Record, atomic_write, file_lock
 
 MANIFEST = "manifest.json"
+PARTS = "corpora"  # the key of `Corpus.parts` in a manifest's inputs
 
 SCHEMA = pa.schema(
     [

@@ -18,11 +18,11 @@ from draftsmith.utils.timer import seconds_of
 logger = logging.getLogger(__name__)
 
 _WARMUP_STEPS = 3  # the prefill, and two decode steps that may be compiled and captured
-_TIMED_STEPS = 15  # A shared machine can be slow for several steps on end.
+_TIMED_STEPS = 30
 # These rough costs are in units of a token of the timed steps.
 RESPONSE_TOKEN_COST = 1.1  # Later steps attend to more tokens, but some responses end early.
 PROMPT_TOKEN_COST = 0.7
-PROMPT_WRITING_TOKENS = 90
+PROMPT_WRITING_TOKENS = 60
 
 
 def prompts_within(
@@ -47,7 +47,8 @@ def decode_step_seconds(target: LanguageModel, chat: ChatTokenizer, sampling: Sa
         for _ in range(_WARMUP_STEPS):
             engine.step()
     timings = [seconds_of(engine.step, target.device) for _ in range(_TIMED_STEPS)]
-    return statistics.median(timings) / engine.num_slots
+    lower_quartile, *_ = statistics.quantiles(timings)  # A shared machine can be slow for many steps on end.
+    return lower_quartile / engine.num_slots
 
 
 def seconds_per_prompt(

@@ -14,14 +14,15 @@ from typing import Any, Self
 from pydantic import Field
 
 from draftsmith.config.budget import budget_seconds
+from draftsmith.config.loader import built_in_recipes
 from draftsmith.config.recipe import Recipe
-from draftsmith.corpus.merging import PARTS
+from draftsmith.config.yaml_file import read_recipe_file
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST
 from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path
 from draftsmith.pipeline.run_prompts import PROMPTS_FOLDER
-from draftsmith.pipeline.run_record import RUN_FILE, RunRecord
+from draftsmith.pipeline.run_record import NEVER_KEPT, RUN_FILE, RunRecord, flatten
 from draftsmith.prompts.files import STDIN
 from draftsmith.utils.files import Record, run_lock, set_aside
 
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 TRIAL_FOLDER = ".trial"  # An extension's inputs are checked as if for this folder, before anything is moved.
 
 _FILE = "extension.json"
+_INPUTS = ("target", "draft", "engine", "seed", "template.", "corpus.prompts", "eval.prompts")
 _MOVED = (RUN_FILE, PROMPTS_FOLDER, "corpus", "stages", "report", "drafter")
 
 
@@ -86,21 +88,36 @@ class Extension:
         spent = budget_seconds(self.spent_budget, on_gpu) if self.spent_budget else 0
         return spent if spent < budget_seconds(budget, on_gpu) else 0
 
-    def begin(self) -> None:
-        """Move the earlier run out of the way."""
+    def begin(self) -> "Extension | None":
+        """Move the earlier run out of the way, and return the extension with that run's new folder."""
         out = self.folder
         with run_lock(out):
-            earlier = set_aside(out, [*_MOVED, *(path.name for path in out.glob("export-*"))])
-            assert earlier
-            record = ExtensionRecord(earlier=earlier.name, spent_budget=self.spent_budget, spent_rows=self.spent_rows)
-            record.write(out / _FILE)
-            shutil.copyfile(resolved_recipe_path(out), earlier / RECIPE_FILE)
-        logger.info("The earlier run, with its drafter, report and exports, is now in %s.", earlier)
+            if (out / "drafter").exists():  # Otherwise another job of an array has moved it.
+                earlier = set_aside(out, [*_MOVED, *(path.name for path in out.glob("export-*"))])
+                assert earlier
+                spent = {"spent_budget": self.spent_budget, "spent_rows": self.spent_rows}
+                ExtensionRecord.model_validate({"earlier": earlier.name} | spent).write(out / _FILE)
+                shutil.copyfile(resolved_recipe_path(out), earlier / RECIPE_FILE)
+                logger.info("The earlier run, with its drafter, report and exports, is now in %s.", earlier)
+        return self.of(out)
+
+
+def inheritance(out: Path) -> tuple[str | None, dict[str, Any]]:
+    """Return the built-in recipe of the folder's run, and the keys that an extension of it takes over."""
+    extension = Extension.of(out)
+    for folder in (out, extension.folder) if extension else (out,):  # It may have been stopped right after the move.
+        if (folder / RUN_FILE).exists():
+            record = RunRecord.read(folder / RUN_FILE)
+            keys = {key: value for key, value in flatten(record.stated) if not key.startswith(NEVER_KEPT)}
+            return record.built_in, keys if record.recipe.get("budget") else keys | {"budget": None}
+    recorded = read_recipe_file(resolved_recipe_path(out))  # The first release did not record what was stated.
+    keys = {key: value for key, value in flatten(recorded) if key.startswith(_INPUTS) and not key.startswith("drafter")}
+    return recorded.get("name") if recorded.get("name") in built_in_recipes() else None, keys | {"budget": None}
 
 
 def with_earlier_corpus(earlier: Corpus | None, given: Sequence[Corpus]) -> list[Corpus]:
     """Return the distinct corpora to train on."""
-    held = earlier.manifest.inputs.get(PARTS, []) if earlier else []
+    held = earlier.parts if earlier else []
     corpora = [earlier, *given] if earlier and given else given
     return [corpus for digest, corpus in {each.digest: each for each in corpora}.items() if digest not in held]
 

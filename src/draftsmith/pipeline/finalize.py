@@ -9,7 +9,6 @@ import torch
 
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
-from draftsmith.corpus.merging import PARTS
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import Example
 from draftsmith.distributed.process_group import ProcessGroup
@@ -246,7 +245,7 @@ class Finalizer:
 
     def _command_to_repeat(self, corpus: Corpus | None) -> str:
         words = ["draftsmith", "run", "--recipe", str(resolved_recipe_path(self.out))]
-        if corpus and (corpus.folder != self.out / "corpus" or PARTS in corpus.manifest.inputs):
+        if corpus and (corpus.folder != self.out / "corpus" or corpus.parts):
             words += ["--corpus", str(corpus.folder)]
         return shlex.join([*words, "--out", f"{self.out}-again"])
 

@@ -150,7 +150,7 @@ class Run:
         return Budget(projection, self._sizes.seconds(self.recipe.budget), self._started, len(self._eval_prompts))
 
     def _begin_budget(self) -> None:
-        if not self._served:  # Of a target on a server, only two tensors are fetched.
+        if not (self._served or (self.goal == "corpus" and self.recipe.corpus.server)):  # Those load no layer.
             self._budget.leave_out(self._download_models)
         if builder := self._data.builder:
             create = None if self.goal == "corpus" else self.drafter_init.create
@@ -160,12 +160,11 @@ class Run:
                 self._budget.count_written_corpus(builder.manifest.budget_rows or self._data.num_examples)
 
     def _work(self) -> None:
-        if self._part and self._sizes.needs_timing(self.recipe, self._record.stated_keys if self._record else ()):
-            logger.info("A budget sizes this corpus by timing, so the job that trains will write it.")
+        if self._part and self._record and self._sizes.leaves_corpus_to_training(self.recipe, self._record):
             return
         if self.recipe.budget and not self._part:
             self._begin_budget()
-        if (merger := self._data.merger) and not merger.is_finished:
+        if (merger := self._data.merger) and not (merger.is_finished or self._part):
             self.group.run_on_main(merger.run)
             merger.is_finished = True
         if self._data.builder and not self._data.builder.is_finished:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from draftsmith.config.budget import DEFAULT
 from draftsmith.config.loader import load_recipe_with_origin, validated
-from draftsmith.config.recipe import Recipe
+from draftsmith.config.recipe import TRAINING_LIMITS, Recipe
 from draftsmith.config.yaml_file import read_recipe_file
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, is_resolved_recipe
 from draftsmith.utils.files import Record, go_on_hint, refuse_if_stale
@@ -29,7 +30,7 @@ _SINGLE_VALUES = (
     "rivals",
 )  # These keys hold mappings, yet are not sections.
 # A folder may come from someone else, so it must not decide which code runs, or where prompts and keys are sent.
-_NEVER_KEPT = ("runtime.trust_remote_code", "runtime.allow_pickle", "corpus.server")
+NEVER_KEPT = ("runtime.trust_remote_code", "runtime.allow_pickle", "corpus.server")
 _CORPUS_SECTIONS = {"target", "seed", "template", "corpus"}
 _TRAINING_SECTIONS = _CORPUS_SECTIONS | {"draft", "engine", "drafter", "train", "stages"}
 
@@ -45,11 +46,6 @@ class RunRecord(Record):
         """An override may be a whole section."""
         return [key for key, _ in flatten(self.stated)]
 
-    @property
-    def inherited(self) -> dict[str, Any]:
-        """Return the stated keys that an extension of the run takes over."""
-        return {key: value for key, value in flatten(self.stated) if not key.startswith(_NEVER_KEPT)}
-
 
 class ResolvedRun(NamedTuple):
     recipe: Recipe
@@ -64,6 +60,8 @@ def resolve_run(
     recipe, built_in, user_keys, _ = load_recipe_with_origin(name, overrides, variant, method)
     out = out or default_out(recipe)
     stated = to_jsonable_python(dict(flatten(user_keys)) | dict(overrides), fallback=str)
+    if stated.get("budget") == DEFAULT:  # as in a copy of a built-in recipe
+        del stated["budget"]
     latest = recipe.recorded_values()
     record = RunRecord(built_in=built_in, stated=stated, recipe=latest)
     earlier = RunRecord.read(out / RUN_FILE) if (out / RUN_FILE).exists() else _infer_record(out, record)
@@ -118,7 +116,10 @@ def _apply_changes(earlier: RunRecord, latest: RunRecord) -> dict[str, Any]:
     content = deepcopy(earlier.recipe)
     if any(key.startswith("stages.") for key in changed):  # Stages may have been added, removed or reordered.
         content["stages"] = {name: content["stages"].get(name, keys) for name, keys in latest.recipe["stages"].items()}
-    for key in [*changed, *_NEVER_KEPT]:
+    if earlier.is_sized and any(f"train.{key}" in changed for key in TRAINING_LIMITS):  # Sizing set them in each stage.
+        changed += [f"stages.{name}.{key}" for name in content["stages"] for key in TRAINING_LIMITS]
+        changed += [f"train.{key}" for key in TRAINING_LIMITS]
+    for key in [*changed, *NEVER_KEPT]:
         _copy_key(latest.recipe, content, key.split("."))
     return content
 

@@ -1,5 +1,6 @@
 """Sizes a run that has a budget, and projects what any run will take."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ import torch
 from pydantic_core import to_jsonable_python
 
 from draftsmith.config.budget import budget_seconds
-from draftsmith.config.loader import with_keys
+from draftsmith.config.loader import AUTO, with_keys
 from draftsmith.config.recipe import BY_BUDGET, Recipe
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST, Manifest
@@ -20,6 +21,7 @@ from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.pipeline.extension import Extension
 from draftsmith.pipeline.run_prompts import RunPrompts
+from draftsmith.pipeline.run_record import RunRecord
 from draftsmith.sizing.devices import Devices, present_devices
 from draftsmith.sizing.estimate import Estimate, estimate
 from draftsmith.sizing.projection import Projection, TargetCosts
@@ -27,6 +29,8 @@ from draftsmith.sizing.sizes import Sizer, has_fixed_corpus, is_small_job, is_sm
 from draftsmith.sizing.traffic import Traffic
 from draftsmith.utils.files import free_disk
 from draftsmith.utils.terminal import without_messages
+
+logger = logging.getLogger(__name__)
 
 _SIZED_CORPUS_KEYS = ("rows", "minutes", "more_prompts", "max_new_tokens", "shard_rows", "temperature", "top_p")
 
@@ -71,7 +75,7 @@ class RunSizes:
             target=self._costs,
             traffic=self._traffic,
             describe_drafter=lambda sized: self._drafter_init(sized).info,
-            reads_hidden_states=start.family.needs_hidden_states,
+            reads_hidden_states=start.family.needs_hidden_states and recipe.trained_parts != {"acceptance_head"},
             is_new=start.name == "untrained",
             free_disk=free_disk(out),
             given_prompts=self._given_prompts,
@@ -79,13 +83,18 @@ class RunSizes:
         )
         return sizer.sized(), True
 
-    def needs_timing(self, recipe: Recipe, stated: Sequence[str]) -> bool:
-        """Return whether only the job that trains can size the corpus. Otherwise a job array may write it as stated."""
+    def leaves_corpus_to_training(self, recipe: Recipe, record: RunRecord) -> bool:
+        """Return whether a job array must not write the corpus. It cannot time one, so it writes what is stated."""
         if not recipe.budget:
             return False
-        if "budget" in stated or recipe.corpus.minutes == BY_BUDGET:
+        stated = record.stated_keys
+        is_too_small = not (has_fixed_corpus(recipe, stated) or is_small_target(self._spec.config.hidden_size))
+        if "budget" in stated or recipe.corpus.minutes == BY_BUDGET or (is_too_small and record.built_in == AUTO):
+            logger.info("A budget sizes this corpus by timing, so the job that trains will write it.")
             return True
-        return not (has_fixed_corpus(recipe, stated) or is_small_target(self._spec.config.hidden_size))
+        if is_too_small:
+            logger.warning("%d prompts are few for this target. Pass --budget, or set corpus.rows.", recipe.corpus.rows)
+        return False
 
     def seconds(self, budget: str) -> float:
         """Return what this run has of the budget."""

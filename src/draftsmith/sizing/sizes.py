@@ -14,7 +14,7 @@ import numpy as np
 
 from draftsmith.config.budget import as_budget, budget_seconds
 from draftsmith.config.loader import built_in_recipes, load_recipe, with_keys
-from draftsmith.config.recipe import BY_BUDGET, Recipe
+from draftsmith.config.recipe import BY_BUDGET, TRAINING_LIMITS, Recipe
 from draftsmith.drafters.families.eagle3 import Eagle3
 from draftsmith.drafters.trainable import DrafterInfo
 from draftsmith.errors import DraftsmithError
@@ -49,8 +49,7 @@ _ARCHITECTURE_KEYS = (
     *("depth", "layers", "anchors", "vocab_size", "train_head"),
     *("mlp_width", "key_value_heads", "rope_theta", "sliding_window"),
 )
-_TRAINING_LIMITS = ("epochs", "max_steps", "minutes")
-_AMOUNT_KEY = re.compile(rf"corpus\.(rows|minutes)|(train|stages\.[\w-]+)\.({'|'.join(_TRAINING_LIMITS)})")
+_AMOUNT_KEY = re.compile(rf"corpus\.(rows|minutes)|(train|stages\.[\w-]+)\.({'|'.join(TRAINING_LIMITS)})")
 
 
 def is_small_target(hidden_size: int) -> bool:
@@ -78,7 +77,7 @@ class Sizer:
     target: TargetCosts
     traffic: Traffic
     describe_drafter: Callable[[Recipe], DrafterInfo]
-    reads_hidden_states: bool
+    reads_hidden_states: bool  # and is itself trained, which an acceptance head's drafter is not
     is_new: bool  # the drafter starts from random weights
     free_disk: float
     given_prompts: int | None = None  # the size of a corpus that is already written
@@ -113,7 +112,7 @@ class Sizer:
 
     def _is_enough(self, projection: Projection, seconds: float) -> bool:
         """More time is no help where the user has fixed the amount of work, or has given few prompts."""
-        if any(self._is_stated(f"train.{key}") for key in _TRAINING_LIMITS):
+        if any(self._is_stated(f"train.{key}") for key in TRAINING_LIMITS):
             return True
         found = self._estimate(projection, seconds)
         per_prompt = self.traffic.response_tokens(projection.recipe.corpus.max_new_tokens)
@@ -165,7 +164,7 @@ class Sizer:
             keys = {"corpus.rows": UNLIMITED_ROWS, "corpus.minutes": None if recipe.corpus.server else BY_BUDGET}
             keys["corpus.more_prompts"] = not (recipe.corpus.given_answers or recipe.is_online)
         for name, stage in recipe.stage_settings.items():
-            places = [f"{section}.{key}" for section in ("train", f"stages.{name}") for key in _TRAINING_LIMITS]
+            places = [f"{section}.{key}" for section in ("train", f"stages.{name}") for key in TRAINING_LIMITS]
             if not any(map(self._is_stated, places)):
                 limits = {"minutes": BY_BUDGET, "max_steps": None, "epochs": stage.epochs if stage.text else MAX_EPOCHS}
                 keys |= {f"stages.{name}.{key}": value for key, value in limits.items()}
@@ -215,7 +214,9 @@ class Sizer:
         candidates = None
         if recipe.engine != "draftsmith":
             candidates = [f"chain:{length}" for length in ((2, 3, 4, 5) if on_gpu else (1, 2, 3))]
-        elif self.method == Eagle3.family and not on_gpu:  # There the best policy depends much on the machine.
+        elif (
+            self.method == Eagle3.family and self.reads_hidden_states and not on_gpu
+        ):  # CPUs differ in the best policy.
             candidates = load_recipe("quickstart", {}).eval.candidates
         if candidates and not any(map(self._is_stated, ("eval.policy", "eval.candidates"))):
             keys = {"eval.policy": None, "eval.candidates": candidates}
