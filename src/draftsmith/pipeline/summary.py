@@ -84,7 +84,7 @@ class RunSummary:
         origin = ", ".join(source.path for source in settings.prompts) or "the target itself"
         text = f"{count} from {origin}"
         if data.builder and data.builder.earlier:
-            text = f"the earlier run's {len(data.builder.earlier):,} examples, and what it has not answered of {text}"
+            text = f"the earlier run's {len(data.builder.earlier):,} examples. Added, if they are new: {text}"
         if settings.prompts and settings.more_prompts:
             text += ", and if those are too few, more like them from the target"
         if prompt_counts.get("turns", 0) > num_examples:
