@@ -1,6 +1,6 @@
 """Times decoding and corpus writing on a CPU, beside the released Draftsmith, OpenVINO GenAI and the roofline.
 
-    make quickstart
+    draftsmith run --recipe quickstart --set budget=null
     python benchmarks/cpu_speed.py --questions spec_bench_question.jsonl --corpus-prompts oasst_prompts.jsonl
 
 OpenVINO is installed under --peers, apart from this environment. The engines take turns, a response at a time.

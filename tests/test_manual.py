@@ -123,6 +123,17 @@ def test_the_walk_throughs_commands_run_in_order_on_a_tiny_model(models, tmp_pat
     assert all((tmp_path / run / "report/report.html").exists() for run in ("runs/auto", "runs/auto/earlier-1"))
 
 
+def test_the_researchers_sweep_runs_on_a_tiny_model(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train", "dev"):
+        tiny.write_rows(tmp_path / f"{name}.jsonl", [{"prompt": f"{name} {n}"} for n in range(6)])
+    small = {"target": models["target"], "train.max_steps": 2, "corpus.max_new_tokens": 8, "eval.max_new_tokens": 4}
+    (script,) = blocks(ROOT / "docs/research.md", "python")
+    exec(script.replace('"corpus.rows": 2000', "**small"), {"small": small})
+    assert "lr-0.0015" in capsys.readouterr().out
+    assert len(list(tmp_path.glob("runs/*/report"))) == 3 and len(list(tmp_path.glob("runs/*/corpus"))) == 1
+
+
 def test_a_family_added_by_the_manuals_steps_passes_the_contract_test(tmp_path):
     for folder in ("src", "recipes", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))

@@ -188,6 +188,8 @@ def test_under_a_default_budget_a_job_array_writes_the_corpus_as_stated(argument
     assert len(Corpus(run)) == 200 and "512 prompts are few for this target" in caplog.text
     draftsmith.train_drafter("eagle3", **arguments | {"overrides": arguments["overrides"] | {"train.max_steps": 2}})
     assert len(Corpus(run)) == 200 and json.loads((run / "run.json").read_text())["is_sized"]
+    draftsmith.train_drafter(out=run, extend=True, overrides={"train.max_steps": 3, "corpus.rows": 200})
+    assert json.loads((run / "run.json").read_text())["is_sized"] and (run / "earlier-1/drafter").is_dir()
 
 
 def test_an_acceptance_head_keeps_its_own_policies_and_learning_rate(machine, arguments, job, tmp_path):

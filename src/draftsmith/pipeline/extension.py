@@ -109,7 +109,8 @@ def inheritance(out: Path) -> tuple[str | None, dict[str, Any]]:
         if (folder / RUN_FILE).exists():
             record = RunRecord.read(folder / RUN_FILE)
             keys = {key: value for key, value in flatten(record.stated) if not key.startswith(NEVER_KEPT)}
-            return record.built_in, keys if record.recipe.get("budget") else keys | {"budget": None}
+            had_fixed_sizes = not (record.is_sized or record.recipe.get("budget"))
+            return record.built_in, keys | {"budget": None} if had_fixed_sizes else keys
     recorded = read_recipe_file(resolved_recipe_path(out))  # The first release did not record what was stated.
     keys = {key: value for key, value in flatten(recorded) if key.startswith(_INPUTS) and not key.startswith("drafter")}
     return recorded.get("name") if recorded.get("name") in built_in_recipes() else None, keys | {"budget": None}
