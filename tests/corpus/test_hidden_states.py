@@ -131,7 +131,7 @@ def test_cached_and_live_losses_agree_and_one_corpus_serves_both_where_it_lies(j
 def test_a_cache_that_the_disk_cannot_hold_is_refused_first(job, monkeypatch):
     monkeypatch.setattr("draftsmith.pipeline.summary.free_disk", lambda path: 10**9)
     with pytest.raises(draftsmith.DraftsmithError, match="disk is too full"):
-        draftsmith.run("eagle3", **job(draft=None, prompts=None, corpus__rows=10**6))
+        draftsmith.run("eagle3", **job(draft=None, prompts=None, corpus__rows=10**6, corpus__keep_states_gb=4))
 
 
 def test_a_damaged_file_of_the_cache_is_named_and_written_again(job, tmp_path, caplog):
