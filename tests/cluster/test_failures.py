@@ -31,7 +31,7 @@ finally:
 def flags(models, tmp_path):
     arguments = tiny_job(models, tmp_path, "distillspec")["arguments"]
     names = ["--recipe", "distillspec", "--target", models["target"], "--draft", models["draft"], "--device", "cpu"]
-    keys = ["corpus.shard_rows=6", "corpus.max_new_tokens=6", "eval.max_new_tokens=4", "eval.rows=3"]
+    keys = ["corpus.shard_rows=6", "corpus.max_new_tokens=6", "eval.max_new_tokens=4", "eval.rows=3", "corpus.rows=96"]
     paths = ["--prompts", str(tmp_path / "prompts.jsonl"), "--out", arguments["out"]]
     return [*names, *paths, *(f"--set={key}" for key in keys)]
 
