@@ -2,22 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from draftsmith.config.loader import AUTO, load_recipe_with_origin, with_keys
+from draftsmith.config.loader import AUTO, LoadedRecipe, load_recipe_with_origin, with_keys
 from draftsmith.config.options import CorpusOptions, Goal, RunOptions
-from draftsmith.errors import DraftsmithError, StaleWorkError
+from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.recipe_file import RECIPE_FILE
 from draftsmith.pipeline.run_record import ResolvedRun, default_out, flatten, resolve_run
 from draftsmith.utils import launcher
 from draftsmith.utils.signals import exit_on_signal
-from draftsmith.utils.terminal import without_messages
 
 if TYPE_CHECKING:
-    from draftsmith.distributed.process_group import ProcessGroup
     from draftsmith.pipeline.extension import Extension
     from draftsmith.pipeline.run import Run
 
@@ -27,13 +25,12 @@ logger = logging.getLogger(__name__)
 def start_run(options: RunOptions, goal: Goal) -> Path:
     """Return the run's folder. A mistake in the recipe is reported before torch is imported."""
     started = time.monotonic()
-    options, out = _completed(options)
+    options, loaded, out = _completed(options)
     if isinstance(options, CorpusOptions) and options.part:
         launcher.require_single_process("--part")
-        # It has no corpus, but the jobs that wait for this one must go on.
-        if load_recipe_with_origin(options.recipe, options.recipe_overrides).recipe.is_online:
+        if loaded.recipe.is_online:  # It has no corpus, but the jobs that wait for this one must go on.
             return out
-    with _opened(options, out, goal, started) as run:
+    with _opened(options, loaded, out, goal, started) as run:
         run.execute(options.dry_run)
     return out
 
@@ -44,12 +41,12 @@ def plan_run(options: RunOptions) -> dict[str, Any]:
         return run.plan()
 
 
-def _completed(options: RunOptions) -> tuple[RunOptions, Path]:
-    """Return the options and the run's folder. An extension inherits what was stated for the run in that folder."""
+def _completed(options: RunOptions) -> tuple[RunOptions, LoadedRecipe, Path]:
+    """Return the options, their recipe and the run's folder. An extension inherits what that run was given."""
     loaded = load_recipe_with_origin(options.recipe, options.recipe_overrides)
     out = options.out or default_out(loaded.recipe)
     if not options.extend:
-        return options, out
+        return options, loaded, out
     if not (out / RECIPE_FILE).exists():
         raise DraftsmithError(
             f"--extend goes on from a finished run, and {out} holds none. Name its folder with --out."
@@ -62,13 +59,13 @@ def _completed(options: RunOptions) -> tuple[RunOptions, Path]:
     stated = {key for key, _ in flatten(loaded.user_keys)}
     inherited = {key: value for key, value in earlier.items() if key not in stated}
     recipe = built_in if built_in and options.recipe == AUTO else options.recipe
-    return options.model_copy(update={"recipe": recipe, "overrides": inherited | options.recipe_overrides}), out
+    options = options.model_copy(update={"recipe": recipe, "overrides": inherited | options.recipe_overrides})
+    return options, load_recipe_with_origin(options.recipe, options.recipe_overrides), out
 
 
-def _resolve(options: RunOptions, out: Path, extension: "Extension | None") -> ResolvedRun:
+def _resolve(options: RunOptions, loaded: LoadedRecipe, out: Path, extension: "Extension | None") -> ResolvedRun:
     overrides = options.recipe_overrides
     start = {"draft": str(extension.folder / "drafter")} if extension else {}
-    loaded = load_recipe_with_origin(options.recipe, overrides)
     method = variant = None
     if loaded.built_in == AUTO:
         from draftsmith.pipeline.recipe_variant import method_for
@@ -90,12 +87,11 @@ def _resolve(options: RunOptions, out: Path, extension: "Extension | None") -> R
 
 
 @contextmanager
-def _opened(options: RunOptions, out: Path, goal: Goal, started: float) -> Iterator["Run"]:
-    runtime = load_recipe_with_origin(options.recipe, options.recipe_overrides).recipe.runtime
+def _opened(options: RunOptions, loaded: LoadedRecipe, out: Path, goal: Goal, started: float) -> Iterator["Run"]:
     with exit_on_signal():
         from draftsmith.distributed.process_group import ProcessGroup, launched_process_group
         from draftsmith.models.hardware import uses_gpus
-        from draftsmith.pipeline.extension import Extension
+        from draftsmith.pipeline.extension import Extension, open_extended
         from draftsmith.pipeline.run import Run
         from draftsmith.sizing.devices import named_devices
 
@@ -104,32 +100,13 @@ def _opened(options: RunOptions, out: Path, goal: Goal, started: float) -> Itera
         if isinstance(options, CorpusOptions) and options.part:
             index, count = map(int, options.part.split("/"))
             part = ProcessGroup(index, count)
-        with launched_process_group(not devices and uses_gpus(runtime)) as group:
+        with launched_process_group(not devices and uses_gpus(loaded.recipe.runtime)) as group:
 
             def open_run(folder: Path, extension: Extension | None) -> Run:
-                recipe, _, record = _resolve(options, folder, extension)
+                recipe, _, record = _resolve(options, loaded, folder, extension)
                 return Run(recipe, folder, goal, options.corpus, group, part, record, devices, started, extension)
 
-            yield _extended(options, out, open_run, group) if options.extend else open_run(out, Extension.of(out))
-
-
-def _extended(
-    options: RunOptions, out: Path, open_run: Callable[[Path, "Extension | None"], "Run"], group: "ProcessGroup"
-) -> "Run":
-    """Only a changed input begins an extension, so that the same command also resumes one."""
-    from draftsmith.pipeline.extension import TRIAL_FOLDER, Extension, check_can_extend
-
-    loaded = load_recipe_with_origin(options.recipe, options.recipe_overrides)
-    check_can_extend(loaded.recipe, options.corpus, out)
-    try:
-        with without_messages():
-            return open_run(out, Extension.of(out))
-    except StaleWorkError as error:
-        if not (out / "drafter").exists():
-            raise DraftsmithError(f"{error} --extend needs a finished run, and this one has no drafter yet.") from error
-    extension = Extension.planned(out, dict(flatten(loaded.user_keys)) | options.recipe_overrides)
-    if options.dry_run:
-        return open_run(out / TRIAL_FOLDER, extension)
-    with without_messages():
-        open_run(out / TRIAL_FOLDER, extension).execute(dry_run=True)
-    return open_run(out, group.run_on_main(extension.begin))
+            if options.extend:
+                yield open_extended(options, loaded, out, open_run, group)
+            else:
+                yield open_run(out, Extension.of(out))
