@@ -77,6 +77,25 @@ def test_without_prompts_the_target_writes_its_own(job, tmp_path, template):
     assert all(prompt.startswith("<|start|>user\n" if template else "<|bos|>") for prompt in prompts)
 
 
+def test_varied_prompts_have_openings_and_two_follow_up_turns(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("draftsmith.corpus.prompt_variety._OPENINGS", ("Who was", "Compare"))
+    monkeypatch.setattr("draftsmith.corpus.prompt_variety._FOLLOW_UPS", ("Go on.", "Shorter."))
+    arguments = job(prompts=None, corpus__rows=40, corpus__varied_prompts=True)
+    rows = rows_of(draftsmith.build_corpus("distillspec", **arguments))
+    assert sum(len(turns_of(row)) for row in rows) == 3 * 40
+    last_prompts = {row["prompt_key"]: tiny.tokenizer().decode(turns_of(row)[-1][0]) for row in rows}.values()
+    assert all("user\nGo on.<|end|>" in text and "user\nShorter.<|end|>" in text for text in last_prompts)
+    with_opening = sum(text.startswith(("<|start|>user\nWho was", "<|start|>user\nCompare")) for text in last_prompts)
+    assert 20 < with_opening < len(last_prompts) == 40
+
+
+def test_a_base_model_gets_no_follow_up_turns(job, tmp_path):
+    arguments = job(target=tiny.save(tmp_path / "target", None), prompts=None, corpus__rows=15)
+    plain = rows_of(draftsmith.build_corpus("distillspec", **arguments))
+    arguments["overrides"]["corpus.varied_prompts"] = True
+    assert rows_of(draftsmith.build_corpus("distillspec", **arguments | {"out": tmp_path / "varied"})) == plain
+
+
 def test_given_answers_make_a_fixed_set_or_a_mix(job, tmp_path):
     given = [{"question": f"q{n}", "answer": "yes"} for n in range(40)]
     prompts = tiny.write_rows(tmp_path / "p.jsonl", [*given, {"question": "open"}])

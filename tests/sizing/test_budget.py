@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -171,6 +172,20 @@ def test_a_corpus_that_a_budget_sized_serves_another_recipe_in_the_same_folder(m
     before = prompt_keys(run)
     draftsmith.train_drafter("medusa", **arguments)
     assert prompt_keys(run) == before and (run / "drafter").is_dir()
+
+
+def test_a_corpus_from_before_there_were_varied_prompts_serves_another_recipe(machine, arguments):
+    arguments["prompts"] = None
+    overrides = arguments["overrides"] | {"corpus.varied_prompts": False}
+    run = draftsmith.build_corpus("eagle3", **arguments | {"overrides": overrides})
+    for name in ("run.json", "corpus/manifest.json"):
+        text, count = re.subn(
+            r'\s*"(corpus\.)?varied_prompts": false,|,\s*"corpus\.varied_prompts": false', "", (run / name).read_text()
+        )
+        assert count
+        (run / name).write_text(text)
+    before = prompt_keys(run)
+    assert prompt_keys(draftsmith.train_drafter("medusa", **arguments)) == before
 
 
 def test_a_limit_that_is_set_after_the_corpus_was_sized_wins(machine, arguments):

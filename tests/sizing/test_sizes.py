@@ -148,6 +148,16 @@ def test_lengths_and_sampling_follow_the_traffic(plan, tmp_path):
     assert plan(prompts=log, overrides={"corpus.more_prompts": False})["estimate"]["prompts"] == 6000 - 64  # held out
 
 
+def test_only_a_small_corpus_of_the_targets_own_prompts_has_follow_up_turns(plan, tmp_path):
+    small = plan(budget="6m")
+    plain = plan(budget="6m", overrides={"corpus.varied_prompts": False})
+    assert small["recipe"]["corpus"]["varied_prompts"]
+    assert small["estimate"]["prompts"] < plain["estimate"]["prompts"] / 2  # Each has three responses.
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"q{n}"} for n in range(50)])
+    for other in (plan(), plan(budget="6m", prompts=prompts), plan(budget="6m", overrides={"corpus.rows": 500})):
+        assert not other["recipe"]["corpus"]["varied_prompts"]
+
+
 def test_a_budget_that_is_too_small_is_refused_with_one_that_would_do(plan):
     with pytest.raises(DraftsmithError, match=r"too small for any gain .* --budget \d+m") as refusal:
         plan(budget="90s")

@@ -175,6 +175,7 @@ class CorpusSettings(SamplingParams):
     max_new_tokens: int = Field(default=256, ge=1)
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     more_prompts: bool = False
+    varied_prompts: bool = False
     given_answers: float = Field(default=0.0, ge=0, le=1)
     batch_size: int = Field(default=128, ge=1)
     shard_rows: int = Field(default=512, ge=1)

@@ -113,11 +113,10 @@ class CorpusBuilder:
 
     def most_tokens(self, num_prompts: int) -> int:
         """Return a bound on the size of a corpus of this many new prompts."""
-        max_new_tokens = self.settings.max_new_tokens
         earlier = self._earlier_counts["tokens"]
         if not self._sizes:
-            return earlier + num_prompts * (magpie.most_prompt_tokens(self.chat) + max_new_tokens)
-        whole = self._sizes["prompt_tokens"] + self._sizes["most_responses"] * max_new_tokens
+            return earlier + num_prompts * magpie.most_conversation_tokens(self.chat, self.settings)
+        whole = self._sizes["prompt_tokens"] + self._sizes["most_responses"] * self.settings.max_new_tokens
         return earlier + whole * num_prompts // self._sizes["conversations"]
 
     def run(
@@ -202,7 +201,9 @@ class CorpusBuilder:
         folder = self.folder / "prompts"
         engine = self._new_engine(load_target, magpie.SAMPLING)
         excluded = {prompt.key for prompt in self.exclude}
-        magpie.write_prompts(engine, self.chat, folder, num_prompts, self.seed, excluded, part, like)
+        magpie.write_prompts(
+            engine, self.chat, folder, num_prompts, self.seed, excluded, part, like, self.settings.varied_prompts
+        )
         if not any(path.stat().st_size for path in folder.glob("*.jsonl")):
             return Selection.from_conversations([])
         return select_prompts([PromptSource(path=str(folder))], num_prompts, self.seed, self.exclude)

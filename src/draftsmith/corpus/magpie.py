@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from draftsmith.config.recipe import SamplingParams
+from draftsmith.config.recipe import CorpusSettings, SamplingParams
+from draftsmith.corpus.prompt_variety import FOLLOW_UP_TOKENS, NUM_FOLLOW_UPS, random_outline
 from draftsmith.distributed.process_group import ProcessGroup
 from draftsmith.engine.request import EngineClient, Request, finished_outputs
 from draftsmith.errors import DraftsmithError
@@ -35,15 +36,17 @@ def write_prompts(
     exclude: Collection[int],
     part: ProcessGroup,
     like: Sequence[Conversation] = (),
+    varied: bool = False,
 ) -> None:
     """Write files until they hold `num_prompts` distinct prompts, or until one adds none. Existing files count."""
+    new_rows = _varied_rows if varied and chat.tokenizer.chat_template else _new_rows
 
     def ensure_file(number: int, count: int) -> Path:
         path = folder / f"{number:05d}.jsonl"
         with file_lock(path):
             if not path.exists():
                 seeds = [derive_seed(seed, "prompt", number, index) for index in range(count)]
-                rows = _rows_like(like, engine, chat, seeds) if like else _new_rows(engine, chat, seeds)
+                rows = _rows_like(like, engine, chat, seeds) if like else new_rows(engine, chat, seeds)
                 write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
         return path
 
@@ -70,14 +73,26 @@ def write_prompts(
         raise DraftsmithError("The target wrote no usable prompt of its own. Pass --prompts FILE.")
 
 
-def most_prompt_tokens(chat: ChatTokenizer) -> int:
+def most_conversation_tokens(chat: ChatTokenizer, settings: CorpusSettings) -> int:
     """The quarter on top is for text that tokenizes less well than it was generated."""
     messages = [{"role": "user", "content": "a"}]
-    return len(chat.encode(Conversation(messages), messages).token_ids) + _MAX_CHAT_TOKENS * 5 // 4
+    prompt = len(chat.encode(Conversation(messages), messages).token_ids) + _MAX_CHAT_TOKENS * 5 // 4
+    follow_ups = settings.varied_prompts * NUM_FOLLOW_UPS * (FOLLOW_UP_TOKENS + settings.max_new_tokens)
+    return prompt + settings.max_new_tokens + follow_ups
 
 
 def _new_rows(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[dict[str, Any]]:
     return [{"prompt": text} for text in _generate(engine, chat, seeds, [[]] * len(seeds)).values() if text]
+
+
+def _varied_rows(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[dict[str, Any]]:
+    outlines = list(map(random_outline, seeds))
+    openings: list[Any] = [chat.tokenizer.encode(each.opening, add_special_tokens=False) for each in outlines]
+    return [
+        {"messages": [{"role": "user", "content": turn} for turn in (text, *outlines[index].follow_ups)]}
+        for index, text in _generate(engine, chat, seeds, openings).items()
+        if text and text != outlines[index].opening
+    ]
 
 
 def _rows_like(

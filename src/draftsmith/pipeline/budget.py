@@ -74,7 +74,7 @@ class Budget:
         projected = estimate(projection, self.seconds)
         cached_prompts = corpus.keep_states_gb * 1e9 / projection.state_bytes_per_token / projection.tokens_per_prompt
         is_cached = projected.work.all_prompts <= cached_prompts
-        traffic = projection.traffic
+        traffic = projection.corpus_traffic
         token = decode_step_seconds(target, chat, corpus, corpus.batch_size) * costs.devices_per_copy / world_size
         tokens = RESPONSE_TOKEN_COST * traffic.response_tokens(corpus.max_new_tokens)
         tokens += PROMPT_TOKEN_COST * traffic.prompt_tokens
@@ -131,6 +131,6 @@ class Budget:
 
     def _example(self, target: LanguageModel) -> Example:
         length = max(2, min(round(self._projection.tokens_per_prompt), target.max_model_len))
-        prompt_len = max(1, min(round(self._projection.traffic.prompt_tokens), length - 1))
+        prompt_len = max(1, min(round(self._projection.corpus_traffic.prompt_tokens), length - 1))
         token_ids = list(islice(cycle(range(target.vocab_size)), length))
         return Example(token_ids, [position >= prompt_len for position in range(length)])

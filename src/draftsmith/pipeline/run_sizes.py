@@ -32,7 +32,19 @@ from draftsmith.utils.terminal import without_messages
 
 logger = logging.getLogger(__name__)
 
-_SIZED_CORPUS_KEYS = ("rows", "minutes", "more_prompts", "max_new_tokens", "shard_rows", "temperature", "top_p")
+_SIZED_CORPUS_KEYS = [
+    f"corpus.{name}"
+    for name in (
+        "rows",
+        "minutes",
+        "more_prompts",
+        "varied_prompts",
+        "max_new_tokens",
+        "shard_rows",
+        "temperature",
+        "top_p",
+    )
+]
 
 
 class RunSizes:
@@ -62,9 +74,9 @@ class RunSizes:
         spent_seconds = self._spent_seconds(recipe.budget)
         if not self._given and any(out.glob("corpus/shard-*")):  # Another recipe, or a job array, has sized the corpus.
             inputs = Manifest.read(out / "corpus" / MANIFEST).inputs
-            written = {key: inputs[key] for name in _SIZED_CORPUS_KEYS if (key := f"corpus.{name}") in inputs}
+            written = {key: inputs[key] for key in _SIZED_CORPUS_KEYS if key in inputs}
             recipe = with_keys(recipe, {key: value for key, value in written.items() if key not in stated})
-            stated = [*stated, *written]
+            stated = [*stated, *_SIZED_CORPUS_KEYS]  # An older corpus lacks the newer keys, which stay unset.
         if "budget" not in stated and is_small_job(recipe, stated, self._spec.config.hidden_size, self._given_prompts):
             return with_keys(recipe, {"budget": None}), False
         start = self._drafter_init(recipe)

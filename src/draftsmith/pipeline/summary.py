@@ -87,6 +87,8 @@ class RunSummary:
             text = f"the earlier run's {len(data.builder.earlier):,} examples. Added, if they are new: {text}"
         if settings.prompts and settings.more_prompts:
             text += ", and if those are too few, more like them from the target"
+        if settings.varied_prompts and not settings.prompts:
+            text += ", with follow-up turns"
         if prompt_counts.get("turns", 0) > num_examples:
             text += f", with {prompt_counts['turns']:,} turns"
         if dropped := prompt_counts.get("too_long", 0) + prompt_counts.get("refused", 0):

@@ -105,14 +105,22 @@ class Projection:
     traffic: Traffic
 
     @property
+    def corpus_traffic(self) -> Traffic:
+        """The report's prompts never have the follow-up turns that the corpus may have."""
+        is_varied = self.recipe.corpus.varied_prompts and not self.traffic.num_prompts
+        return self.traffic.with_follow_ups() if is_varied else self.traffic
+
+    @property
     def tokens_per_prompt(self) -> float:
-        return self.traffic.tokens(self.recipe.corpus.max_new_tokens)
+        return self.corpus_traffic.tokens(self.recipe.corpus.max_new_tokens)
 
     @property
     def longest_sequence(self) -> int:
         corpus = self.recipe.corpus
-        dropped = max(0, self.traffic.longest_prompt - (corpus.max_prompt_tokens or self.traffic.longest_prompt))
-        return self.traffic.longest(corpus.max_new_tokens) - dropped
+        dropped = max(
+            0, self.corpus_traffic.longest_prompt - (corpus.max_prompt_tokens or self.corpus_traffic.longest_prompt)
+        )
+        return self.corpus_traffic.longest(corpus.max_new_tokens) - dropped
 
     @property
     def state_bytes_per_token(self) -> int:
@@ -121,7 +129,7 @@ class Projection:
     @property
     def most_prompts(self) -> int:
         corpus = self.recipe.corpus
-        own = self.traffic.num_prompts
+        own = self.corpus_traffic.num_prompts
         most = corpus.rows if not own or corpus.more_prompts else min(corpus.rows, own)
         stages = self.recipe.stage_settings.values()
         if corpus.minutes == BY_BUDGET and all(stage.max_steps for stage in stages):  # More would never be read.
@@ -137,9 +145,9 @@ class Projection:
         devices = target.devices
         corpus = self.recipe.corpus
         step = target.step_seconds(corpus.batch_size, self.tokens_per_prompt)
-        decoded = self.traffic.response_tokens(corpus.max_new_tokens)
+        decoded = self.corpus_traffic.response_tokens(corpus.max_new_tokens)
         num_writers = devices.world_size // target.devices_per_copy
-        prompt = decoded * step / corpus.batch_size + self.traffic.prompt_tokens * target.forward_token_seconds
+        prompt = decoded * step / corpus.batch_size + self.corpus_traffic.prompt_tokens * target.forward_token_seconds
         trained = self._training_seconds(self._settings)
         if not (is_cached or self.recipe.has_served_target):
             trained += self.tokens_per_prompt * target.forward_token_seconds
@@ -199,7 +207,7 @@ class Projection:
         """Return the time of one rank for one conversation, without the target's own pass."""
         config = self.drafter.config
         devices = self.target.devices
-        responded = self.traffic.response_tokens(self.recipe.corpus.max_new_tokens)
+        responded = self.corpus_traffic.response_tokens(self.recipe.corpus.max_new_tokens)
         depth: float = getattr(config, "depth", 1)
         if self.drafter.is_unrolled:
             depth = settings.unroll_after + (1 - settings.unroll_after) * depth

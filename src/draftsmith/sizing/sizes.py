@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _MIN_RESPONSE_TOKENS = 10_000  # in the corpus. With fewer, a new drafter is accepted less than prompt lookup
 _TOKENS_FOR_FULL_SIZE = 20e6  # in training. With fewer, the paper's drafter would be undertrained
+_TOKENS_TO_LEARN_COPYING = 4e6  # in the corpus, without follow-up turns. It is a guess
 _REPORT_SHARE = 0.12  # of the budget, at most
 _HEADROOM = 4  # A limit on the prompts is this far above their projected number.
 _MAX_CACHE_SHARE = 0.5  # of the free disk
@@ -115,7 +116,7 @@ class Sizer:
         if any(self._is_stated(f"train.{key}") for key in TRAINING_LIMITS):
             return True
         found = self._estimate(projection, seconds)
-        per_prompt = self.traffic.response_tokens(projection.recipe.corpus.max_new_tokens)
+        per_prompt = projection.corpus_traffic.response_tokens(projection.recipe.corpus.max_new_tokens)
         most_prompts = self.given_prompts or projection.most_prompts
         return (
             found.work.all_prompts >= min(_MIN_RESPONSE_TOKENS / per_prompt, most_prompts)
@@ -179,6 +180,9 @@ class Sizer:
         if traffic.response_lengths:
             longest = min(longest, _round_up(float(np.percentile(traffic.response_lengths, 90)), 32))
         keys: dict[str, Any] = {"corpus.max_new_tokens": int(max(1, min(affordable, longest)))}
+        if projection.recipe.corpus.minutes == BY_BUDGET and not traffic.num_prompts:
+            is_chat = bool(self.target.spec.tokenizer.chat_template)
+            keys["corpus.varied_prompts"] = is_chat and found.corpus_tokens < _TOKENS_TO_LEARN_COPYING
         for key in traffic.sampling.keys() & {"temperature", "top_p"}:
             value = traffic.sampling[key]
             if value >= 0 if key == "temperature" else 0 < value <= 1:
@@ -196,7 +200,7 @@ class Sizer:
         if self._is_stated("train.batch_rows"):
             batch_size = projection.recipe.train.batch_rows
         keys: dict[str, Any] = {"train.batch_rows": batch_size}
-        micro_batch_sizes = [size for size in (16, 8, 4, 2) if size <= batch_size / devices.world_size]
+        micro_batch_sizes = [min(size, math.ceil(batch_size / devices.world_size)) for size in (16, 8, 4, 2)]
         for size, checkpointing in [*((size, False) for size in micro_batch_sizes), (1, False), (1, True)]:
             keys |= {"train.micro_batch_rows": size, "train.gradient_checkpointing": checkpointing}
             recipe = self._with(projection.recipe, keys)
@@ -237,9 +241,10 @@ class Sizer:
     def _schedule(self, projection: Projection, found: Estimate) -> dict[str, Any]:
         recipe = projection.recipe
         num_writers = self.target.devices.world_size
+        most_per_shard = int(512 / projection.corpus_traffic.turns)  # Its hidden states wait in memory.
         keys: dict[str, Any] = {
             "corpus.rows": found.work.prompts * (1 if recipe.corpus.server else _HEADROOM),
-            "corpus.shard_rows": min(512, max(16, found.work.prompts // (4 * num_writers))),
+            "corpus.shard_rows": max(16, min(most_per_shard, found.work.prompts // (4 * num_writers))),
             "train.save_steps": max(100, _round_up(found.steps / 10, 100)),
             "train.eval_steps": max(100, _round_up(found.steps / 10, 100)),
             "train.log_steps": max(10, _round_up(found.steps / 200, 10)),

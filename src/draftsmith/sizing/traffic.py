@@ -3,11 +3,12 @@
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
+from draftsmith.corpus.prompt_variety import FOLLOW_UP_TOKENS, NUM_FOLLOW_UPS
 from draftsmith.corpus.reader import Corpus
 from draftsmith.engine.multi_turn import turns
 from draftsmith.engine.prompt_check import PromptCheck
@@ -60,6 +61,16 @@ class Traffic:
         prompt = counts["tokens"] / counts["rows"] - response
         lengths = (len(token_ids) for corpus in corpora for token_ids in corpus.shard(0)["token_ids"].to_pylist())
         return cls(counts["rows"], prompt, max(1, max(lengths, default=1) - response), response_lengths=[response])
+
+    def with_follow_ups(self) -> Self:
+        added = NUM_FOLLOW_UPS * FOLLOW_UP_TOKENS
+        return replace(
+            self,
+            prompt_tokens=self.prompt_tokens + added,
+            longest_prompt=self.longest_prompt + added,
+            turns=self.turns + NUM_FOLLOW_UPS,
+            most_turns=self.most_turns + NUM_FOLLOW_UPS,
+        )
 
     def response_tokens(self, max_new_tokens: int) -> float:
         """Return the mean over conversations, in all their turns."""
