@@ -31,7 +31,8 @@ def timed_run(target: str, budget: str, out: Path, flags: list[str]) -> list[obj
     report = read_report(out)
     taken = f"{seconds // 60:.0f}m{seconds % 60:02.0f}s ({seconds / budget_seconds(budget) - 1:+.0%})"
     steps = sum(stage.steps for stage in report.training.values())
-    return [budget, report.hardware.threads, taken, f"{report.corpus['conversations']:,}", f"{steps:,}"]
+    speedup = with_interval(report.overall, "speedup")
+    return [budget, report.hardware.threads, taken, f"{report.corpus['conversations']:,}", f"{steps:,}", speedup]
 
 
 def doubling(shorter: Path, longer: Path) -> list[object]:
@@ -55,7 +56,7 @@ def main() -> None:
     args = parser.parse_args()
     download_model(args.target, allow_pickle=False)
     rows = [timed_run(args.target, budget, args.out / budget, ["--engine", args.engine]) for budget in args.budgets]
-    print_table(["Budget", "Cores", "Time taken", "Prompts", "Steps"], rows)
+    print_table(["Budget", "Cores", "Time taken", "Prompts", "Steps", "Speedup"], rows)
     pairs = [(a, b) for a, b in itertools.permutations(args.budgets, 2) if budget_seconds(b) == 2 * budget_seconds(a)]
     if rows := [doubling(args.out / a, args.out / b) for a, b in pairs]:
         print_table(["Budgets", "Policy", "Accepted length", "When doubled", "Projected gain"], rows)

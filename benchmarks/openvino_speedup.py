@@ -41,7 +41,7 @@ PACKAGES = Path(sys.prefix, "engines/openvino")
 WORKER = Path(peers.__file__).with_name("openvino_worker.py")
 TASKS = ("translation", "summarization", "qa", "math_reasoning", "rag")  # Every other category is MT-Bench's.
 PRECISIONS = {"float32": True, "its fastest": False}
-WARM_UP_TOKENS = 32
+WARM_UP_TOKENS = 48
 
 Answers = Sequence[dict[str, Any]]
 
@@ -86,7 +86,9 @@ def main() -> None:
 
     script = (args.run / "export-openvino/serve.sh").read_text()
     length = re.search(r"num_assistant_tokens=(\d+)", script)[1]
-    warm_ups = list(map(encode, calibration_prompts()[:3]))
+    # The attention backends differ most in a long prefill, so settings are also chosen on questions that have one.
+    first, last = sample_questions(args.questions, args.per_task + 2, args.seed)["summarization"][-2:]
+    warm_ups = list(map(encode, [first, *calibration_prompts()[:2], last]))
     answers: dict[tuple[str, bool], dict[str, list]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         convert(script, scratch)
