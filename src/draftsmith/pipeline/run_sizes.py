@@ -32,19 +32,16 @@ from draftsmith.utils.terminal import without_messages
 
 logger = logging.getLogger(__name__)
 
-_SIZED_CORPUS_KEYS = [
-    f"corpus.{name}"
-    for name in (
-        "rows",
-        "minutes",
-        "more_prompts",
-        "varied_prompts",
-        "max_new_tokens",
-        "shard_rows",
-        "temperature",
-        "top_p",
-    )
-]
+_SIZED_CORPUS_KEYS = (
+    "corpus.rows",
+    "corpus.minutes",
+    "corpus.more_prompts",
+    "corpus.varied_prompts",
+    "corpus.max_new_tokens",
+    "corpus.shard_rows",
+    "corpus.temperature",
+    "corpus.top_p",
+)
 
 
 class RunSizes:

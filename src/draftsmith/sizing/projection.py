@@ -117,10 +117,9 @@ class Projection:
     @property
     def longest_sequence(self) -> int:
         corpus = self.recipe.corpus
-        dropped = max(
-            0, self.corpus_traffic.longest_prompt - (corpus.max_prompt_tokens or self.corpus_traffic.longest_prompt)
-        )
-        return self.corpus_traffic.longest(corpus.max_new_tokens) - dropped
+        traffic = self.corpus_traffic
+        dropped = max(0, traffic.longest_prompt - (corpus.max_prompt_tokens or traffic.longest_prompt))
+        return traffic.longest(corpus.max_new_tokens) - dropped
 
     @property
     def state_bytes_per_token(self) -> int:
