@@ -22,7 +22,8 @@ def packed_text(folder, source):
 def test_compressed_text_and_tables_are_read(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress("Café.\r\n\r\nTwo.".encode()))
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "NA"}\n{"id": 2}\n{"text": "1.10"}\n'))
-    assert packed_text(tmp_path, tmp_path / "*.gz") == "Café.\n\nTwo.\n\n|NA|1.10|"
+    (tmp_path / "c.ndjson.gz").write_bytes(gzip.compress(b'{"text": "Three"}\n'))
+    assert packed_text(tmp_path, tmp_path / "*.gz") == "Café.\n\nTwo.\n\n|NA|1.10|Three|"
 
 
 def test_a_hub_path_means_what_it_means_for_prompts(tmp_path, monkeypatch):

@@ -52,9 +52,10 @@ def images_in(folder, *conversations, **options):
         {"type": "image", "image": "file://FOLDER/my%20pictures/%C3%A9.png"},
     ],
 )
-def test_every_spelling_gives_the_same_image(folder, part):
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_every_spelling_gives_the_same_image(folder, part, role):
     part = json.loads(json.dumps(part).replace("FOLDER", str(folder)))
-    (file,) = images_in(folder, [{"role": "user", "content": [part]}])
+    (file,) = images_in(folder, [*asking(text="Look."), {"role": role, "content": [part]}])
     assert file.sha256 == hashlib.sha256(PNG).hexdigest()
     assert file.load().tobytes() == picture(0).tobytes()
 

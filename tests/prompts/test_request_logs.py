@@ -32,6 +32,7 @@ def asking(*texts):
 
 
 SCHEMA = {"type": "object"}
+CACHE_POINT = {"cachePoint": {"type": "default"}}
 TOOL = {"type": "function", "function": {"name": "tide", "description": "d", "parameters": SCHEMA}}
 APIS = {
     "responses": {
@@ -94,12 +95,15 @@ APIS = {
         "modelId": "m",
         "input": {
             "inputBodyJson": {
-                "system": [{"text": "S"}],
+                "system": [{"text": "S"}, CACHE_POINT],
                 "toolConfig": {
-                    "tools": [{"toolSpec": {"name": "tide", "description": "d", "inputSchema": {"json": SCHEMA}}}]
+                    "tools": [
+                        {"toolSpec": {"name": "tide", "description": "d", "inputSchema": {"json": SCHEMA}}},
+                        CACHE_POINT,
+                    ]
                 },
                 "messages": [
-                    message("user", [{"text": "Q"}]),
+                    message("user", [{"text": "Q"}, CACHE_POINT]),
                     message(
                         "assistant",
                         [

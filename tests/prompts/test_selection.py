@@ -94,19 +94,18 @@ def test_digest_is_the_one_that_released_run_folders_store(files):
     assert selection.digest == "4fa5dfd876114d998484b85b766d85f5ce1089fdbc99dee7ffa71f344a7fb2a5"
 
 
-@pytest.mark.parametrize("count", [0, 3, 99])
-def test_a_saved_selection_loads_unchanged(files, count):
+def test_a_saved_selection_loads_unchanged(files):
     rows = [{"prompt": f"café\u2028{n}\r\n", "category": "c", "tools": [{"name": "f"}]} for n in range(5)]
     selection = select_prompts([PromptSource(path=files.save("caf\udce9.jsonl", rows))], None, 0)
-    selection.save(files.folder / "saved", count)
+    selection.save(files.folder / "saved")
     loaded = Selection.load(files.folder / "saved")
-    assert list(loaded) == selection[:count]
+    assert list(loaded) == list(selection)
     assert (loaded.counts, loaded.digest) == (selection.counts, selection.digest)
 
 
 def test_a_saved_selection_that_is_cut_off_or_newer_is_refused(tmp_path):
     path = tmp_path / "saved"
-    Selection.from_conversations([asking("a"), asking("b")]).save(path, 2)
+    Selection.from_conversations([asking("a"), asking("b")]).save(path)
     assert prompts(Selection.load(path)) == ["a", "b"]
     lines = path.read_text().splitlines(keepends=True)
     path.write_text("".join(lines[:-1]))

@@ -13,8 +13,8 @@ from draftsmith.config.prompt_source import PromptSource
 from draftsmith.config.recipe import TrainSettings
 from draftsmith.corpus.shards import MANIFEST, Example, Manifest, shard_path, write_shard
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.files import find_hub_files, find_local_files, format_suffix, is_hub_path
-from draftsmith.prompts.formats import read_rows
+from draftsmith.prompts.files import HUB_SYNTAX, find_hub_files, find_local_files, format_suffix, is_hub_path
+from draftsmith.prompts.formats import JSON_LINES_SUFFIXES, read_rows
 from draftsmith.prompts.messages import to_text
 from draftsmith.prompts.rows import BadFile, BadRow, Rows
 from draftsmith.utils.encoding import detect_encoding
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _SHARD_TOKENS = 2**20
 _PIECES_PER_BATCH = 256
-_TABLE_SUFFIXES = (".json", ".jsonl", ".parquet")
+_TABLE_SUFFIXES = (".json", *JSON_LINES_SUFFIXES, ".parquet", ".arrow")
 
 
 def text_files(source: str) -> list[Path]:
@@ -33,9 +33,7 @@ def text_files(source: str) -> list[Path]:
         return []
     files = sorted(map(Path, find_local_files(source)))
     if not files:
-        raise DraftsmithError(
-            f"train.text: There is no file at {source}. Give a file, folder, glob or hf:OWNER/NAME:CONFIG:SPLIT."
-        )
+        raise DraftsmithError(f"train.text: There is no file at {source}. Give a file, folder, glob or {HUB_SYNTAX}.")
     return files
 
 

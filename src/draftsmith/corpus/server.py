@@ -99,7 +99,7 @@ class ServerConnection(ServerClient):
                     return RequestOutput(index, request, token_ids, finish_reason=finish_reason), choice
         raise DraftsmithError(
             f"The server at {self.settings.url} gave no whole response in {attempt + 1} tries (its finish reason was "
-            f"{reason!r:.40}). Check its log. Finished shards are kept: run the same command again."
+            f"{reason!r:.40}). Check its log.{self.after_error}"
         )
 
     def _complete_within_context(self, request: Request, sampling: SamplingParams) -> dict[str, Any] | None:

@@ -114,7 +114,7 @@ class RunPrompts:
         for path, selection in self._unsaved.items():
             with file_lock(path):  # Every job of an array has chosen the same prompts.
                 if not path.exists() or Selection.load(path).has_changed_images():
-                    selection.save(path, len(selection))
+                    selection.save(path)
 
     def _load_or_select(
         self, purpose: str, digest: str, select: Callable[[], Selection], **inputs: object

@@ -110,6 +110,8 @@ def _functions(tool: Any) -> list[Any]:
             return [tool | {"type": "function"}]
         case {"type": kind} if kind != "function":
             return []
+        case {"cachePoint": _}:
+            return []
     return [tool]
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 Message = dict[str, Any]
 RawForm = Literal["text", "token_ids"]
 
+IMAGE_PART_TYPES = ("image_url", "input_image", "image")  # as requests name them
 RESOLVED_IMAGE = "draftsmith_image"  # the type of a content part that holds an image's `location` and `sha256`
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.prompts.conversation import RESOLVED_IMAGE, Conversation, Message, image_parts
+from draftsmith.prompts.conversation import IMAGE_PART_TYPES, RESOLVED_IMAGE, Conversation, Message, image_parts
 from draftsmith.prompts.rows import BadRow
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to external programs.
-_PART_TYPES = ("image_url", "input_image", "image")
 _FETCH_SECONDS = 30
 
 
@@ -77,7 +76,7 @@ class ImageResolver:
         return replace(conversation, messages=messages)
 
     def _resolve(self, part: dict[str, Any]) -> dict[str, Any]:
-        if part.get("type") not in _PART_TYPES:
+        if part.get("type") not in IMAGE_PART_TYPES:
             return part
         url = _url_of(part)
         scheme = url.partition(":")[0].lower()

@@ -5,9 +5,10 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from draftsmith.prompts.conversation import RESOLVED_IMAGE, Message
+from draftsmith.prompts.conversation import IMAGE_PART_TYPES, RESOLVED_IMAGE, Message
 from draftsmith.prompts.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, parse_json, too_deep, too_long
 
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -116,7 +117,7 @@ def _convert_message(name: str, turn: dict[str, Any]) -> list[Message]:
                 calls += _objects(part.get("value", part), "tool calls")
             elif part["type"] == "tool_result":
                 tool_results += _convert_message("tool", {**part, "tool_call_id": part.get("tool_use_id")})
-            elif part["type"] != "redacted_thinking":
+            elif part["type"] not in ("redacted_thinking", "cache_point"):
                 parts.append(part)
         if tool_results and not parts:
             return tool_results
@@ -137,7 +138,7 @@ def _convert_message(name: str, turn: dict[str, Any]) -> list[Message]:
 
 def _has_parts(content: Any) -> bool:
     """Return whether a tool's result is content parts, as opposed to data of its own."""
-    kinds = ("text", "input_text", "output_text", "image", "image_url")
+    kinds = (*_TEXT_PART_TYPES, *IMAGE_PART_TYPES)
     return isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
@@ -147,7 +148,7 @@ def _convert_part(part: Any) -> dict[str, Any]:
     part = part if "type" in part else _from_keyed_part(part)
     kind = part.get("type", "text")
     text = _first(part, ("text", "value"))
-    if kind in ("text", "input_text", "output_text"):
+    if kind in _TEXT_PART_TYPES:
         if text is None:
             raise BadRow("A content part has no text", f'Give {part!r:.60} a "type" and its "text".')
         return {"type": "text", "text": to_text(text)}
@@ -177,6 +178,8 @@ def _from_keyed_part(part: dict[str, Any]) -> dict[str, Any]:
             return {"type": "tool_result", "tool_use_id": result.get("toolUseId"), "content": "\n".join(texts)}
         case {"thought": True, "text": text} | {"reasoningContent": {"reasoningText": {"text": text}}}:
             return {"type": "thinking", "thinking": text}
+        case {"cachePoint": _}:
+            return {"type": "cache_point"}
     return part
 
 

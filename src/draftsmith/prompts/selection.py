@@ -74,13 +74,12 @@ class Selection(Sequence[Conversation]):
             return True
         return False
 
-    def save(self, path: Path, count: int) -> None:
-        """Write the first `count` conversations atomically as JSON Lines, below a line that describes them."""
-        size = min(count, len(self))
-        header = {"format_version": FORMAT_VERSION, "size": size, "counts": self.counts, "digest": self.digest}
+    def save(self, path: Path) -> None:
+        """Write the conversations atomically as JSON Lines, below a line that describes them."""
+        header = {"format_version": FORMAT_VERSION, "size": len(self), "counts": self.counts, "digest": self.digest}
         with atomic_write(path) as partial, partial.open("wb") as file:
             file.write(to_json(header) + b"\n")
-            file.writelines(to_json(vars(self[index])) + b"\n" for index in range(size))
+            file.writelines(to_json(vars(conversation)) + b"\n" for conversation in self)
 
     @classmethod
     def load(cls, path: Path) -> Selection:
