@@ -71,6 +71,15 @@ def test_a_run_ends_with_its_serve_command_and_a_rerun_loses_nothing(job, target
     assert (run / "earlier-1/export-vllm/mine").read_text() == "kept"
 
 
+def test_a_rerun_keeps_an_export_that_drafts_otherwise_than_its_drafter(job, target, tmp_path):
+    draft = draftsmith.train_drafter("dflash", **job(target=target, draft=None, drafter__vocab_size=64)) / "drafter"
+    arguments = job(target=target, draft=draft, engine="transformers", out=tmp_path / "further")
+    for _ in range(2):
+        run = draftsmith.run("dflash", **arguments)
+    assert read_record(str(run / "export-transformers")).export.source_weights is None
+    assert not (run / "earlier-1").exists()
+
+
 def test_a_trained_drafter_serves_another_engine_and_its_export_can_be_trained_further(job, target, tmp_path):
     run = draftsmith.train_drafter("eagle3", **job(target=target, draft=None, engine="gguf"))
     draftsmith.train_drafter("eagle3", **job(target=target, draft=None, engine="vllm"))

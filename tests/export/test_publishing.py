@@ -135,6 +135,32 @@ def test_figures_are_only_for_the_weights_and_the_target_that_were_measured(run,
         has_figures(export, report=export / "config.json.absent")
 
 
+def test_an_export_keeps_its_figures_once_its_own_commands_have_run(run, tmp_path):
+    export = exported.export(shutil.copytree(run.folder, tmp_path / "run") / "drafter", "vllm")
+    (export / "drafter.gguf").write_bytes(b"GGUF")
+    shutil.copytree(run.target, export / "merged-target")
+    assert "Accepted length" in draftsmith.publish(export, repo="me/x", dry_run=True)
+
+
+def test_no_message_that_names_a_folder_is_uploaded_and_the_warning_of_seen_prompts_is(hub, run, tmp_path):
+    def edit(name, change):
+        content = json.loads((copy / name).read_text())
+        change(content)
+        (copy / name).write_text(json.dumps(content))
+
+    def as_untimed_tree_on_seen_prompts(report):
+        report.update(untimed_reason=f"/{SECRET} is slow.", prompts_in_corpus=2, policy="tree:4")
+        report["overall"]["speedup"] = None
+
+    copy = shutil.copytree(run.folder, tmp_path / "run")
+    edit("report/report.json", as_untimed_tree_on_seen_prompts)
+    edit("drafter/draftsmith.json", lambda record: record.update(tuning={"fallbacks": [f"/{SECRET} failed."]}))
+    for folder in (copy / "drafter", exported.export(copy / "drafter", "vllm")):
+        draftsmith.publish(folder, repo="me/drafter")
+        assert "inflates the figure" in ModelCard.load("me/drafter").text
+    assert_nothing_private_sent(hub)
+
+
 def test_the_code_that_a_config_names_is_uploaded_and_no_other(run, tmp_path):
     folder = exported.export(shutil.copytree(run.drafter, tmp_path / "drafter"), "vllm")
     exported.edit_config(folder, auto_map={"AutoModel": "modeling.Mine"})

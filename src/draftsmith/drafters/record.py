@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 RECORD_FILE = "draftsmith.json"
 ACCEPTANCE_HEAD_FILE = "acceptance_head.safetensors"
+MERGED_TARGET = "merged-target"  # the folder in which the user saves a target that is an adapter, to serve it
 ADAPTER_FOLDER = "target_adapter"
 ADAPTER_FILES = (f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors")
 

@@ -4,10 +4,8 @@ A shared machine's speed can change by a fifth within one response. The engines 
 the drift hits all of them alike.
 """
 
-import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.report.schema import BatchTiming, EngineExecution
 from draftsmith.runtime.graph_runner import recording_at_once
 from draftsmith.utils.progress import progress
+from draftsmith.utils.sequences import interleaved_indices
 from draftsmith.utils.timer import Timer
 
 # Takes the indices of some prompts and `max_new_tokens`, and yields each output whenever it has grown.
@@ -46,14 +45,8 @@ class EngineTiming:
 
 def timed_batches(categories: Sequence[str], num_prompts: int, batch_size: int) -> list[PromptBatch]:
     """Draw at least `num_prompts` evenly from the categories, in full batches as far as the prompts last."""
-    by_category = defaultdict(list)
-    for index, category in enumerate(categories):
-        by_category[category].append(index)
-    interleaved = [
-        index for group in itertools.zip_longest(*by_category.values()) for index in group if index is not None
-    ]
     num_batches = min(math.ceil(num_prompts / batch_size), max(1, len(categories) // batch_size))
-    chosen = sorted(interleaved[: num_batches * batch_size], key=categories.__getitem__)
+    chosen = sorted(interleaved_indices(categories)[: num_batches * batch_size], key=categories.__getitem__)
     batches = []
     for start in range(0, len(chosen), batch_size):
         indices = chosen[start : start + batch_size]

@@ -34,7 +34,7 @@ class Converter:
     # These tell each engine in `formats` how to run the family.
     vllm_method: str
     needs_old_vllm = False
-    sglang_algorithm: str
+    sglang_algorithm = ""
     llama_cpp_type: str
     transformers_class: str
     transformers_speculation_type: str | None = None

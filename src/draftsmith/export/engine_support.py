@@ -9,7 +9,7 @@ from typing import Any, Self, get_args
 from draftsmith.config.recipe import ENGINE_NAMES, ExportFormat
 from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.mtp_checkpoint import MTPCheckpoint
-from draftsmith.drafters.record import DrafterRecord, Tuned
+from draftsmith.drafters.record import MERGED_TARGET, DrafterRecord, Tuned
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.policy import chain_length, parse_schedule
 from draftsmith.errors import DraftsmithError
@@ -22,15 +22,17 @@ from draftsmith.models.model_spec import ModelSpec
 
 FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)
 DEFAULT_SPECULATIVE_TOKENS = 3
-_MERGED_TARGET = "merged-target"
 # no_hidden_states.json is of these versions.
 _VERSIONS = {"vLLM": "0.36.0", "SGLang": "1.0.1", "llama.cpp": "f5e6915c2"}
-ENGINES_WITH_LISTS = tuple(_VERSIONS)
 
 
-def engine_without_hidden_states(target: ModelSpec, engine: str, key: str | None = None) -> str | None:
-    """Say so if no_hidden_states.json lists the target under `key`, which by default is the engine's name."""
-    lacking = json.loads(Path(__file__).with_name("no_hidden_states.json").read_bytes())[key or engine.lower()]
+def engine_without_hidden_states(target: ModelSpec, format: ExportFormat, sglang_algorithm: str = "") -> str | None:
+    """Say so if no_hidden_states.json lists the target for this engine."""
+    engine = ENGINE_NAMES[format]
+    if engine not in _VERSIONS:
+        return None
+    key = f"{engine} {sglang_algorithm}" if format == "sglang" else engine
+    lacking = json.loads(Path(__file__).with_name("no_hidden_states.json").read_bytes())[key.lower()]
     if not (found := set(target.architectures) & set(lacking)):
         return None
     return f"{engine} {_VERSIONS[engine]} does not expose the hidden states of {min(found)} to a drafter."
@@ -105,25 +107,25 @@ class EngineSupport:
             caveats.append("OpenVINO GenAI would read other layers, so do not leave out the step that names them.")
         if format == "gguf":
             caveats.append("Replace target.gguf with your own GGUF file of the target.")
+            if self.family.needs_hidden_states:
+                caveats.append("Give the path of convert_hf_to_gguf.py in your checkout of llama.cpp.")
         if self._needs_merged_target(format):
             caveats.append(
                 "The target is an adapter, which that engine does not load as a model. "
-                f"Save the result of peft's merge_and_unload, and the tokenizer, in the folder {_MERGED_TARGET}."
+                f"Save the result of peft's merge_and_unload, and the tokenizer, in the folder {MERGED_TARGET}."
             )
         return " ".join(filter(None, caveats)) or None
 
     def missing_hidden_states(self, format: ExportFormat) -> str | None:
         """Say so if the engine could not feed this drafter. A later version may, so an export is still written."""
-        engine = ENGINE_NAMES[format]
-        if engine not in _VERSIONS or not (self.family.needs_hidden_states and self.config.aux_layer_ids):
+        if not (self.family.needs_hidden_states and self.config.aux_layer_ids):
             return None
-        key = f"sglang {self.converter.sglang_algorithm.lower()}" if format == "sglang" else None
-        return engine_without_hidden_states(self.target, engine, key)
+        return engine_without_hidden_states(self.target, format, self.converter.sglang_algorithm)
 
     def command(self, format: ExportFormat, target: str, drafter: str) -> str:
         """Return the POSIX shell command that serves an export in this format. It may have several lines."""
         return self.serving(format).command(
-            format, _MERGED_TARGET if self._needs_merged_target(format) else target, drafter
+            format, MERGED_TARGET if self._needs_merged_target(format) else target, drafter
         )
 
     def _needs_merged_target(self, format: ExportFormat) -> bool:

@@ -158,6 +158,8 @@ def _public_record(record: DrafterRecord, digest: str | None, measured: Measured
     public.template = record.template.model_copy(update={"system": None, "options": numeric_options})
     if public.template != record.template:
         logger.warning("The system prompt and the template's text options are not uploaded.")
+    if public.tuning:
+        public.tuning.pop("fallbacks", None)  # Their messages may name local folders.
     public.target = _hub_id(record.target, record.target_revision)
     if not public.target:
         logger.warning("The target is a local folder, so the card names none. To name one, export with --target ID.")

@@ -24,6 +24,7 @@ from draftsmith.drafters.mtp_checkpoint import MTPCheckpoint
 from draftsmith.drafters.record import (
     ACCEPTANCE_HEAD_FILE,
     ADAPTER_FILES,
+    MERGED_TARGET,
     RECORD_FILE,
     DrafterRecord,
     check_weights,
@@ -194,9 +195,11 @@ def weights_digest(name: str) -> str | None:
     record = read_record(name)
     if record and record.export and record.export.shards:
         return digest_files(required_file(name, shard) for shard in record.export.shards)
-    patterns = ["*.safetensors", "*.gguf", "pytorch_model*.bin"]
+    # An export's own commands leave other GGUF files and a merged target in its folder.
+    patterns = ["*.safetensors", GGUF_FILE if record else "*.gguf", "pytorch_model*.bin"]
     patterns += [filename for converter in CONVERTERS for filename in converter.weight_files]
-    return digest_files(sorted({path for pattern in patterns for path in marker.parent.rglob(pattern)}))
+    paths = {path for pattern in patterns for path in marker.parent.rglob(pattern)}
+    return digest_files(sorted(path for path in paths if path.parent != marker.parent / MERGED_TARGET))
 
 
 def required_file(name: str, filename: str) -> Path:

@@ -116,6 +116,7 @@ def _is_lossy(schedule: str | None) -> bool:
 
 
 def _summarize(report: Report) -> Measured:
+    report = report.model_copy(update={"untimed_reason": None})  # It may name the target's folder.
     settings = report.settings
     hardware = report.hardware
     sampling = describe_sampling(settings)
@@ -124,6 +125,7 @@ def _summarize(report: Report) -> Measured:
         prompts = ", ".join(report.by_suite)
     conditions = {
         "Prompts": prompts,
+        "Prompts in the corpus": f"{seen}, which inflates the figures" if (seen := report.prompts_in_corpus) else "",
         "Policy": describe_policy(report),
         "Decoding": f"{sampling}, batch size {settings.batch_size}, up to {settings.max_new_tokens} new tokens",
         "Hardware": f"{hardware.device}, {hardware.dtype}, {hardware.threads} thread(s), torch {hardware.torch}",

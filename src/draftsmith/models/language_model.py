@@ -119,7 +119,7 @@ class LanguageModel(EmbeddingsAndHead):
         return captured[0]
 
     def reference_logits(self, token_ids: Sequence[int], count: int, images: PromptImages | None = None) -> Tensor:
-        """Return the last `count` logits of the unmodified model, which every check of exactness compares with."""
+        """Return the last `count` logits of the unmodified model."""
         positions = range(len(token_ids) - count, len(token_ids))
         return torch.cat(list(self.reference_logit_chunks(token_ids, positions, images)))
 

@@ -52,6 +52,8 @@ def _is_up_to_date(folder: Path, drafter: Path, record: DrafterRecord) -> bool:
     with suppress(DraftsmithError):
         exported = DrafterRecord.read(folder / RECORD_FILE)
         is_same = exported.model_dump(include=_SOURCE_KEYS) == record.model_dump(include=_SOURCE_KEYS)
-        measured = exported.export.measured if exported.export else None
-        return is_same and measured == find_measured(str(drafter), record.target_revision)
+        export = exported.export
+        if export and export.weights and not export.source_weights:  # It drafts otherwise, so it quotes no figures.
+            return is_same
+        return is_same and (export.measured if export else None) == find_measured(str(drafter), record.target_revision)
     return False

@@ -41,7 +41,7 @@ class ServedTarget:
             raise _refusal(f"{spec.name} is an adapter, and the server's hidden states need the merged model")
         if drafter_init:
             _check_drafter(drafter_init)
-        if reason := engine_without_hidden_states(spec, "vLLM"):
+        if reason := engine_without_hidden_states(spec, "vllm"):
             logger.warning("%s A later version may.", reason)
         self.command = server_command(spec, self._settings, self._aux_layer_ids)
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import json
 import logging
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from draftsmith.report.charts import speed_chart, training_charts
 from draftsmith.report.schema import FORMAT_VERSION, Report, Sample, Versioned
 from draftsmith.report.text import conditions, engine_name, for_serving, methodology, training_gain, verdict
 from draftsmith.utils.files import check_format_version, set_aside, write_text
+from draftsmith.utils.sequences import interleaved_indices
 from draftsmith.utils.templates import as_cell, render
 
 logger = logging.getLogger(__name__)
@@ -84,11 +84,8 @@ def read_report(location: str | Path) -> Report:
 
 
 def _samples_across_categories(report: Report) -> list[Sample]:
-    by_category: dict[str, list[Sample]] = {}
-    for counts, sample in zip(report.by_prompt, report.samples, strict=False):
-        by_category.setdefault(counts.category, []).append(sample)
-    interleaved = itertools.chain.from_iterable(itertools.zip_longest(*by_category.values()))
-    return [sample for sample in interleaved if sample][:_NUM_SAMPLES]
+    categories = [counts.category for counts in report.by_prompt[: len(report.samples)]]
+    return [report.samples[index] for index in interleaved_indices(categories)[:_NUM_SAMPLES]]
 
 
 def _csv(report: Report) -> str:

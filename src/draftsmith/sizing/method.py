@@ -7,7 +7,7 @@ from draftsmith.drafters.families.eagle3 import Eagle3
 from draftsmith.drafters.families.mtp import MTP, checkpoint_of
 from draftsmith.errors import DraftsmithError
 from draftsmith.export.converters import converter_for
-from draftsmith.export.engine_support import ENGINES_WITH_LISTS, engine_without_hidden_states
+from draftsmith.export.engine_support import engine_without_hidden_states
 from draftsmith.export.loading import family_of
 from draftsmith.models.model_spec import ModelSpec
 
@@ -27,8 +27,7 @@ def choose_method(target: ModelSpec, engine: ExportFormat, draft: str | None) ->
         return Method(MTP.family, "the target ships with an MTP head, which tuning starts from")
     if engine not in ("draftsmith", *converter_for(Eagle3).formats):
         return Method("dflash", f"{engine_name} does not run EAGLE-3")
-    key = "sglang eagle3" if engine == "sglang" else None
-    if engine_name in ENGINES_WITH_LISTS and engine_without_hidden_states(target, engine_name, key):
+    if engine_without_hidden_states(target, engine, converter_for(Eagle3).sglang_algorithm):
         return Method("distillspec", f"{engine_name} gives a drafter none of this target's hidden states")
     return Method(Eagle3.family, f"it learns the most from scratch, of the drafters that {engine_name} runs")
 

@@ -24,7 +24,7 @@ _CONTEXT_TOKENS = 128
 
 
 class PolicyChooser:
-    """A chooser serves one drafter and batch size. A run calls `choose`, and `tune` and `plan` call `search`."""
+    """A chooser serves one drafter and batch size. A run calls `choose`, and `tune` and `plan` call a search."""
 
     def __init__(self, calibration: CalibrationSet, drafter: Drafter, batch_size: int) -> None:
         self.speeds: dict[str, float] = {}  # the projected tokens a second of each policy that was timed
