@@ -131,6 +131,10 @@ def test_a_template_that_drops_the_users_text_is_refused(job, tmp_path):
     target = tiny.save(tmp_path / "target", tiny.CHATML.replace("m.content", "m.text"))
     with pytest.raises(DraftsmithError, match="leaves out the user's text"):
         draftsmith.run("distillspec", dry_run=True, **job(target=target))
+    model = draftsmith.load(target=target, device="cpu", threads=1)
+    for _ in range(2):
+        with pytest.raises(DraftsmithError, match="leaves out the user's text"):
+            model.generate(["hello"])
 
 
 def test_the_date_is_pinned_for_the_run(job, tmp_path):

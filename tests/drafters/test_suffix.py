@@ -53,6 +53,13 @@ def test_an_entry_holds_how_often_each_token_followed_also_after_a_round_trip(tm
         assert not after(store, [7] * 8).counts.any()
 
 
+def test_a_table_that_is_larger_than_the_least_loses_no_entry_in_a_round_trip(tmp_path):
+    datastore = Datastore(CPU, num_entries=100_000)
+    datastore.add_response([0], random.Random(0).choices(range(1000), k=10_000))
+    datastore.write(tmp_path / "file")
+    assert Datastore.read(tmp_path / "file", CPU, vocab_size=1000).table.keys.equal(datastore.table.keys)
+
+
 def test_of_two_ngrams_with_one_slot_the_commoner_stays():
     datastore = Datastore(CPU)
     size = len(datastore.table.keys)
@@ -133,6 +140,18 @@ def test_a_loaded_model_remembers_its_responses_and_a_measurement_does_not(model
         target=models["target"], drafter="suffix", policy="chain:10", prompts=prompts, out=tmp_path / "out", **OPTIONS
     )
     assert report["overall"]["rounds"] == first.rounds
+
+
+def test_a_response_that_a_stop_string_ends_is_remembered_too(models):
+    def load():
+        return draftsmith.load(target=models["target"], drafter="suffix", policy="chain:10", **OPTIONS)
+
+    text = load().generate(["hello"])[0].text
+    stop = max((text[start : start + 2] for start in range(len(text) - 4)), key=text.index)
+    model = load()
+    (first,), (second,) = (model.generate(["hello"], stop=[stop]) for _ in range(2))
+    assert first.text == second.text == text[: text.index(stop)]
+    assert first.rounds > 2 and second.rounds == 1
 
 
 def test_a_runs_datastore_has_only_what_it_trained_on_and_is_never_shared_unasked(job, tmp_path, few_timings):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from draftsmith.config.recipe import CorpusSettings
 from draftsmith.corpus.shards import Example
 from draftsmith.engine.multi_turn import Chats, first_prompt_messages, turns
+from draftsmith.engine.prompt_check import longest_prompt
 from draftsmith.engine.request import GroupClient, Request, RequestOutput
 from draftsmith.models.chat_tokenizer import ChatTokenizer
 from draftsmith.models.hidden_states import HiddenStates
@@ -139,7 +140,7 @@ class ResponseGenerator:
         if not self.settings.max_prompt_tokens:
             return False
         prompt = self.chat.encode(conversation, first_prompt_messages(conversation))
-        return len(prompt.token_ids) > min(self.settings.max_prompt_tokens, self.chat.max_model_len - 1)
+        return len(prompt.token_ids) > longest_prompt(self.chat, self.settings.max_prompt_tokens)
 
     def _given_turns(self, conversation: Conversation) -> Iterator[TurnTokens]:
         for history, answer, _ in turns(conversation):
@@ -170,8 +171,9 @@ def join_turns(answered: Iterable[TurnTokens], conversation: Conversation) -> li
 
 def _add_turn(outputs: list[RequestOutput], output: RequestOutput) -> None:
     """Of the turns that will share an example, only the last keeps its hidden states, which cover the others."""
-    if outputs and _continues(outputs[-1].request.prompt + outputs[-1].token_ids, output.request.prompt):
-        outputs[-1].hidden_states = None
+    last = outputs[-1] if outputs and output.token_ids else None  # A turn that a server declined covers nothing.
+    if last and _continues(last.request.prompt + last.token_ids, output.request.prompt):
+        last.hidden_states = None
     outputs.append(output)
 
 

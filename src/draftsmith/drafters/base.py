@@ -1,4 +1,4 @@
-"""What the engine needs from a drafter. The engine knows no family."""
+"""What the engine needs from a drafter. The engine knows no trained family."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from draftsmith.models.hidden_states import HiddenStates
 from draftsmith.models.lm_head import DraftVocab, LMHead
 from draftsmith.models.tensors import batched_index
 
-DEFAULT_CHAIN = 4  # the number of speculative tokens, where nothing says otherwise
+DEFAULT_CHAIN = 4  # the number of speculative tokens in our own engine, where nothing says otherwise
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class DrafterState(ABC):
 class Drafter(nn.Module, ABC):
     family: ClassVar[str]
     has_probabilities: ClassVar[bool] = True  # it predicts whole distributions, so its drafts can be sampled
-    needs_hidden_states: ClassVar[bool] = True  # it reads the target's, and so fits targets of one signature only
+    needs_hidden_states: ClassVar[bool] = True  # If it is trained, it then fits targets of one signature only.
     needs_target_logits: ClassVar[bool] = False  # its state needs `observe`, so its rounds cannot be replayed
     reads_whole_cache: ClassVar[bool] = False  # it needs every layer of the target's KV cache, which no replay has
     max_depth: int | None = None

@@ -30,6 +30,7 @@ _MULTIPLIERS = (
     *(0x5851F42D4D, 0x14057B7EF7, 0x2545F4914F, 0x61C8864681),
     *(0x3C6EF372FF, 0x1B87359357, 0x4CF5AD4327, 0x27D4EB2F17),
 )
+_SLOTS_PER_ENTRY = 4
 _MIN_SLOTS = 2**18 + 1
 _MAX_SLOTS = 2**22 + 1
 _COUNT_BUCKETS = 6  # powers of two
@@ -81,7 +82,7 @@ class Calibration(NamedTuple):
 class Datastore:
     def __init__(self, device: torch.device, num_entries: int = 0, calibration: Calibration | None = None) -> None:
         """`num_entries` is about how many it should have room for."""
-        size = min(max(4 * num_entries + 1, _MIN_SLOTS), _MAX_SLOTS)
+        size = min(max(_SLOTS_PER_ENTRY * num_entries + 1, _MIN_SLOTS), _MAX_SLOTS)
         self.device = device
         self.calibration = Calibration(*(weights.to(device) for weights in calibration or Calibration.default()))
         self.table = Entries(
@@ -103,6 +104,8 @@ class Datastore:
                 for name in Entries._fields[2:]
             )
             calibration = Calibration(*map(torch.tensor, json.loads(table.schema.metadata[b"calibration"])))
+            # In a table of another size, some entries would collide. Older files do not give it.
+            room = int(table.schema.metadata.get(b"room", len(keys)))
             if [part.shape for part in calibration] != [part.shape for part in Calibration.default()]:
                 raise ValueError("its calibration has another shape")
             if not ((token_ids >= 0) & (token_ids < vocab_size)).all():
@@ -111,7 +114,7 @@ class Datastore:
             raise DraftsmithError(
                 f"{path} is damaged ({error}). Delete it, and run the command that trained the drafter again."
             ) from error
-        datastore = cls(device, len(keys), calibration)
+        datastore = cls(device, room, calibration)
         datastore.put(Entries(*(column.to(device) for column in (keys, counts, token_ids, probs))))
         return datastore
 
@@ -121,7 +124,10 @@ class Datastore:
             return values if column.ndim == 1 else pa.FixedSizeListArray.from_arrays(values, NUM_SUCCESSORS)
 
         columns = [as_array(column[self.table.keys > 0].cpu().numpy()) for column in self.table]
-        metadata = {"calibration": json.dumps([weights.tolist() for weights in self.calibration])}
+        metadata = {
+            "calibration": json.dumps([weights.tolist() for weights in self.calibration]),
+            "room": str(len(self.table.keys) // _SLOTS_PER_ENTRY),
+        }
         with atomic_write(path) as partial:
             table = pa.table(columns, Entries._fields, metadata=metadata)
             pq.write_table(table, partial, compression="zstd", write_page_checksum=True)

@@ -90,6 +90,16 @@ class Engine:
         self._scheduler.abort(output)
 
     @torch.inference_mode()
+    def stop(self, output: RequestOutput, num_tokens: int) -> None:
+        """End a response after this many of its tokens, as a stop string does."""
+        was_running = not output.finish_reason
+        self.abort(output)
+        output.finish_reason = "stop"
+        del output.token_ids[num_tokens:]
+        if was_running:
+            self._remember(output)
+
+    @torch.inference_mode()
     def step(self) -> list[RequestOutput]:
         """Return the outputs that grew. One that has ended has a `finish_reason`."""
         scheduler = self._scheduler
@@ -188,8 +198,12 @@ class Engine:
                 probs = stats.acceptance_probs[:num_kept]
                 stats = stats._replace(num_accepted=num_kept, num_verified=num_kept, acceptance_probs=probs)
             output.rounds.append(stats)
-            if output.finish_reason and self.remembers_responses and self.drafter and self.drafter.datastore:
-                self.drafter.datastore.add_response(output.request.prompt, output.token_ids)
+            if output.finish_reason:
+                self._remember(output)
+
+    def _remember(self, output: RequestOutput) -> None:
+        if self.remembers_responses and self.drafter and self.drafter.datastore:
+            self.drafter.datastore.add_response(output.request.prompt, output.token_ids)
 
     def _allocate(self) -> None:
         """Make a runner for the waiting requests. One that is large enough is kept, and its graphs with it."""

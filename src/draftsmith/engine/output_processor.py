@@ -35,9 +35,7 @@ class OutputProcessor:
             for count in range(text.num_tokens + 1, len(output.token_ids) + 1):
                 is_last = bool(output.finish_reason) and count == len(output.token_ids)
                 if self._add_token(text, output.token_ids[count - 1], is_last):
-                    self._engine.abort(output)
-                    output.finish_reason = "stop"
-                    del output.token_ids[count:]
+                    self._engine.stop(output, count)
                     break
             text.num_tokens = len(output.token_ids)
             yield output

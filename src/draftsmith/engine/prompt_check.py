@@ -16,6 +16,10 @@ from draftsmith.utils.progress import progress
 logger = logging.getLogger(__name__)
 
 
+def longest_prompt(chat: ChatTokenizer, max_prompt_tokens: int) -> int:
+    return min(max_prompt_tokens, chat.max_model_len - 1)
+
+
 class PromptCheck:
     """With `max_prompt_tokens`, a conversation whose first prompt is longer is dropped, and is no error."""
 
@@ -29,7 +33,7 @@ class PromptCheck:
     ) -> None:
         self._chat = chat
         self._sources = sources
-        self._max_prompt_tokens = max_prompt_tokens and min(max_prompt_tokens, chat.max_model_len - 1)
+        self._max_prompt_tokens = max_prompt_tokens and longest_prompt(chat, max_prompt_tokens)
         self._keep_earlier_answers = keep_earlier_answers
         self._length_hint = length_hint
         self.counts: Counter[str] = Counter()
@@ -50,10 +54,13 @@ class PromptCheck:
                     self.counts["refused"] += 1
                     first_error = first_error or error
                 advance(1)
-        too_long = f"{self.counts['too_long']:,} prompts are over corpus.max_prompt_tokens ({self._max_prompt_tokens})"
+        fills_context = self._max_prompt_tokens == self._chat.max_model_len - 1
+        limit = "what the target's context leaves" if fills_context else "corpus.max_prompt_tokens"
+        too_long = f"{self.counts['too_long']:,} prompts are over {limit} ({self._max_prompt_tokens})"
         if conversations and not indices:
             cause = f"The target can take none of the prompts. The first is {first_error}"
-            raise DraftsmithError(f"Nothing to learn: all {too_long}. Raise it." if self.counts["too_long"] else cause)
+            advice = "Shorten them" if fills_context else "Raise it"
+            raise DraftsmithError(f"Nothing to learn: all {too_long}. {advice}." if self.counts["too_long"] else cause)
         if first_error:
             logger.warning(
                 "Skipped %d rows that the target cannot take, such as %s", self.counts["refused"], first_error
@@ -121,6 +128,7 @@ class PromptCheck:
             logger.warning("The target will not see the %s in %s, or in later rows.", kind, conversation.origin)
 
         if is_first("user") and not shows(marked("user")):
+            self._chat.probed_content.remove("user")  # A second try must fail too.
             raise DraftsmithError(
                 f"The target's chat template leaves out the user's text, as in {conversation.origin}. "
                 "Correct the template, or the recipe's `template` keys."
