@@ -72,13 +72,26 @@ def test_it_starts_from_the_earlier_weights(arguments):
     assert column(run, "token_ids") == column(run / "earlier-1", "token_ids")
 
 
-def test_more_rows_are_a_total_and_the_target_writes_other_prompts_each_time(arguments):
+def test_more_rows_are_a_total_and_the_target_writes_other_prompts_each_time(arguments, caplog):
+    caplog.set_level("INFO", "draftsmith")
     arguments["overrides"]["corpus.rows"] = 10
     run = draftsmith.train_drafter("medusa", **arguments | {"prompts": None})
+    assert draftsmith.estimate(out=run, extend=True, overrides={"corpus.rows": 16})["estimate"]["prompts"] == 16
     for rows in (16, 24):
         draftsmith.train_drafter(out=run, extend=True, overrides={"corpus.rows": rows})
         assert len(set(prompt_keys(run))) == len(Corpus(run)) == rows
     assert [len(Corpus(run / f"earlier-{number}")) for number in (1, 2)] == [10, 16]
+    assert "Added, if they are new: 6 prompts" in caplog.text
+
+
+def test_a_recipe_file_that_extends_no_other_is_asked_for_again(arguments, tmp_path):
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text(json.dumps({"target": str(arguments["target"]), "drafter": {"family": "medusa"}}))
+    run = draftsmith.train_drafter(recipe, **arguments)
+    more = {"out": run, "extend": True, "prompts": questions(tmp_path / "more.jsonl", range(20, 24))}
+    with pytest.raises(DraftsmithError, match="Pass it as --recipe"):
+        draftsmith.train_drafter(**more)
+    assert len(Corpus(draftsmith.train_drafter(recipe, **more))) > len(Corpus(run / "earlier-1"))
 
 
 def test_a_new_version_of_the_target_answers_the_prompts_again(arguments, tmp_path):

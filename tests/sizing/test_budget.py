@@ -123,6 +123,13 @@ def test_with_too_few_prompts_the_target_writes_more_like_them(machine, argument
     assert "Your 8 prompts are too few" in caplog.text
 
 
+def test_the_target_writes_no_prompt_like_a_completion_request(machine, arguments, tmp_path):
+    rows = [{"url": "/v1/completions", "body": {"prompt": [5, 6, 7, number]}} for number in range(8, 16)]
+    arguments["overrides"]["corpus.more_prompts"] = True
+    run = draftsmith.build_corpus(**arguments | {"prompts": tiny.write_rows(tmp_path / "few.jsonl", rows)})
+    assert Corpus(run).manifest.counts["conversations"] == 8
+
+
 def test_doubling_is_projected_from_the_slope_over_the_logarithm_of_the_steps():
     log = [{"step": step, "eval_agreement": 0.5 + 0.05 * math.log2(step / 800)} for step in (200, 400, 600, 800)]
     stage = SimpleNamespace(steps=800, tokens=9, log=[{"step": 0, "eval_agreement": 0.0}, *log])
@@ -186,6 +193,18 @@ def test_a_corpus_from_before_there_were_varied_prompts_serves_another_recipe(ma
         (run / name).write_text(text)
     before = prompt_keys(run)
     assert prompt_keys(draftsmith.train_drafter("medusa", **arguments)) == before
+
+
+def test_auto_trains_the_method_that_it_names_on_a_corpus_that_was_written_for_another(machine, arguments):
+    draftsmith.build_corpus(**arguments)
+    run = draftsmith.train_drafter(**arguments, engine="transformers")
+    assert json.loads((run / "drafter/draftsmith.json").read_text())["family"] == "dflash"
+
+
+def test_the_recipe_of_a_default_budget_runs_again_on_its_corpus(machine, arguments, tmp_path):
+    run = draftsmith.train_drafter(**arguments | {"budget": None})
+    again = draftsmith.train_drafter(run / "recipe.yaml", corpus=run, out=tmp_path / "again")
+    assert (again / "drafter").exists() and len(machine.stage_minutes) == 2
 
 
 def test_a_limit_that_is_set_after_the_corpus_was_sized_wins(machine, arguments):

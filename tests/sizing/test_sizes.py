@@ -4,6 +4,7 @@ import json
 
 import pytest
 from helpers import exported, mtp_targets, shapes, tiny
+from transformers import AutoModelForCausalLM
 
 import draftsmith
 from draftsmith import DraftsmithError
@@ -98,6 +99,47 @@ def test_with_a_fixed_number_of_steps_the_corpus_is_no_larger_than_they_read(pla
     assert plan(overrides=keys)["estimate"]["prompts"] == 10 * 8 + 4
 
 
+def test_with_a_fixed_number_of_epochs_the_corpus_leaves_time_for_them(plan):
+    few, many = (plan(overrides={"train.epochs": epochs})["estimate"] for epochs in (1, 20))
+    assert many["prompts"] < few["prompts"] / 2
+    assert [few["seconds"], many["seconds"]] == pytest.approx([4 * 3600] * 2, rel=0.02)
+
+
+def test_a_corpus_of_very_few_minutes_is_the_users_choice(plan):
+    result = plan(overrides={"corpus.rows": 100_000, "corpus.minutes": 0.01})
+    assert result["estimate"]["prompts"] * result["recipe"]["corpus"]["max_new_tokens"] < 10_000  # too few for a gain
+
+
+def test_a_server_writes_the_corpus_at_its_own_concurrency(plan, tmp_path):
+    def prompts(concurrency):
+        server = {"url": "http://127.0.0.1:1", "shared_storage_path": str(tmp_path), "concurrency": concurrency}
+        overrides = {"corpus.server": server, "corpus.max_new_tokens": 256}
+        return plan("70B", overrides=overrides)["estimate"]["prompts"]
+
+    assert prompts(64) > 10 * prompts(1)
+
+
+def test_hydra_plus_plus_takes_its_papers_sizes(plan):
+    drafter = plan(recipe="hydra++", engine=None)["recipe"]["drafter"]
+    assert (drafter["depth"], drafter["layers"], drafter["prefix_attention"]) == (4, 4, True)
+
+
+@pytest.mark.parametrize("family", ["eagle3", "hydra"])
+def test_a_trained_drafter_goes_on_at_half_the_learning_rate(plan, tmp_path, family):
+    target = exported.target(tmp_path / "target")
+    options = {"recipe": family, "target": target, "engine": None, "overrides": {"train.batch_rows": 8}}
+    drafts = (None, exported.drafter(tmp_path / "draft", target, family))
+    new, trained = (plan(**options, draft=draft)["recipe"]["train"]["learning_rate"] for draft in drafts)
+    assert trained == pytest.approx(new / 2, rel=0.06)
+
+
+def test_a_draft_model_is_counted_with_the_targets_vocabulary(plan, tmp_path):
+    draft = exported.target(tmp_path / "draft")
+    model = AutoModelForCausalLM.from_pretrained(draft)
+    model.resize_token_embeddings(shapes.config("8B").vocab_size, mean_resizing=False)
+    assert plan(draft=draft)["estimate"]["drafter_parameters"] == model.num_parameters()
+
+
 def test_without_a_budget_a_large_recipe_keeps_its_papers(plan):
     result = plan(recipe="large/eagle3", budget=None, engine=None)
     assert (result["recipe"]["corpus"]["rows"], result["recipe"]["train"]["epochs"]) == (532_000, 40)
@@ -146,6 +188,21 @@ def test_lengths_and_sampling_follow_the_traffic(plan, tmp_path):
     assert (corpus["max_new_tokens"], corpus["temperature"], result["recipe"]["eval"]["temperature"]) == (224, 0.3, 0.3)
     assert result["estimate"]["prompts"] > 6000
     assert plan(prompts=log, overrides={"corpus.more_prompts": False})["estimate"]["prompts"] == 6000 - 64  # held out
+
+
+def test_a_max_tokens_of_minus_one_is_no_limit(plan, tmp_path):
+    def response_length(**limit):
+        rows = [{"request": {"messages": [{"role": "user", "content": f"q{n}"}], **limit}} for n in range(200)]
+        return plan(prompts=tiny.write_rows(tmp_path / "log.jsonl", rows))["recipe"]["corpus"]["max_new_tokens"]
+
+    assert response_length(max_tokens=-1) == response_length() > response_length(max_tokens=40) == 40
+
+
+@pytest.mark.parametrize("prompt", [lambda n: f"q{n}", lambda n: [5, n]], ids=["text", "token_ids"])
+def test_a_chat_model_writes_no_prompts_for_a_log_of_completions(plan, tmp_path, prompt):
+    rows = [{"url": "/v1/completions", "body": {"prompt": prompt(n)}} for n in range(200)]
+    result = plan(prompts=tiny.write_rows(tmp_path / "log.jsonl", rows))
+    assert not result["recipe"]["corpus"]["more_prompts"] and result["estimate"]["prompts"] < 200
 
 
 def test_only_a_small_corpus_of_the_targets_own_prompts_has_follow_up_turns(plan, tmp_path):

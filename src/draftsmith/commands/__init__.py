@@ -1,1 +1,1 @@
-"""The work behind each public function, other than a run."""
+"""The work behind each public function."""

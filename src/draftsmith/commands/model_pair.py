@@ -21,6 +21,7 @@ from draftsmith.models.hardware import choose_hardware
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.model_spec import ModelSpec
 from draftsmith.pipeline.measurement import identify
+from draftsmith.pipeline.recipe_file import RECIPE_FILE
 from draftsmith.prompts import Conversation
 from draftsmith.report.schema import Identity
 from draftsmith.tuning.calibration import resolve_policy
@@ -98,7 +99,7 @@ class ModelPair:
         """A drafter does not record its corpus, so this works only while the drafter is in its run's folder."""
         location = self.drafter_name.removeprefix(f"{Suffix.family}:")
         folder = Path(location).resolve()
-        is_in_run = folder.name == "drafter" and folder.with_name("recipe.yaml").exists()
+        is_in_run = folder.name == "drafter" and folder.with_name(RECIPE_FILE).exists()
         if location != self.drafter_name or (self.record and is_in_run):
             with suppress(DraftsmithError):
                 return Corpus(folder.parent if is_in_run else folder).find_prompts(prompts)

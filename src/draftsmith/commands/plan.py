@@ -23,7 +23,7 @@ from draftsmith.config.options import PlanOptions
 from draftsmith.config.recipe import Recipe
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.hidden_states import CachedSource
-from draftsmith.corpus.shards import Example
+from draftsmith.corpus.shards import BYTES_PER_TOKEN, Example
 from draftsmith.corpus.time_budget import seconds_per_prompt
 from draftsmith.drafters.base import DEFAULT_CHAIN, Drafter
 from draftsmith.drafters.families import FAMILIES
@@ -33,7 +33,6 @@ from draftsmith.drafters.record import DrafterRecord
 from draftsmith.drafters.trainable import TrainableDrafter
 from draftsmith.engine.multi_turn import turns
 from draftsmith.engine.policy import NO_POLICY, chain_policy
-from draftsmith.engine.prompt_check import PromptCheck
 from draftsmith.engine.request import RequestOutput
 from draftsmith.errors import DraftsmithError
 from draftsmith.eval.timing import BatchTooLargeError
@@ -45,7 +44,7 @@ from draftsmith.models.hardware import explained_out_of_memory
 from draftsmith.pipeline.drafter_init import DrafterInit
 from draftsmith.runtime.execution import Execution
 from draftsmith.sizing.method import choose_method
-from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
+from draftsmith.train.checkpoints import checkpoints_bytes
 from draftsmith.train.distillation import DistillationTask
 from draftsmith.train.memory import training_memory
 from draftsmith.train.time_budget import seconds_per_token
@@ -101,7 +100,7 @@ class _Planner:
         self.options = options
         pair = ModelPair(options.target, None, options.runtime)
         self.spec = pair.spec
-        self.prompts = PromptCheck(pair.chat, options.prompts).keep(pair.all_prompts(options)[: options.rows])
+        self.prompts = pair.evaluation_prompts(options)
         if options.draft:
             check_drafter(options.draft, self.spec)
         names = filter(None, (Lookup.family, options.draft))
@@ -254,8 +253,8 @@ class _Planner:
     def _training_cost(self, recipe: Recipe, drafter: TrainableDrafter, num_parameters: int) -> dict[str, float]:
         """Responses are taken to be as long as the recipe allows, and prompts as long as the given ones."""
         corpus = recipe.corpus
-        stages = list(recipe.stage_settings.values())
-        settings = stages[-1]
+        stages = recipe.stage_settings.values()
+        settings = recipe.last_stage
         num_tokens = corpus.rows * (self.costs.prompt_tokens + corpus.max_new_tokens)
         # The timed step has the recipe's own size, or is large enough that the optimizer's share of it is small.
         by_prompt_len = sorted(self.calibration.outputs, key=lambda output: len(output.request.prompt))
@@ -264,7 +263,7 @@ class _Planner:
             for output in islice(cycle(by_prompt_len), min(_TIMED_SEQUENCES, settings.batch_rows))
         ]
         source = None
-        bytes_per_token = 4
+        bytes_per_token = BYTES_PER_TOKEN
         cache = HiddenStateCache(Path(), self.spec, drafter.aux_layer_ids, corpus.keep_states_gb * 1e9)
         if cache.fits(int(num_tokens)):
             source = CachedSource.in_memory(self.target, drafter.aux_layer_ids, examples)
@@ -275,11 +274,10 @@ class _Planner:
             self._seconds_per_prompt[corpus.max_new_tokens] = seconds
         task = DistillationTask(drafter, self.target, settings.model_copy(update={"batch_rows": len(examples)}), source)
         trained_tokens = settings.epochs * num_tokens + sum(stage.text_tokens for stage in stages if stage.text)
-        checkpoint_bytes = (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * num_parameters
         return {
             "corpus_seconds": corpus.rows * self._seconds_per_prompt[corpus.max_new_tokens],
             "training_seconds": trained_tokens * seconds_per_token(task, lambda step: examples, timed_steps=1),
-            "disk_bytes": checkpoint_bytes + 4 * num_parameters + num_tokens * bytes_per_token,
+            "disk_bytes": checkpoints_bytes(num_parameters) + 4 * num_parameters + num_tokens * bytes_per_token,
         }
 
     def _training_memory(self, recipe: Recipe, drafter_init: DrafterInit) -> dict[str, int | None]:
@@ -288,7 +286,7 @@ class _Planner:
         prompt_len = recipe.corpus.max_prompt_tokens or max(len(output.request.prompt) for output in outputs)
         num_turns = max(len(list(turns(prompt))) for prompt in self.prompts) if self.options.prompts else 1
         longest = self._example_like(outputs[0], prompt_len, num_turns * recipe.corpus.max_new_tokens)
-        settings = list(recipe.stage_settings.values())[-1]
+        settings = recipe.last_stage
         memory = None
         with suppress(torch.OutOfMemoryError):  # shorter prompts may still fit, so the family stays in the plan
             memory = training_memory(self.target, partial(drafter_init.create, self.target), settings, longest)

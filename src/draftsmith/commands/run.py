@@ -11,7 +11,7 @@ from draftsmith.config.loader import AUTO, LoadedRecipe, load_recipe_with_origin
 from draftsmith.config.options import CorpusOptions, Goal, RunOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.recipe_file import RECIPE_FILE
-from draftsmith.pipeline.run_record import ResolvedRun, default_out, flatten, resolve_run
+from draftsmith.pipeline.run_record import RUN_FILE, ResolvedRun, default_out, flatten, resolve_run
 from draftsmith.utils import launcher
 from draftsmith.utils.signals import exit_on_signal
 
@@ -54,6 +54,8 @@ def _completed(options: RunOptions) -> tuple[RunOptions, LoadedRecipe, Path]:
     from draftsmith.pipeline.extension import inheritance
 
     built_in, earlier = inheritance(out)
+    if not built_in and options.recipe == AUTO and (out / RUN_FILE).exists():
+        raise DraftsmithError(f"The run in {out} has a recipe file that extends no built-in one. Pass it as --recipe.")
     if options.draft and options.draft != earlier.get("draft"):
         raise DraftsmithError("--extend starts from the run's own drafter. Leave out --draft, or --extend.")
     stated = {key for key, _ in flatten(loaded.user_keys)}

@@ -69,7 +69,9 @@ class RunOptions(RuntimeOptions):
         "Repeat the flag for more. Default: the recipe's, or else the target writes its own.",
     )
     eval_prompts: Sources = Field(
-        default=[], description="The prompts that the report measures on. Default: the recipe's, or a built-in set."
+        default=[],
+        description="The prompts that the report measures on. "
+        "Default: the recipe's, or else some that are held out of --prompts, or else a built-in set.",
     )
     engine: ExportFormat | None = Field(
         default=None,

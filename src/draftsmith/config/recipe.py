@@ -311,6 +311,14 @@ class Recipe(Section):
         return {name: self.stage(name) for name in self.stages}
 
     @property
+    def last_stage(self) -> TrainSettings:
+        return list(self.stage_settings.values())[-1]
+
+    @property
+    def needs_budget(self) -> bool:
+        return BY_BUDGET in (self.corpus.minutes, *(each.minutes for each in self.stage_settings.values()))
+
+    @property
     def trained_parts(self) -> set[str]:
         return {stage.part for stage in self.stage_settings.values()}
 
@@ -354,10 +362,7 @@ class Recipe(Section):
             raise ValueError("an online stage decodes with the target in this process: leave out corpus.server")
         if self.corpus.server and self.corpus.minutes:
             raise ValueError("corpus.server writes a fixed number of rows: set corpus.minutes to null, or leave it out")
-        if not self.budget and BY_BUDGET in (
-            self.corpus.minutes,
-            *(each.minutes for each in self.stage_settings.values()),
-        ):
+        if self.needs_budget and not self.budget:
             raise ValueError("minutes is budget, and the recipe has none: pass --budget")
         if taken := set(self.eval.rivals) & {"", "drafter", "lookup", "untrained", "undistilled", "frozen"}:
             raise ValueError(f"eval.rivals.{min(taken)} takes a name that reports use already: choose another")

@@ -73,12 +73,22 @@ def write_prompts(
         raise DraftsmithError("The target wrote no usable prompt of its own. Pass --prompts FILE.")
 
 
+def can_write_like(prompt: Conversation, chat: ChatTokenizer) -> bool:
+    """A written prompt is text that gets the chat template, which a completion request never does."""
+    return not prompt.raw or (prompt.raw == "text" and not chat.tokenizer.chat_template)
+
+
+def num_turns(chat: ChatTokenizer, settings: CorpusSettings) -> int:
+    return 1 + NUM_FOLLOW_UPS if settings.varied_prompts and chat.tokenizer.chat_template else 1
+
+
 def most_conversation_tokens(chat: ChatTokenizer, settings: CorpusSettings) -> int:
     """The quarter on top is for text that tokenizes less well than it was generated."""
     messages = [{"role": "user", "content": "a"}]
     prompt = len(chat.encode(Conversation(messages), messages).token_ids) + _MAX_CHAT_TOKENS * 5 // 4
-    follow_ups = settings.varied_prompts * NUM_FOLLOW_UPS * (FOLLOW_UP_TOKENS + settings.max_new_tokens)
-    return prompt + settings.max_new_tokens + follow_ups
+    # Each turn may become an example of its own, which holds the turns before it.
+    first = prompt + settings.max_new_tokens
+    return sum(first + turn * (FOLLOW_UP_TOKENS + settings.max_new_tokens) for turn in range(num_turns(chat, settings)))
 
 
 def _new_rows(engine: EngineClient, chat: ChatTokenizer, seeds: list[int]) -> list[dict[str, Any]]:
@@ -99,6 +109,7 @@ def _rows_like(
     prompts: Sequence[Conversation], engine: EngineClient, chat: ChatTokenizer, seeds: list[int]
 ) -> list[dict[str, Any]]:
     """Each seed picks a prompt. The row keeps its system prompt, tools and template options, and its opening."""
+    seeds = [seed for seed in seeds if can_write_like(prompts[seed % len(prompts)], chat)]
     originals = [prompts[seed % len(prompts)] for seed in seeds]
     first_turns = [next(each for each in one.messages if each["role"] == "user")["content"] for one in originals]
     encoded: list[Any] = [

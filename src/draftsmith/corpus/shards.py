@@ -14,6 +14,7 @@ from draftsmith.models.vision import PromptImages
 from draftsmith.prompts.images import ImageFile
 from draftsmith.utils.files import Record, atomic_write, file_lock
 
+BYTES_PER_TOKEN = 4  # on disk, roughly
 MANIFEST = "manifest.json"
 PARTS = "corpora"  # the key of `Corpus.parts` in a manifest's inputs
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from draftsmith.config.recipe import CorpusSettings, SamplingParams
+from draftsmith.corpus import magpie
 from draftsmith.engine.engine import Engine
 from draftsmith.engine.multi_turn import turns
 from draftsmith.engine.request import Request
@@ -58,7 +59,7 @@ def seconds_per_prompt(
     seconds_per_token = decode_step_seconds(target, chat, settings, settings.batch_size)
     response_cost = RESPONSE_TOKEN_COST * settings.max_new_tokens
     if not prompts:
-        return seconds_per_token * (PROMPT_WRITING_TOKENS + response_cost)
+        return seconds_per_token * (PROMPT_WRITING_TOKENS + response_cost * magpie.num_turns(chat, settings))
     costs = []
     for conversation in prompts[:64]:
         histories = [turn.history for turn in turns(conversation)]

@@ -85,8 +85,9 @@ class Budget:
         most_prompts = min(
             projection.most_prompts, 0.9 * cached_prompts - traffic.earlier_prompts if is_cached else math.inf
         )
+        left = max(0, self._seconds_left(rates))
         work = best_work(
-            rates, max(0, self._seconds_left(rates)), most_prompts, traffic.num_prompts, traffic.earlier_prompts
+            rates, left, most_prompts, traffic.num_prompts, traffic.earlier_prompts, projection.fixed_epochs
         )
         logger.info(
             "By timing, the budget allows %s prompts in %s, and then about %.2g epochs.",
@@ -122,7 +123,7 @@ class Budget:
 
     def _training_seconds(self, target: LanguageModel, drafter: TrainableDrafter, is_cached: bool) -> float:
         """Return the time for one conversation of the average length."""
-        settings = list(self._recipe.stage_settings.values())[-1]
+        settings = self._recipe.last_stage
         per_rank = math.ceil(settings.batch_rows / self._projection.target.devices.world_size)
         examples = [self._example(target)] * min(per_rank, _MAX_TIMED_EXAMPLES)
         source = CachedSource.in_memory(target, drafter.aux_layer_ids, examples[:1]) if is_cached else None

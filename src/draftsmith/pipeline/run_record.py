@@ -73,7 +73,8 @@ def resolve_run(
 
     is_own_recipe_file = is_resolved_recipe(Path(name), out)
     content = latest
-    if earlier.built_in == built_in and not is_own_recipe_file:
+    has_other_method = method and earlier.recipe["drafter"].get("family") != latest["drafter"].get("family")
+    if earlier.built_in == built_in and not (is_own_recipe_file or has_other_method):
         content = _apply_changes(earlier, record)
         record = record.model_copy(update={"is_sized": earlier.is_sized})
         if not has_work:  # Whether a default budget applies is decided anew.

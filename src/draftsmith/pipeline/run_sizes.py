@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ class RunSizes:
         start = self._drafter_init(recipe)
         sizer = Sizer(
             recipe=recipe,
-            method=start.family.family,
+            method="hydra++" if recipe.drafter.prefix_attention else start.family.family,
             stated=stated,
             target=self._costs,
             traffic=self._traffic,
@@ -142,7 +143,9 @@ class RunSizes:
     def _traffic(self) -> Traffic:
         if self._given:
             return Traffic.of_corpora(self._given)
-        return self._prompts.traffic(self._extension.corpus if self._extension else None)
+        if not self._extension:
+            return self._prompts.traffic(None)
+        return replace(self._prompts.traffic(self._extension.corpus), spent_rows=self._extension.spent_rows)
 
     def _spent_seconds(self, budget: str) -> float:
         return self._extension.spent_seconds(budget, self._costs.devices.is_gpu) if self._extension else 0

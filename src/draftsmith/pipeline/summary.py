@@ -12,6 +12,7 @@ from draftsmith.config.budget import as_budget
 from draftsmith.config.recipe import BY_BUDGET, ENGINE_NAMES, Recipe, TrainSettings
 from draftsmith.corpus.hidden_state_cache import HiddenStateCache
 from draftsmith.corpus.reader import Corpus
+from draftsmith.corpus.shards import BYTES_PER_TOKEN
 from draftsmith.distributed.data_parallel import BACKEND_NAMES, launched_backend
 from draftsmith.distributed.placement import Placement
 from draftsmith.drafters.families.mtp import SHIPPED
@@ -30,7 +31,6 @@ from draftsmith.utils.files import free_disk
 logger = logging.getLogger(__name__)
 
 _ADAPTER_FRACTION = 0.05  # An adapter or an acceptance head seldom reaches this fraction of a model's parameters.
-_BYTES_PER_TOKEN = 4
 _CORPUS_COUNTS = {
     "written_prompts": "Prompts that the target wrote like yours",
     "truncated_replies": "Responses cut off at their length limit",
@@ -72,7 +72,7 @@ class RunSummary:
             return
         if data.merger:
             folders = ", ".join(str(corpus.folder) for corpus in data.merger.corpora)
-            self._add("corpus", f"{data.num_examples:,} examples, from {folders}", _BYTES_PER_TOKEN * data.most_tokens)
+            self._add("corpus", f"{data.num_examples:,} examples, from {folders}", BYTES_PER_TOKEN * data.most_tokens)
             return
         num_examples = data.num_examples
         settings = self._recipe.corpus
@@ -101,7 +101,7 @@ class RunSummary:
         num_shards = math.ceil(num_examples / settings.shard_rows)
         if num_shards < writers.world_size:
             text += f". Only {num_shards} of the processes have a shard to write: lower corpus.shard_rows"
-        self._add("corpus", text, _BYTES_PER_TOKEN * data.most_tokens)
+        self._add("corpus", text, BYTES_PER_TOKEN * data.most_tokens)
 
     def add_hidden_states(self, cache: HiddenStateCache, data: TrainingData, corpus: Corpus | None) -> None:
         """`corpus` is None until it is written."""

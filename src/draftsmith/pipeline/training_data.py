@@ -74,7 +74,9 @@ def open_training_data(
         merger = CorpusMerger(out / "corpus", given)
         return TrainingData(_fingerprint_of(merger.manifest), sum(map(len, given)), merger.folder, merger=merger)
     builder = CorpusBuilder(out / "corpus", recipe, spec, chat, prompts.corpus, prompts.excluded, earlier, spent_rows)
-    num_prompts = recipe.corpus.rows if prompts.corpus is None else len(prompts.corpus)
+    num_prompts = recipe.corpus.rows - spent_rows
+    if prompts.corpus is not None:
+        num_prompts = min(num_prompts, len(prompts.corpus))
     num_examples = sum(builder.manifest.shard_sizes or ()) or num_prompts
     num_turns = prompts.corpus.counts.get("turns", 0) if prompts.corpus else 0
     return TrainingData(_fingerprint_of(builder.manifest), num_examples, out / "corpus", builder, num_turns)

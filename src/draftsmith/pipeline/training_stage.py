@@ -64,7 +64,7 @@ class StageInputs:
     """What a run gives its stages."""
 
     create_drafter: Callable[[], TrainableDrafter]
-    target: EmbeddingsAndHead  # a whole `LanguageModel`, unless every stage can do with the cache
+    target: EmbeddingsAndHead  # A stage that cannot do with the cache needs a whole `LanguageModel`.
     chat: ChatTokenizer
     corpus: Corpus | None
     cache: HiddenStateCache | None  # It holds the whole corpus.

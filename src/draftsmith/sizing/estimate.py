@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from draftsmith.config.recipe import BY_BUDGET
+from draftsmith.corpus.shards import BYTES_PER_TOKEN
 from draftsmith.sizing.projection import USABLE_MEMORY, Projection
 from draftsmith.sizing.work import MAX_EPOCHS, Rates, Work, best_work, report_seconds
-from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT
+from draftsmith.train.checkpoints import checkpoints_bytes
 
 UNLIMITED_ROWS = 10**9  # stands for `corpus.rows` until it is sized
 _DEFAULT_REPORT_PROMPTS = 64
@@ -52,17 +53,16 @@ def estimate(projection: Projection, budget_seconds: float | None, given_prompts
         cache_bytes = corpus_tokens * projection.state_bytes_per_token * is_cached
         if cache_bytes <= limit:
             break
-    stages = projection.recipe.stage_settings.values()
-    checkpoints = len(stages) * (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * projection.num_trained
+    checkpoints = len(projection.recipe.stages) * checkpoints_bytes(projection.num_trained)
     saved = 2 * projection.drafter.num_parameters * projection.target.devices.itemsize  # the drafter and its export
     return Estimate(
         rates=rates,
         work=work,
-        steps=math.ceil(work.epochs * work.all_prompts / list(stages)[-1].batch_rows),
+        steps=math.ceil(work.epochs * work.all_prompts / projection.recipe.last_stage.batch_rows),
         corpus_tokens=corpus_tokens,
         seconds=rates.set_up + work.seconds(rates) + report,
         peak_memory_bytes=max(projection.training_bytes(), projection.decoding_bytes()),
-        disk_bytes=4 * corpus_tokens + cache_bytes + checkpoints + saved,
+        disk_bytes=BYTES_PER_TOKEN * corpus_tokens + cache_bytes + checkpoints + saved,
         problems=_problems(projection),
     )
 
@@ -76,7 +76,7 @@ def _work(projection: Projection, rates: Rates, seconds: float | None, given_pro
     earlier = projection.traffic.earlier_prompts
     is_open = corpus.minutes == BY_BUDGET or corpus.rows == UNLIMITED_ROWS
     if seconds is not None and is_open and not given_prompts:
-        prompts = best_work(rates, max(seconds, 0), prompts, own_prompts, earlier).prompts
+        prompts = best_work(rates, max(seconds, 0), prompts, own_prompts, earlier, projection.fixed_epochs).prompts
     elif corpus.minutes and corpus.minutes != BY_BUDGET and not given_prompts:
         prompts = max(1, min(prompts, int(60 * corpus.minutes / rates.prompt)))
     corpus_only = Work(prompts, 0, max(0, prompts - own_prompts), earlier)

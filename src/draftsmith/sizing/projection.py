@@ -129,11 +129,18 @@ class Projection:
     def most_prompts(self) -> int:
         corpus = self.recipe.corpus
         own = self.corpus_traffic.num_prompts
-        most = corpus.rows if not own or corpus.more_prompts else min(corpus.rows, own)
+        rows = corpus.rows - self.traffic.spent_rows
+        most = rows if not own or corpus.more_prompts else min(rows, own)
         stages = self.recipe.stage_settings.values()
         if corpus.minutes == BY_BUDGET and all(stage.max_steps for stage in stages):  # More would never be read.
             most = min(most, max((stage.max_steps or 0) * stage.batch_rows + stage.heldout_rows for stage in stages))
         return most
+
+    @property
+    def fixed_epochs(self) -> float | None:
+        """Return their sum over the stages, if nothing else ends any stage."""
+        stages = self.recipe.stage_settings.values()
+        return None if any(each.minutes or each.max_steps for each in stages) else sum(each.epochs for each in stages)
 
     @property
     def num_trained(self) -> int:
@@ -143,11 +150,12 @@ class Projection:
         target = self.target
         devices = target.devices
         corpus = self.recipe.corpus
-        step = target.step_seconds(corpus.batch_size, self.tokens_per_prompt)
+        batch_size = corpus.server.concurrency if corpus.server else corpus.batch_size
+        step = target.step_seconds(batch_size, self.tokens_per_prompt)
         decoded = self.corpus_traffic.response_tokens(corpus.max_new_tokens)
         num_writers = devices.world_size // target.devices_per_copy
-        prompt = decoded * step / corpus.batch_size + self.corpus_traffic.prompt_tokens * target.forward_token_seconds
-        trained = self._training_seconds(self._settings)
+        prompt = decoded * step / batch_size + self.corpus_traffic.prompt_tokens * target.forward_token_seconds
+        trained = self._training_seconds(self.recipe.last_stage)
         if not (is_cached or self.recipe.has_served_target):
             trained += self.tokens_per_prompt * target.forward_token_seconds
         return Rates(
@@ -156,12 +164,12 @@ class Projection:
             decode_step=target.step_seconds(1, self.tokens_per_prompt),
             forward_token=target.forward_token_seconds,
             set_up=_SET_UP_SECONDS[self._device_type] + target.weight_bytes / _LOADED_BYTES_PER_SECOND,
-            writing=PROMPT_WRITING_TOKENS * step / corpus.batch_size / num_writers,
+            writing=PROMPT_WRITING_TOKENS * step / batch_size / num_writers,
         )
 
     def training_bytes(self) -> float:
         """Return the peak on each device, under DDP."""
-        settings = self._settings
+        settings = self.recipe.last_stage
         target = self.target
         config = target.spec.config
         world_size = target.devices.world_size
@@ -184,10 +192,6 @@ class Projection:
             return 0
         cache = self.recipe.corpus.batch_size * self.target.cache_bytes(self.longest_sequence)
         return (self.target.weight_bytes + cache) / self.target.devices_per_copy
-
-    @property
-    def _settings(self) -> TrainSettings:
-        return list(self.recipe.stage_settings.values())[-1]
 
     @property
     def _device_type(self) -> str:

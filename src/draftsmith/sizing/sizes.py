@@ -16,6 +16,7 @@ from draftsmith.config.budget import as_budget, budget_seconds
 from draftsmith.config.loader import built_in_recipes, load_recipe, with_keys
 from draftsmith.config.recipe import BY_BUDGET, TRAINING_LIMITS, Recipe
 from draftsmith.drafters.families.eagle3 import Eagle3
+from draftsmith.drafters.families.mtp import MTP
 from draftsmith.drafters.trainable import DrafterInfo
 from draftsmith.errors import DraftsmithError
 from draftsmith.sizing.estimate import UNLIMITED_ROWS, Estimate, estimate
@@ -62,8 +63,8 @@ def is_small_job(recipe: Recipe, stated: Collection[str], hidden_size: int, give
     """Return whether the user has set an amount of work, and the recipe's own sizes suit that amount."""
     has_amount = bool(given_prompts) or any(map(_AMOUNT_KEY.fullmatch, stated))
     most_tokens = (given_prompts or recipe.corpus.rows) * recipe.corpus.max_new_tokens
-    is_timed = recipe.corpus.minutes == BY_BUDGET
-    return has_amount and not is_timed and is_small_target(hidden_size) and most_tokens <= _TUNED_TRAINED_TOKENS
+    is_small = is_small_target(hidden_size) and most_tokens <= _TUNED_TRAINED_TOKENS
+    return has_amount and is_small and not recipe.needs_budget
 
 
 def has_fixed_corpus(recipe: Recipe, stated: Collection[str]) -> bool:
@@ -88,7 +89,8 @@ class Sizer:
         """A default budget stops no run. It gives way to a corpus that the user has sized, and grows if it must."""
         assert self.recipe.budget
         is_default = not self._is_stated("budget")
-        if is_default and (self.given_prompts or has_fixed_corpus(self.recipe, self.stated)):
+        has_corpus_size = self.given_prompts or has_fixed_corpus(self.recipe, self.stated)
+        if is_default and has_corpus_size and not self.recipe.needs_budget:
             return self._sized_for(None)
         seconds = budget_seconds(self.recipe.budget, self.target.devices.is_gpu) - self.spent_seconds
         recipe, drafter = self._with_architecture(seconds)
@@ -113,7 +115,8 @@ class Sizer:
 
     def _is_enough(self, projection: Projection, seconds: float) -> bool:
         """More time is no help where the user has fixed the amount of work, or has given few prompts."""
-        if any(self._is_stated(f"train.{key}") for key in TRAINING_LIMITS):
+        has_own_minutes = isinstance(projection.recipe.corpus.minutes, float | int)
+        if has_own_minutes or any(self._is_stated(f"train.{key}") for key in TRAINING_LIMITS):
             return True
         found = self._estimate(projection, seconds)
         per_prompt = projection.corpus_traffic.response_tokens(projection.recipe.corpus.max_new_tokens)
@@ -163,7 +166,8 @@ class Sizer:
         keys: dict[str, Any] = {"corpus.minutes": None}
         if not self._is_stated("corpus.rows"):
             keys = {"corpus.rows": UNLIMITED_ROWS, "corpus.minutes": None if recipe.corpus.server else BY_BUDGET}
-            keys["corpus.more_prompts"] = not (recipe.corpus.given_answers or recipe.is_online)
+            needs_own_prompts = recipe.corpus.given_answers or recipe.is_online
+            keys["corpus.more_prompts"] = self.traffic.can_write_more and not needs_own_prompts
         for name, stage in recipe.stage_settings.items():
             places = [f"{section}.{key}" for section in ("train", f"stages.{name}") for key in TRAINING_LIMITS]
             if not any(map(self._is_stated, places)):
@@ -176,7 +180,9 @@ class Sizer:
     def _lengths(self, projection: Projection, found: Estimate, seconds: float) -> dict[str, Any]:
         traffic = self.traffic
         affordable = next(length for length, least in _RESPONSE_LENGTHS.items() if found.corpus_tokens >= least)
-        longest = traffic.sampling.get("max_tokens", math.inf)
+        longest = traffic.sampling.get("max_tokens", 0)
+        if longest <= 0:  # llama.cpp and Ollama write -1 for no limit.
+            longest = math.inf
         if traffic.response_lengths:
             longest = min(longest, _round_up(float(np.percentile(traffic.response_lengths, 90)), 32))
         keys: dict[str, Any] = {"corpus.max_new_tokens": int(max(1, min(affordable, longest)))}
@@ -250,7 +256,7 @@ class Sizer:
             "train.log_steps": max(10, _round_up(found.steps / 200, 10)),
             "train.heldout_rows": min(64, max(16, found.work.all_prompts // 50)),
         }
-        if self.reads_hidden_states and (self.is_new or self._has_recipes):
+        if self.reads_hidden_states and (self.is_new or self.method != MTP.family):
             # The rate falls with the width, as in muP, and rises slowly with the batch.
             batch_growth = recipe.train.batch_rows * projection.tokens_per_prompt / _TUNED_BATCH_TOKENS
             rate = self._tuned_learning_rate / max(1, self._widening) * batch_growth**0.25

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from draftsmith.corpus.magpie import can_write_like
 from draftsmith.corpus.prompt_variety import FOLLOW_UP_TOKENS, NUM_FOLLOW_UPS
 from draftsmith.corpus.reader import Corpus
 from draftsmith.engine.multi_turn import turns
@@ -30,7 +31,9 @@ class Traffic:
     most_turns: int = 1
     response_lengths: Sequence[int] = ()  # of the responses that a request log holds
     sampling: Mapping[str, float] = field(default_factory=dict)  # the commonest value of each of the requests' keys
+    can_write_more: bool = True  # like the user's prompts
     earlier_prompts: int = 0  # in the corpus of a run that is extended
+    spent_rows: int = 0  # of `corpus.rows`, by that run
 
     @classmethod
     def of(
@@ -52,7 +55,10 @@ class Traffic:
             return cls(num_prompts)
         longest_prompt, most_turns = np.percentile([prompt_lengths, turn_counts], 99, axis=1, method="higher").tolist()
         mean_prompt, mean_turns = map(statistics.fmean, (prompt_lengths, turn_counts))
-        return cls(num_prompts, mean_prompt, longest_prompt, mean_turns, most_turns, response_lengths, sampling)
+        can_write_more = any(can_write_like(conversation, chat) for conversation in sample)
+        return cls(
+            num_prompts, mean_prompt, longest_prompt, mean_turns, most_turns, response_lengths, sampling, can_write_more
+        )
 
     @classmethod
     def of_corpora(cls, corpora: Sequence[Corpus]) -> Self:

@@ -54,7 +54,12 @@ def report_seconds(rates: Rates, settings: EvalSettings, traffic: Traffic, num_p
 
 
 def best_work(
-    rates: Rates, seconds: float, most_prompts: float = math.inf, own_prompts: float = math.inf, earlier: int = 0
+    rates: Rates,
+    seconds: float,
+    most_prompts: float = math.inf,
+    own_prompts: float = math.inf,
+    earlier: int = 0,
+    fixed_epochs: float | None = None,
 ) -> Work:
     """Return the corpus and the epochs that give the most in this time, where a repeated token is worth less.
 
@@ -74,5 +79,7 @@ def best_work(
         prompts = work.prompts + _EARLIER_WORTH * work.earlier
         return prompts * (1 + _EPOCH_DECAY * -math.expm1((1 - work.epochs) / _EPOCH_DECAY))
 
+    if fixed_epochs:
+        return with_epochs(fixed_epochs)
     least, *others = (with_epochs(quarters / 4) for quarters in range(4, 4 * MAX_EPOCHS + 1))
     return max([least, *(work for work in others if work.seconds(rates) <= seconds)], key=worth)

@@ -70,6 +70,11 @@ def checkpoint_path(stage: Path, step: int) -> Path:
     return stage / f"{_PREFIX}{step}"
 
 
+def checkpoints_bytes(num_parameters: int) -> int:
+    """Return the most that a stage's checkpoints take without sharding, which is while a new one is written."""
+    return (NUM_KEPT + 1) * BYTES_PER_PARAMETER["replicas"] * num_parameters
+
+
 def list_checkpoints(stage: Path) -> list[Path]:
     """Return the checkpoints in a stage's folder, newest first."""
     suffixes = [path.name.removeprefix(_PREFIX) for path in stage.glob(f"{_PREFIX}*")]

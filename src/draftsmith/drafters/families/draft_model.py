@@ -24,6 +24,7 @@ from draftsmith.drafters.tree import Tree
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.decode_backend import ForwardBatch
 from draftsmith.models.embeddings_and_head import EmbeddingsAndHead
+from draftsmith.models.introspection import find_experts
 from draftsmith.models.language_model import LanguageModel
 from draftsmith.models.lm_head import DraftVocab, commonest_tokens
 from draftsmith.models.model_spec import ModelSpec
@@ -56,9 +57,12 @@ class DraftModel(TrainableDrafter):
         if reason := spec.unsupported_layers:
             raise DraftsmithError(f"{spec.name} cannot be a draft model, as {reason}. {_OTHER_DRAFTERS}")
         if args.draft:
-            return DrafterInfo(spec.parameter_count, spec.config)
+            config = spec.config
+            num_tables = 1 if getattr(config, "tie_word_embeddings", False) else 2  # They get the target's vocabulary.
+            added = num_tables * (args.target.config.vocab_size - config.vocab_size) * config.hidden_size
+            return DrafterInfo(spec.parameter_count + added, config)
         model, _ = pruned_architecture(spec, args.settings.layers)
-        return DrafterInfo(model.num_parameters(), model.config)
+        return DrafterInfo(model.num_parameters(), model.config, has_experts=bool(find_experts(model)))
 
     @classmethod
     def initial_model(cls, args: DrafterInitArgs) -> Any:
