@@ -28,6 +28,9 @@ class ScriptedEngine:
     def abort(self, output):
         output.finish_reason = "abort"
 
+    def remember(self, output):
+        pass
+
 
 @pytest.fixture(scope="module")
 def chat():

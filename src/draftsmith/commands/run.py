@@ -93,7 +93,8 @@ def _opened(options: RunOptions, loaded: LoadedRecipe, out: Path, goal: Goal, st
     with exit_on_signal():
         from draftsmith.distributed.process_group import ProcessGroup, launched_process_group
         from draftsmith.models.hardware import uses_gpus
-        from draftsmith.pipeline.extension import Extension, open_extended
+        from draftsmith.pipeline.extended_run import open_extended
+        from draftsmith.pipeline.extension import Extension
         from draftsmith.pipeline.run import Run
         from draftsmith.sizing.devices import named_devices
 

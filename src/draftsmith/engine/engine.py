@@ -90,14 +90,10 @@ class Engine:
         self._scheduler.abort(output)
 
     @torch.inference_mode()
-    def stop(self, output: RequestOutput, num_tokens: int) -> None:
-        """End a response after this many of its tokens, as a stop string does."""
-        was_running = not output.finish_reason
-        self.abort(output)
-        output.finish_reason = "stop"
-        del output.token_ids[num_tokens:]
-        if was_running:
-            self._remember(output)
+    def remember(self, output: RequestOutput) -> None:
+        """Add a finished response to the drafter's datastore."""
+        if self.remembers_responses and self.drafter and self.drafter.datastore:
+            self.drafter.datastore.add_response(output.request.prompt, output.token_ids)
 
     @torch.inference_mode()
     def step(self) -> list[RequestOutput]:
@@ -199,11 +195,7 @@ class Engine:
                 stats = stats._replace(num_accepted=num_kept, num_verified=num_kept, acceptance_probs=probs)
             output.rounds.append(stats)
             if output.finish_reason:
-                self._remember(output)
-
-    def _remember(self, output: RequestOutput) -> None:
-        if self.remembers_responses and self.drafter and self.drafter.datastore:
-            self.drafter.datastore.add_response(output.request.prompt, output.token_ids)
+                self.remember(output)
 
     def _allocate(self) -> None:
         """Make a runner for the waiting requests. One that is large enough is kept, and its graphs with it."""

@@ -35,7 +35,7 @@ class OutputProcessor:
             for count in range(text.num_tokens + 1, len(output.token_ids) + 1):
                 is_last = bool(output.finish_reason) and count == len(output.token_ids)
                 if self._add_token(text, output.token_ids[count - 1], is_last):
-                    self._engine.stop(output, count)
+                    self._stop(output, count)
                     break
             text.num_tokens = len(output.token_ids)
             yield output
@@ -50,6 +50,14 @@ class OutputProcessor:
         new = "".join(text.pieces[text.num_sent :])
         text.num_sent = len(text.pieces)
         return new
+
+    def _stop(self, output: RequestOutput, num_tokens: int) -> None:
+        was_running = not output.finish_reason
+        self._engine.abort(output)
+        output.finish_reason = "stop"
+        del output.token_ids[num_tokens:]
+        if was_running:
+            self._engine.remember(output)
 
     def _add_token(self, text: _Text, token_id: int, is_last: bool) -> bool:
         """Return whether the token completes a stop string."""

@@ -5,32 +5,23 @@ That run moves into a subfolder. The new one starts from its drafter, and its co
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field
 
 from draftsmith.config.budget import budget_seconds
-from draftsmith.config.loader import LoadedRecipe, built_in_recipes
-from draftsmith.config.options import RunOptions
-from draftsmith.config.recipe import Recipe
+from draftsmith.config.loader import built_in_recipes
 from draftsmith.config.yaml_file import read_recipe_file
 from draftsmith.corpus.reader import Corpus
 from draftsmith.corpus.shards import MANIFEST
-from draftsmith.distributed.process_group import ProcessGroup
-from draftsmith.errors import DraftsmithError, StaleWorkError
 from draftsmith.pipeline.recipe_file import RECIPE_FILE, resolved_recipe_path
 from draftsmith.pipeline.run_prompts import PROMPTS_FOLDER
 from draftsmith.pipeline.run_record import NEVER_KEPT, RUN_FILE, RunRecord, flatten
-from draftsmith.prompts.files import STDIN
 from draftsmith.utils.files import Record, run_lock, set_aside
-from draftsmith.utils.terminal import without_messages
-
-if TYPE_CHECKING:
-    from draftsmith.pipeline.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -108,29 +99,6 @@ class Extension:
         return self.of(out)
 
 
-def open_extended(
-    options: RunOptions,
-    loaded: LoadedRecipe,
-    out: Path,
-    open_run: Callable[[Path, Extension | None], "Run"],
-    group: ProcessGroup,
-) -> "Run":
-    """Only a changed input begins an extension, so that the same command also resumes one."""
-    _check_can_extend(loaded.recipe, options.corpus, out)
-    try:
-        with without_messages():
-            return open_run(out, Extension.of(out))
-    except StaleWorkError as error:
-        if not (out / "drafter").exists():
-            raise DraftsmithError(f"{error} --extend needs a finished run, and this one has no drafter yet.") from error
-    extension = Extension.planned(out, dict(flatten(loaded.user_keys)) | options.recipe_overrides)
-    if options.dry_run:
-        return open_run(out / TRIAL_FOLDER, extension)
-    with without_messages():
-        open_run(out / TRIAL_FOLDER, extension).execute(dry_run=True)
-    return open_run(out, group.run_on_main(extension.begin))
-
-
 def inheritance(out: Path) -> tuple[str | None, dict[str, Any]]:
     """Return the built-in recipe of the folder's run, and the keys that an extension of it takes over."""
     extension = Extension.of(out)
@@ -150,12 +118,3 @@ def with_earlier_corpus(earlier: Corpus | None, given: Sequence[Corpus]) -> list
     held = earlier.parts if earlier else []
     corpora = [earlier, *given] if earlier and given else given
     return [corpus for digest, corpus in {each.digest: each for each in corpora}.items() if digest not in held]
-
-
-def _check_can_extend(recipe: Recipe, corpora: Sequence[Path], out: Path) -> None:
-    for source in [*recipe.corpus.prompts, *recipe.eval.prompts]:
-        if source.path == STDIN or Path(source.path).is_fifo():
-            raise DraftsmithError(f"--extend reads {source.path} more than once, so save those prompts to a file.")
-    for corpus in corpora:
-        if corpus.resolve() in (out.resolve(), (out / "corpus").resolve()):
-            raise DraftsmithError(f"--extend keeps the run's own corpus anyway. Leave out --corpus {corpus}.")
