@@ -78,6 +78,16 @@ def test_four_hours_on_an_h100_train_the_papers_drafter_for_an_8b_target(configs
     assert 16.4 < estimate["peak_memory_gb"] < 77 and not estimate["problems"] and not (tmp_path / "run").exists()
 
 
+def test_the_printed_plan_counts_the_prompts_that_the_target_will_add(configs, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "draftsmith")
+    monkeypatch.setattr("draftsmith.pipeline.run_sizes.free_disk", lambda path: 100e9)  # too little for a cache
+    prompts = tiny.write_rows(tmp_path / "few.jsonl", [{"prompt": f"q{n}"} for n in range(200)])
+    options = {"target": configs["8B"], "prompts": prompts, "budget": "4h", "hardware": "1xH100", "out": tmp_path / "r"}
+    draftsmith.run(**options, engine="vllm", dry_run=True)
+    disk_gb = draftsmith.estimate(**options, engine="vllm")["estimate"]["disk_gb"]
+    assert f"about {disk_gb:.1f} GB more" in caplog.text and " parameters, 4h, " in caplog.text
+
+
 def test_less_time_gives_a_narrower_drafter_and_more_ranks_a_batch_for_each(plan):
     short, long, wide = plan(budget="20m"), plan(), plan(hardware="8 x h100")
     assert short["recipe"]["drafter"]["mlp_width"] < 12288

@@ -284,7 +284,7 @@ class Run:
         if self._served:
             summary.add_server(self._served.command)
         if data.corpus_folder:
-            summary.add_corpus(data, self._prompts.corpus.counts if self._prompts.corpus else {})
+            summary.add_corpus(data, self._prompts.corpus)
         if self.goal != "corpus":
             info = self.drafter_init.info
             cache = self._hidden_state_cache()

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -22,6 +21,7 @@ from draftsmith.pipeline.run_export import export_folder
 from draftsmith.pipeline.run_prompts import RunPrompts
 from draftsmith.pipeline.training_data import TrainingData
 from draftsmith.pipeline.training_stage import TrainingStage
+from draftsmith.prompts import Selection
 from draftsmith.sizing.devices import Devices
 from draftsmith.sizing.estimate import Estimate
 from draftsmith.train.checkpoints import BYTES_PER_PARAMETER, NUM_KEPT, list_checkpoints
@@ -66,7 +66,7 @@ class RunSummary:
         self._add("server", "runs the target's layers, so only the embeddings, final norm and LM head are loaded here")
         self._add("", f"Start it first, with any flags of your own, such as --tensor-parallel-size:\n{command}")
 
-    def add_corpus(self, data: TrainingData, prompt_counts: Mapping[str, int]) -> None:
+    def add_corpus(self, data: TrainingData, prompts: Selection | None) -> None:
         if data.is_ready:
             self._add("corpus", f"{data.num_examples:,} examples, already in {data.corpus_folder}")
             return
@@ -89,9 +89,10 @@ class RunSummary:
             text += ", and if those are too few, more like them from the target"
         if settings.varied_prompts and not settings.prompts:
             text += ", with follow-up turns"
-        if prompt_counts.get("turns", 0) > num_examples:
+        prompt_counts = Counter(prompts.counts if prompts else {})
+        if prompts and prompt_counts["turns"] > len(prompts):
             text += f", with {prompt_counts['turns']:,} turns"
-        if dropped := prompt_counts.get("too_long", 0) + prompt_counts.get("refused", 0):
+        if dropped := prompt_counts["too_long"] + prompt_counts["refused"]:
             text += f", after {dropped:,} were dropped"
         text += f"; responses of up to {settings.max_new_tokens} tokens"
         writers = self._placement.inference_group or self._group
@@ -162,7 +163,8 @@ class RunSummary:
         work = f"{estimate.work.all_prompts:,} prompts, {estimate.steps:,} steps"
         work += f", a drafter of {num_parameters / 1e6:,.1f}M"
         memory = decimal(int(estimate.peak_memory_bytes))
-        self._add("plan", f"projected: {work} parameters, {as_budget(estimate.seconds)}, and {memory} on each device")
+        time = as_budget(round(estimate.seconds))
+        self._add("plan", f"projected: {work} parameters, {time}, and {memory} on each device")
         for problem in estimate.problems:
             self._add("", f"WILL NOT FIT: {problem}")
         if self._recipe.budget:

@@ -75,7 +75,7 @@ def open_training_data(
         return TrainingData(_fingerprint_of(merger.manifest), sum(map(len, given)), merger.folder, merger=merger)
     builder = CorpusBuilder(out / "corpus", recipe, spec, chat, prompts.corpus, prompts.excluded, earlier, spent_rows)
     num_prompts = recipe.corpus.rows - spent_rows
-    if prompts.corpus is not None:
+    if prompts.corpus is not None and not recipe.corpus.more_prompts:
         num_prompts = min(num_prompts, len(prompts.corpus))
     num_examples = sum(builder.manifest.shard_sizes or ()) or num_prompts
     num_turns = prompts.corpus.counts.get("turns", 0) if prompts.corpus else 0
